@@ -1,0 +1,1 @@
+"""The engine that both protocols run on. It knows neither of them."""

@@ -1,0 +1,120 @@
+"""The errors that both protocols raise."""
+
+from typing import Self, TypeVar
+
+import trio
+
+from .outcome import Outcome
+
+
+class MoonlinkError(Exception):
+    """The base of every error that moonlink defines."""
+
+    outcome: Outcome | None
+    """What became of the outbound message that this error is about, if it is about one."""
+
+    def __init__(self, message: str = "", *, outcome: Outcome | None = None) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+    @property
+    def outcome_unknown(self) -> bool:
+        """Whether the message may have reached the broker, so that a resend could repeat it."""
+        return self.outcome in (Outcome.UNKNOWN, Outcome.WRITTEN)
+
+    def __copy__(self) -> Self:
+        # The default calls __init__ again, whose arguments differ between subclasses.
+        twin = type(self).__new__(type(self))
+        twin.args = self.args
+        twin.__dict__.update(self.__dict__)
+        twin.__cause__ = self.__cause__
+        return twin
+
+
+_ErrorT = TypeVar("_ErrorT", bound=MoonlinkError)
+
+
+def restate(error: _ErrorT, outcome: Outcome | None = None) -> _ErrorT:
+    """Copy one cause for one of its many victims, each with its own outcome and traceback."""
+    twin = error.__copy__()
+    if outcome is not None:
+        twin.outcome = outcome
+    return twin
+
+
+class ConnectFailed(MoonlinkError):
+    """No server completed the handshake. The text names each address and its reason."""
+
+
+class AuthenticationFailed(ConnectFailed):
+    """The credentials were refused."""
+
+
+class TlsHandshakeFailed(ConnectFailed):
+    """TLS could not be set up, for instance because a certificate was not trusted."""
+
+
+class Disconnected(MoonlinkError):
+    """The link was lost."""
+
+
+class HeartbeatTimeout(Disconnected):
+    """The broker stopped answering pings, or stopped sending heart-beats."""
+
+
+class HeartbeatBackpressure(Disconnected):
+    """A heart-beat was due, and the socket had taken nothing for a whole interval."""
+
+
+class ProtocolError(Disconnected):
+    """The broker sent bytes that break the protocol's framing or pass a stated limit."""
+
+
+class Unconfirmed(Disconnected):
+    """Messages were cut off before the broker confirmed them. Their tickets say which."""
+
+    not_sent: int
+    """How many never left, and are safe to send again."""
+    in_doubt: int
+    """How many may or may not have reached the broker."""
+
+    def __init__(self, message: str = "", *, not_sent: int = 0, in_doubt: int = 0) -> None:
+        super().__init__(message, outcome=Outcome.UNKNOWN if in_doubt else Outcome.NOT_SENT)
+        self.not_sent = not_sent
+        self.in_doubt = in_doubt
+
+
+class Timeout(MoonlinkError, TimeoutError, trio.TooSlowError):
+    """A ``timeout=`` ran out."""
+
+
+class BudgetExceeded(MoonlinkError, trio.WouldBlock):
+    """The send budget is full, and the call may not wait."""
+
+
+class ClientClosed(MoonlinkError, trio.ClosedResourceError):
+    """The client no longer takes this call."""
+
+
+class SubscriptionClosed(MoonlinkError, trio.EndOfChannel):
+    """The subscription ended cleanly."""
+
+
+class SlowConsumer(MoonlinkError):
+    """A mailbox overflowed, which ended its subscription."""
+
+
+class NoResponders(MoonlinkError):
+    """Nobody is subscribed to the subject of a request."""
+
+
+class PermissionDenied(MoonlinkError):
+    """The broker does not allow this user to publish or subscribe there."""
+
+
+class MessageTooLarge(MoonlinkError):
+    """The message passes a size limit, which the text names. The link stays up."""
+
+
+class BrokerError(MoonlinkError):
+    """The broker reported an error that has no class of its own."""

@@ -1,0 +1,126 @@
+"""Option objects, checked when they are made so that a mistake never waits for I/O."""
+
+import os
+import ssl
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+
+def require_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+
+
+def require_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
+
+
+def require_choice(name: str, value: object, *choices: str) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def require_instance(name: str, value: object, kind: type, *, optional: bool = False) -> None:
+    if not isinstance(value, kind) and not (optional and value is None):
+        wanted = f"{kind.__name__}(...)" + (" or None" if optional else "")
+        raise ValueError(f"{name} must be {wanted}, not a {type(value).__name__}")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SendBudget:
+    """How much may be waiting for the socket. A limit left out takes the protocol's default."""
+
+    max_items: int | None = None
+    """Messages admitted and not yet written."""
+    max_bytes: int | None = None
+    """Their size on the wire."""
+    when_full: Literal["wait", "reject"] = "wait"
+    """Whether a call waits for room or raises `BudgetExceeded`."""
+
+    def __post_init__(self) -> None:
+        if self.max_items is not None:
+            require_count("max_items", self.max_items)
+        if self.max_bytes is not None:
+            require_count("max_bytes", self.max_bytes)
+        require_choice("when_full", self.when_full, "wait", "reject")
+
+    def _or(self, default: "SendBudget") -> Self:
+        return replace(
+            self,
+            max_items=self.max_items or default.max_items,
+            max_bytes=self.max_bytes or default.max_bytes,
+        )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class MailboxLimits:
+    """How much a subscription holds for a consumer that has not read it yet."""
+
+    max_messages: int = 1024
+    """Unread messages."""
+    max_bytes: int = 8 * 2**20
+    """Their bodies and raw header blocks."""
+    on_overflow: Literal["close", "drop_oldest", "drop_newest"] = "close"
+    """Whether one more ends the subscription with `SlowConsumer`, or costs a counted drop."""
+
+    def __post_init__(self) -> None:
+        require_count("max_messages", self.max_messages)
+        require_count("max_bytes", self.max_bytes)
+        require_choice("on_overflow", self.on_overflow, "close", "drop_oldest", "drop_newest")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Reconnect:
+    """How a lost link is replaced."""
+
+    max_attempts: int | None = None
+    """Rounds over all known servers before giving up. `None` never gives up."""
+    min_delay: float = 0.05
+    """The first pause between rounds. It doubles each round, with jitter."""
+    max_delay: float = 2.0
+    """The longest pause between rounds."""
+    initial: bool = False
+    """Whether the first connection is retried in the same way."""
+    when_down: Literal["wait", "reject"] = "wait"
+    """Whether calls wait for the next link or raise `Disconnected`."""
+
+    def __post_init__(self) -> None:
+        if self.max_attempts is not None:
+            require_count("max_attempts", self.max_attempts)
+        require_seconds("min_delay", self.min_delay)
+        require_seconds("max_delay", self.max_delay)
+        if self.min_delay > self.max_delay:
+            raise ValueError(f"min_delay {self.min_delay} is above max_delay {self.max_delay}")
+        require_choice("when_down", self.when_down, "wait", "reject")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Tls:
+    """TLS settings. The server's certificate is always verified."""
+
+    server_name: str | None = None
+    """The name that the certificate must bear, if not the address's host."""
+    ca_file: str | os.PathLike[str] | None = None
+    """The only roots to trust, in place of the system's."""
+    cert_file: str | os.PathLike[str] | None = None
+    """A client certificate."""
+    key_file: str | os.PathLike[str] | None = None
+    """Its key, unless that is in ``cert_file``."""
+    context: ssl.SSLContext | None = None
+    """A ready context in place of the three files. It must verify certificate and name."""
+    handshake_first: bool = False
+    """NATS only: start TLS before the server's greeting."""
+
+    def __post_init__(self) -> None:
+        if self.server_name == "":
+            raise ValueError("server_name must not be empty")
+        if self.key_file is not None and self.cert_file is None:
+            raise ValueError("key_file needs cert_file")
+        require_instance("context", self.context, ssl.SSLContext, optional=True)
+        if self.context is None:
+            return
+        if self.ca_file is not None or self.cert_file is not None:
+            raise ValueError("give either context or ca_file, cert_file and key_file")
+        if self.context.verify_mode != ssl.CERT_REQUIRED or not self.context.check_hostname:
+            raise ValueError("context must verify the server's certificate and its host name")
