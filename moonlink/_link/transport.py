@@ -6,7 +6,6 @@ is announced through `Transport.on_reply_owed` and leaves with the next send.
 """
 
 import errno
-import os
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -120,7 +119,8 @@ class Transport:
         upgrade = Upgrade(address, subprotocols)
         first_frames = None
         try:
-            await self.send_all(upgrade.request)
+            with suppress(trio.BrokenResourceError):  # The receive will tell why.
+                await self.send_all(upgrade.request)
             while first_frames is None:
                 received = await self.receive_some(_HANDSHAKE_READ_BYTES)
                 if not received:
@@ -221,6 +221,6 @@ def _reason(error: BaseException) -> str:
     if isinstance(error.__cause__, BaseExceptionGroup):  # One error for each IP that was tried.
         return _reason(error.__cause__)
     if isinstance(error, OSError) and error.strerror:
-        text = os.strerror(error.errno) if error.errno in errno.errorcode else error.strerror
-        return text[0].lower() + text[1:]
+        text = error.strerror.rpartition(": ")[2]  # trio puts the address in front.
+        return text[:1].lower() + text[1:]
     return str(error) or type(error).__name__
