@@ -7,7 +7,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Self
 
 import trio
-from trio_util import AsyncBool
+from trio_util import AsyncValue
 
 from moonlink.testing._ports import LOOPBACK, reserved_port
 
@@ -18,7 +18,7 @@ class Line:
     """The accepted end of one connection. While it is paused nothing moves either way."""
 
     def __init__(
-        self, stream: trio.abc.Stream, close: Callable[[], None], paused: AsyncBool
+        self, stream: trio.abc.Stream, close: Callable[[], None], paused: AsyncValue[bool]
     ) -> None:
         self.stream = stream
         self.scope = trio.CancelScope()
@@ -39,7 +39,7 @@ class Line:
                 break
         await self.wait_unpaused()
         await trio.lowlevel.checkpoint_if_cancelled()  # What was read before a cut is lost.
-        return data
+        return bytes(data)
 
     async def send_all(self, data: bytes | bytearray) -> None:
         for start in range(0, len(data), _CHUNK_BYTES):
@@ -57,7 +57,7 @@ class Endpoint(ABC):
     _nursery: trio.Nursery
 
     def __init__(self) -> None:
-        self._paused = AsyncBool()
+        self._paused = AsyncValue(False)
         self._refusing = False
         self._open = False
         self._lines: set[Line] = set()

@@ -1,0 +1,230 @@
+"""A small Core NATS server in the test's own process."""
+
+import json
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from moonlink._link.options import require_count
+from moonlink.testing._nats_parser import (
+    Connect,
+    Operation,
+    Parser,
+    Ping,
+    Publish,
+    Subscribe,
+    Unsubscribe,
+    Violation,
+)
+from moonlink.testing._peer import DEFAULT_BUFFER_SIZE, Connection, Peer
+
+_CREDENTIALS = ("auth_token", "user", "pass", "nkey", "jwt")
+_NO_AUTHENTICATION = (
+    "Authorization Violation: nats_peer() has no authentication; "
+    "connect without credentials, or use nats_server(config=...)"
+)
+# The API's subjects, with or without a domain.
+_JETSTREAM_API = re.compile(rb"\$JS\.([^.]+\.)?API\.")
+_NO_JETSTREAM = json.dumps(
+    {
+        "error": {
+            "code": 503,
+            "err_code": 10076,
+            "description": "nats_peer() has no JetStream; use nats_server(jetstream=True)",
+        }
+    }
+).encode()
+_NO_RESPONDERS = b"NATS/1.0 503\r\n\r\n"
+
+
+@dataclass(eq=False, slots=True)
+class _Client:
+    connection: Connection
+    options: dict[str, object] = field(default_factory=dict)
+    subscriptions: dict[bytes, "_Subscription"] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class _Subscription:
+    client: _Client
+    sid: bytes
+    subject: bytes
+    queue: bytes | None
+    delivered: int = 0
+    max_messages: int | None = None
+    last_turn: int = 0
+
+
+def _matches(pattern: bytes, tokens: list[bytes]) -> bool:
+    wanted = pattern.split(b".")
+    if wanted[-1] == b">":
+        tokens = tokens[: len(wanted)]
+    return len(wanted) == len(tokens) and all(
+        want in (token, b"*", b">") for want, token in zip(wanted, tokens, strict=True)
+    )
+
+
+def _send_message(subscription: _Subscription, message: Publish) -> None:
+    headers = message.headers if subscription.client.options.get("headers") else b""
+    fields = [b"HMSG" if headers else b"MSG", message.subject, subscription.sid]
+    if message.reply:
+        fields.append(message.reply)
+    if headers:
+        fields.append(b"%d" % len(headers))
+    fields.append(b"%d" % (len(headers) + len(message.body)))
+    subscription.client.connection.send(
+        b"%b\r\n%b%b\r\n" % (b" ".join(fields), headers, message.body)
+    )
+
+
+class NatsPeer(Peer):
+    """A running `nats_peer`."""
+
+    _scheme = "nats"
+
+    def __init__(self, *, max_payload: int, buffer_size: int) -> None:
+        require_count("max_payload", max_payload)
+        super().__init__(buffer_size=buffer_size)
+        self._max_payload = max_payload
+        # By subject, and apart from the wildcards, which every publish has to try.
+        self._literals: dict[bytes, list[_Subscription]] = {}
+        self._wildcards: dict[bytes, list[_Subscription]] = {}
+        self._turn = 0
+
+    def _greeting(self) -> bytes:
+        info = {
+            "server_id": "NATS_PEER",
+            "server_name": "nats_peer",
+            "version": "2.10.0",
+            "proto": 1,
+            "headers": True,
+            "max_payload": self._max_payload,
+            # A client that holds a key then offers it, and is told why that cannot work.
+            "nonce": "unused",
+        }
+        return b"INFO %b \r\n" % json.dumps(info).encode()
+
+    async def _serve(self, connection: Connection) -> None:
+        client = _Client(connection)
+        parser = Parser(self._max_payload)
+        connection.send(self._greeting())
+        try:
+            while data := await connection.receive():
+                for operation in parser.feed(data):
+                    self._perform(client, operation)
+        except Violation as violation:
+            connection.send(f"-ERR '{violation}'\r\n".encode())
+        finally:
+            for subscription in list(client.subscriptions.values()):
+                self._remove(subscription)
+
+    def _perform(self, client: _Client, operation: Operation) -> None:
+        match operation:
+            case Publish():
+                self._acknowledge(client)
+                self._publish(client, operation)
+            case Subscribe():
+                self._subscribe(client, operation)
+            case Unsubscribe(sid, max_messages):
+                self._acknowledge(client)
+                if subscription := client.subscriptions.get(sid):
+                    subscription.max_messages = max_messages
+                    self._remove_if_spent(subscription)
+            case Connect(options):
+                if any(options.get(name) for name in _CREDENTIALS):
+                    raise Violation(_NO_AUTHENTICATION)
+                client.options = options
+                self._acknowledge(client)
+            case Ping():  # pragma: no branch
+                client.connection.send(b"PONG\r\n")
+
+    @staticmethod
+    def _acknowledge(client: _Client) -> None:
+        if client.options.get("verbose", True):
+            client.connection.send(b"+OK\r\n")
+
+    def _index_for(self, subject: bytes) -> dict[bytes, list[_Subscription]]:
+        return self._wildcards if {b"*", b">"} & set(subject.split(b".")) else self._literals
+
+    def _subscribe(self, client: _Client, request: Subscribe) -> None:
+        tokens = request.subject.split(b".")
+        if b"" in tokens or b">" in tokens[:-1]:
+            client.connection.send(b"-ERR 'Invalid Subject'\r\n")
+            return
+        self._acknowledge(client)
+        if request.sid not in client.subscriptions:
+            subscription = _Subscription(client, request.sid, request.subject, request.queue)
+            client.subscriptions[request.sid] = subscription
+            self._index_for(request.subject).setdefault(request.subject, []).append(subscription)
+
+    def _remove(self, subscription: _Subscription) -> None:
+        del subscription.client.subscriptions[subscription.sid]
+        index = self._index_for(subscription.subject)
+        index[subscription.subject].remove(subscription)
+        if not index[subscription.subject]:
+            del index[subscription.subject]
+
+    def _remove_if_spent(self, subscription: _Subscription) -> None:
+        limit = subscription.max_messages
+        if limit is not None and subscription.delivered >= limit:
+            self._remove(subscription)
+
+    def _interested_in(self, subject: bytes) -> list[_Subscription]:
+        tokens = subject.split(b".")
+        if b"" in tokens:
+            return []
+        found = list(self._literals.get(subject, ()))
+        for pattern, subscriptions in self._wildcards.items():
+            if _matches(pattern, tokens):
+                found += subscriptions
+        return found
+
+    def _publish(self, sender: _Client, message: Publish) -> None:
+        echo = sender.options.get("echo", True)
+        receivers: list[_Subscription] = []
+        groups: dict[bytes, list[_Subscription]] = {}
+        for subscription in self._interested_in(message.subject):
+            if subscription.client is sender and not echo:
+                continue
+            if subscription.queue is None:
+                receivers.append(subscription)
+            else:
+                groups.setdefault(subscription.queue, []).append(subscription)
+        # The member that has waited longest, where nats-server draws lots: tests must repeat.
+        receivers += (min(group, key=lambda member: member.last_turn) for group in groups.values())
+        self._turn += 1
+        for subscription in receivers:
+            _send_message(subscription, message)
+            subscription.delivered += 1
+            subscription.last_turn = self._turn
+            self._remove_if_spent(subscription)
+        if message.reply and not receivers:
+            self._answer_for_nobody(sender, message.subject, message.reply)
+
+    def _answer_for_nobody(self, sender: _Client, subject: bytes, reply: bytes) -> None:
+        if _JETSTREAM_API.match(subject):
+            answer = Publish(reply, None, b"", _NO_JETSTREAM)
+        elif sender.options.get("no_responders"):
+            answer = Publish(reply, None, _NO_RESPONDERS, b"")
+        else:
+            return
+        for subscription in self._interested_in(reply):
+            if subscription.client is sender and subscription.queue is None:
+                _send_message(subscription, answer)
+                return
+
+
+@asynccontextmanager
+async def nats_peer(
+    *, max_payload: int = 2**20, buffer_size: int = DEFAULT_BUFFER_SIZE
+) -> AsyncIterator[NatsPeer]:
+    """Run a small Core NATS server in this process.
+
+    It has wildcards, queue groups, headers and no-responders. It answers JetStream calls and
+    credentials with an error that points to `nats_server`. ``buffer_size`` is how many unread
+    bytes a dialled connection holds in each direction. Leaving the block, also by cancellation,
+    closes the port and every connection.
+    """
+    async with NatsPeer(max_payload=max_payload, buffer_size=buffer_size)._running() as peer:
+        yield peer

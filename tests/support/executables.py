@@ -1,0 +1,115 @@
+"""Finds a nats-server for the tests, or unpacks Debian's build into the user's cache."""
+
+import fcntl
+import functools
+import getpass
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from moonlink.testing._nats_server import find_executable
+
+# Debian's testing suite moves on, so the series of its build is checked after unpacking.
+SUITES = {"2.9": "bookworm", "2.10": "trixie", "2.15": "forky"}
+NEWEST = "2.15"
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+
+
+class Unavailable(Exception):
+    pass
+
+
+def nats_executable(series=None):
+    """The path of a nats-server: any, or one of a series such as "2.10". Skips if there is none."""
+    found = _locate(series)
+    if isinstance(found, Unavailable):
+        pytest.skip(str(found))
+    return found
+
+
+def installed_version():
+    """The version of the program named by NATS_SERVER or on PATH, if there is one."""
+    try:
+        banner = _run(find_executable(), "--version")
+    except FileNotFoundError:
+        return None
+    return tuple(map(int, re.search(r"v(\d+)\.(\d+)\.(\d+)", banner).groups()))
+
+
+@functools.cache
+def _locate(series):
+    """A path, or why there is none. Both are remembered: a download can be slow to fail."""
+    try:
+        installed = find_executable()
+    except FileNotFoundError as missing:
+        if os.environ.get("NATS_SERVER"):
+            raise
+        advice = str(missing)
+    else:
+        if series is None or _is_of_series(installed, series):
+            return installed
+        advice = f"Name a nats-server {series} in the NATS_SERVER environment variable."
+    try:
+        unpacked = _debian_build(SUITES[series or NEWEST])
+        if not _is_of_series(unpacked, series or "2"):
+            raise Unavailable(f"it is no longer {series}")
+    except (OSError, subprocess.SubprocessError, Unavailable) as error:
+        reason = getattr(error, "stderr", None) or error
+        return Unavailable(f"{advice} (Debian's build is not to be had either: {reason})")
+    return unpacked
+
+
+def _is_of_series(executable, series):
+    return f"v{series}." in _run(executable, "--version")
+
+
+def _run(*command, cwd=None):
+    return subprocess.run(
+        command, cwd=cwd, check=True, capture_output=True, text=True, timeout=120
+    ).stdout
+
+
+def _debian_build(suite):
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moonlink-tests"
+    cache.mkdir(parents=True, exist_ok=True)
+    program = cache / f"nats-server-{suite}"
+    with open(cache / f"{suite}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Several pytest workers get here at once.
+        if not program.exists():
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                _unpack(suite, Path(scratch)).rename(program)
+    return str(program)
+
+
+def _unpack(suite, scratch):
+    """Fetch with an apt state of our own, which needs no root and leaves the system's alone."""
+    for folder in ("lists/partial", "cache/archives/partial", "empty"):
+        (scratch / folder).mkdir(parents=True)
+    sources = scratch / "sources.list"
+    sources.write_text(f"deb [signed-by={KEYRING}] {_system_mirror()} {suite} main\n")
+    apt = [
+        "apt-get",
+        "-qq",
+        f"-oDir::Etc::SourceList={sources}",
+        f"-oDir::Etc::SourceParts={scratch / 'empty'}",
+        f"-oDir::State::Lists={scratch / 'lists'}",
+        f"-oDir::Cache={scratch / 'cache'}",
+        f"-oAPT::Sandbox::User={getpass.getuser()}",
+    ]
+    _run(*apt, "update")
+    _run(*apt, "download", f"nats-server/{suite}", cwd=scratch)
+    [package] = scratch.glob("nats-server_*.deb")
+    _run("dpkg", "--extract", package, scratch / "root")
+    return scratch / "root/usr/sbin/nats-server"
+
+
+def _system_mirror():
+    repositories = _run("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)")
+    for repository in repositories.split():
+        if repository.endswith("/debian/"):
+            return repository
+    raise Unavailable("this system has no Debian mirror")

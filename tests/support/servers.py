@@ -1,0 +1,99 @@
+"""Real nats-servers, alone and in clusters."""
+
+import inspect
+from contextlib import AsyncExitStack, asynccontextmanager
+from urllib.parse import urlsplit
+
+import trio
+
+from moonlink import testing
+from moonlink.testing._ports import LOOPBACK, reserved_port
+from tests.support.executables import nats_executable
+
+
+def real_nats_server(*, series=None, **options):
+    """`testing.nats_server` with the tests' own program."""
+    return testing.nats_server(executable=nats_executable(series), **options)
+
+
+def port_of(url):
+    return urlsplit(url).port
+
+
+async def monitor(server, path):
+    """A monitoring page such as "/varz", parsed."""
+    return await server._monitor(path)
+
+
+async def eventually(condition, timeout=20):
+    """Poll a plain or async function until it gives something true, for what has no event."""
+    with trio.fail_after(timeout):
+        while True:
+            result = condition()
+            if inspect.isawaitable(result):
+                result = await result
+            if result:
+                return result
+            await trio.sleep(0.01)
+
+
+class Cluster(list):
+    """The servers of a cluster, which are named n0, n1 and so on."""
+
+    def __init__(self, jetstream):
+        self._jetstream = jetstream
+
+    @property
+    def urls(self):
+        return [server.url for server in self]
+
+    async def wait_ready(self):
+        """Wait until the running servers all have routes to each other, and agree on a leader."""
+        await eventually(self._routed)
+        if self._jetstream:
+            await eventually(self._led)
+
+    def _running(self):
+        return {f"n{index}": server for index, server in enumerate(self) if server.running}
+
+    async def _routed(self):
+        servers = self._running().values()
+        for server in servers:
+            routes = (await monitor(server, "/routez"))["routes"] or []
+            varz = await monitor(server, "/varz")
+            others = len(servers) - 1
+            # From 2.10 a pair of servers has a pool of routes, and one for the system account.
+            pool = varz["cluster"].get("pool_size", 0)
+            if len(routes) != others * (max(pool, 0) + 1):
+                return False
+        return True
+
+    async def _led(self):
+        running = self._running()
+        views = {
+            name: (await monitor(server, "/jsz")).get("meta_cluster", {})
+            for name, server in running.items()
+        }
+        leader, *others = {view.get("leader") for view in views.values()}
+        if others or leader not in running:
+            return False
+        current = {peer["name"] for peer in views[leader].get("replicas", []) if peer["current"]}
+        return current | {leader} >= running.keys()
+
+
+@asynccontextmanager
+async def nats_cluster(size=3, *, jetstream=False, config="", series=None):
+    """A cluster that is ready for use. Every server gets ``config``."""
+    async with AsyncExitStack() as stack:
+        addresses = [f"{LOOPBACK}:{stack.enter_context(reserved_port())}" for _ in range(size)]
+        routes = ", ".join(f'"nats://{address}"' for address in addresses)
+        cluster = Cluster(jetstream)
+        for index, address in enumerate(addresses):
+            membership = f"""
+                server_name: n{index}
+                cluster {{ name: tests, listen: "{address}", routes: [{routes}] }}
+            """
+            node = real_nats_server(series=series, jetstream=jetstream, config=membership + config)
+            cluster.append(await stack.enter_async_context(node))
+        await cluster.wait_ready()
+        yield cluster
