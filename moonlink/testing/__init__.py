@@ -3,12 +3,15 @@
 from moonlink.testing._nats_peer import NatsPeer, nats_peer
 from moonlink.testing._nats_server import NatsServer, nats_server
 from moonlink.testing._proxy import FaultProxy, fault_proxy
+from moonlink.testing._stomp_peer import StompPeer, stomp_peer
 
 __all__ = [
     "FaultProxy",
     "NatsPeer",
     "NatsServer",
+    "StompPeer",
     "fault_proxy",
     "nats_peer",
     "nats_server",
+    "stomp_peer",
 ]

@@ -1,0 +1,102 @@
+"""Where brokers differ from the specification and from each other. No other module names one."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from .._link.errors import (
+    AuthenticationFailed,
+    BrokerError,
+    ConnectFailed,
+    MoonlinkError,
+    PermissionDenied,
+)
+from .wire import Frame
+
+# Each broker ignores the other's, and RabbitMQ reuses the last value where none is given.
+PREFETCH_HEADERS = ("activemq.prefetchSize", "prefetch-count")
+MAX_PREFETCH = 2**16 - 1  # RabbitMQ counts in 16 bits.
+
+# A destination with this prefix belongs to one connection, on both brokers.
+TEMPORARY_QUEUES = "/temp-queue/"
+
+# ActiveMQ makes a JMS TextMessage of a SEND with this header, or without a content-length.
+TEXT_MESSAGE = ("amq-msg-type", "text")
+
+_DENIED = re.compile(r"access.refused|not authorized|permission", re.IGNORECASE)
+_BAD_LOGIN = re.compile(
+    r"access.(refused|denied)|password|passcode|login|credential|authenticat|authoriz|security",
+    re.IGNORECASE,
+)
+_STACK_TRACE = re.compile(r"\n\tat ")
+_MAX_REASON_CHARACTERS = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """The defaults are what the specification says, or the safe guess where it is silent."""
+
+    name: str
+
+    can_requeue: bool = False
+    """Whether a NACK can put a message back on its queue."""
+    nack_is_cumulative: bool = True
+    """Whether a NACK in ``client`` mode covers the earlier messages too."""
+    cumulative_ack_is_safe: bool = True
+    """If not, ``client`` mode is carried out with one ACK for each message."""
+
+    replies_need_subscribe: bool = True
+    """If not, naming a temporary queue in ``reply-to`` subscribes to it, under that name as id."""
+
+    transaction_receipts: Literal["before commit", "after commit"] | None = None
+    """When a SEND inside a transaction is answered, if that is known."""
+
+    unsubscribe_noise: tuple[str, ...] = ()
+    """The ``message`` of ERRORs that an UNSUBSCRIBE causes and that ask nothing of anyone."""
+
+
+_DIALECTS = (
+    Dialect(name="ActiveMQ", nack_is_cumulative=False, transaction_receipts="before commit"),
+    Dialect(
+        name="RabbitMQ",
+        can_requeue=True,
+        # It would also consume the earlier messages of the connection's other subscriptions.
+        cumulative_ack_is_safe=False,
+        replies_need_subscribe=False,
+        transaction_receipts="after commit",
+        unsubscribe_noise=("Subscription not found", "No subscription found"),
+    ),
+    Dialect(name="moonlink-peer", can_requeue=True, transaction_receipts="before commit"),
+)
+_UNKNOWN = Dialect(name="this broker")
+
+
+def dialect_of(server: str) -> Dialect:
+    """Choose by the ``server`` header of CONNECTED, which reads ``name/version``."""
+    name = server.partition("/")[0]
+    return next((dialect for dialect in _DIALECTS if dialect.name == name), _UNKNOWN)
+
+
+def for_connect(value: str) -> str:
+    """Both brokers unescape CONNECT, against the specification, and before we know who is there."""
+    return value.replace("\\", "\\\\")
+
+
+def reason_of(error: Frame) -> str:
+    """Say in one line what an ERROR says. RabbitMQ's header is a label, ActiveMQ's body a trace."""
+    label = error.headers.get("message", "")
+    body = error.body[: 4 * _MAX_REASON_CHARACTERS].decode(errors="replace")
+    detail = _STACK_TRACE.split(body, maxsplit=1)[0]
+    reason = detail if label in detail else f"{label}: {detail}" if detail.strip() else label
+    return " ".join(reason.split())[:_MAX_REASON_CHARACTERS] or "an ERROR frame with no reason"
+
+
+def error_of(error: Frame) -> MoonlinkError:
+    reason = reason_of(error)
+    return (PermissionDenied if _DENIED.search(reason) else BrokerError)(reason)
+
+
+def refusal_of(error: Frame) -> ConnectFailed:
+    """The same for an ERROR in answer to CONNECT."""
+    reason = reason_of(error)
+    return (AuthenticationFailed if _BAD_LOGIN.search(reason) else ConnectFailed)(reason)
