@@ -21,7 +21,8 @@ class Line:
         self, stream: trio.abc.Stream, close: Callable[[], None], paused: AsyncValue[bool]
     ) -> None:
         self.stream = stream
-        self.scope = trio.CancelScope()
+        # Like a real broker, it goes on serving while a cancelled client cleans up.
+        self.scope = trio.CancelScope(shield=True)
         self.reading = trio.CancelScope()
         self._close = close
         self._paused = paused
@@ -143,7 +144,7 @@ class Endpoint(ABC):
             self._listener = None
 
     async def _accept(self, listener: socket.socket) -> None:
-        with suppress(trio.ClosedResourceError):
+        with trio.CancelScope(shield=True), suppress(trio.ClosedResourceError):
             while listener is self._listener:
                 await trio.lowlevel.wait_readable(listener)
                 self._accept_waiting()
@@ -165,6 +166,8 @@ class Endpoint(ABC):
             with line.scope:
                 await self._handle(line)
                 await line.wait_unpaused()  # A hang-up is news too.
+        except* trio.ClosedResourceError:
+            pass  # A cut closes the stream under calls that cancellation has not reached yet.
         finally:
             line.cut()
             self._lines.remove(line)

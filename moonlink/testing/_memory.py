@@ -4,6 +4,7 @@ trio's own memory streams buffer either without limit or not at all. A socket ta
 then blocks, and that is what a test of backpressure needs.
 """
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -74,7 +75,7 @@ class MemoryStream(trio.abc.Stream):
             await self._room()
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        if max_bytes is not None and max_bytes < 1:
+        if max_bytes is not None and operator.index(max_bytes) < 1:
             raise ValueError("max_bytes must be at least 1")
         pipe = self._incoming
         with self._alone("receiving"):
