@@ -1,0 +1,115 @@
+"""The project's checks. ``nox`` runs the everyday ones, and ``nox --list`` shows them all."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+PYTHONS = nox.project.python_versions(PROJECT)
+PYTEST = ("pytest", "-n", "3")
+
+nox.needs_version = ">=2025.2.9"
+nox.options.error_on_missing_interpreters = True
+nox.options.sessions = ["lint", "types", "tests-{}.{}".format(*sys.version_info), "examples"]
+
+
+def install_for_tests(session, *more):
+    session.install("-e", ".[test]", *more)
+
+
+def group(name):
+    return nox.project.dependency_groups(PROJECT, name)
+
+
+@nox.session
+def lint(session):
+    """Check style, formatting and the directions of imports."""
+    session.install(*group("lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports")
+
+
+@nox.session
+def types(session):
+    """Check the source with mypy --strict."""
+    session.install("-e", ".[nkeys,websocket,otel]", *group("types"))
+    session.run("mypy", "--strict")
+
+
+@nox.session(python=PYTHONS)
+def tests(session):
+    """Run the tests and require 95% branch coverage. With arguments for pytest, only run them."""
+    install_for_tests(session)
+    if session.posargs:
+        session.run("pytest", *session.posargs)
+        return
+    session.run("coverage", "erase")
+    session.run("coverage", "run", "-m", *PYTEST)
+    session.run("coverage", "combine", "--quiet")
+    session.run("coverage", "report")
+
+
+@nox.session(python=PYTHONS[0])
+def lowest(session):
+    """Run the tests on the lowest declared trio, and the lowest of the other dependencies."""
+    pins = [needed.replace(">=", "==") for needed in PROJECT["project"]["dependencies"]]
+    install_for_tests(session, *pins)
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+@nox.parametrize("series", ["2.9", "2.10"], ids=["2.9", "2.10"])
+def old_servers(session, series):
+    """Run the Core NATS tests on an older nats-server."""
+    install_for_tests(session)
+    program = session.run("python", "-m", "tests.support", series, silent=True, stderr=None)
+    selection = session.posargs or ["tests/nats", "tests/testing"]
+    session.run(*PYTEST, *selection, env={"NATS_SERVER": program.strip()})
+
+
+@nox.session
+def examples(session):
+    """Run each example by itself and against a real nats-server."""
+    install_for_tests(session)
+    session.run("python", "-m", "tests.support.run_examples")
+
+
+@nox.session
+def package(session):
+    """Build the sdist and wheel, and run the examples on installs from the wheel and from git."""
+    install_for_tests(session, "build", "twine")
+    with tempfile.TemporaryDirectory() as directory:
+        scratch = Path(directory)
+        # The wheel is built from the sdist, which proves that complete too.
+        session.run("python", "-m", "build", "--outdir", scratch / "dist")
+        session.run("twine", "check", "--strict", *(scratch / "dist").iterdir())
+        [wheel] = (scratch / "dist").glob("*.whl")
+        for name, source in {"wheel": wheel, "git": f"git+{Path.cwd().as_uri()}"}.items():
+            python = scratch / name / "bin" / "python"
+            session.run("python", "-m", "venv", scratch / name)
+            session.run(python, "-m", "pip", "install", "--quiet", source, external=True)
+            session.run("python", "-m", "tests.support.run_examples", python)
+
+
+@nox.session
+def docs(session):
+    """Build the manual and the API reference in build/docs. A warning is a failure."""
+    session.install("-e", ".[nkeys,websocket,otel]", *group("docs"))
+    session.run("sphinx-build", "-W", "--keep-going", "-E", "docs", "build/docs", *session.posargs)
+
+
+@nox.session
+def chaos(session):
+    """Break links and servers at random under load, and check every outcome."""
+    install_for_tests(session)
+    session.run("python", "-m", "tests.chaos", *session.posargs)
+
+
+@nox.session(python="3.13")
+def bench(session):
+    """Measure moonlink beside the other clients, some of which need Python 3.13."""
+    install_for_tests(session, "-r", "tests/benchmarks/requirements.txt")
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)
