@@ -1,0 +1,230 @@
+"""One live socket, with its one reader task and its one writer task.
+
+The link moves bytes and keeps time. What the bytes mean is for a subclass to say, through the
+abstract methods, of which only the two round trips may await.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from .errors import Disconnected, MoonlinkError, ProtocolError
+from .outbox import BATCH_BYTES, Outbox
+from .outcome import Outcome
+from .parcel import SECOND_LOOK, Parcel
+from .reports import Losses
+from .timers import Timers
+
+if TYPE_CHECKING:
+    from .addresses import Address
+    from .connection import Connection
+    from .mailbox import Mailbox
+    from .transport import Transport
+
+_READ_BYTES = 128 * 1024
+_STREAM_ERRORS = (trio.BrokenResourceError, trio.ClosedResourceError, ProtocolError)
+
+
+class Link(ABC):
+    def __init__(self, connection: Connection[Any], transport: Transport, address: Address) -> None:
+        self.connection = connection
+        self.reports = connection.reports
+        self.transport = transport
+        self.address = address
+        self.timers = Timers()
+        self.outbox = Outbox(self, connection.budget)
+        self.cause: MoonlinkError | None = None
+        """Why the link is closed, or `None` while it is up."""
+        self.writing: list[Parcel] = []
+        """The parcels of the write that is under way."""
+        self.last_heard = trio.current_time()
+        self.retiring = trio.Event()
+        """Set by the protocol when the broker asks its clients to go elsewhere."""
+        self.may_write: trio.Event | None = None
+        """While the protocol leaves an unset event here, the writer waits for it."""
+        self._tasks = trio.CancelScope()
+        transport.on_reply_owed = self.outbox.nudge
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Start timers and restore subscriptions, before any caller can use the link."""
+
+    @abstractmethod
+    def receive(self, data: bytes) -> Iterator[Mailbox[Any]]:
+        """Act on input, yielding each full mailbox that is worth waiting for.
+
+        The first call brings no data, and is for what the handshake left over.
+        """
+
+    @abstractmethod
+    def before_write(self, parcels: list[Parcel]) -> bytes:
+        """Note the parcels about to be offered, and return any bytes to send after them."""
+
+    @abstractmethod
+    def unanswered(self) -> Iterable[Parcel]:
+        """Return the parcels that still wait for the broker. Others may be among them."""
+
+    @abstractmethod
+    def on_closed(self, cause: MoonlinkError, losses: Losses) -> None:
+        """Detach the subscriptions, and add to ``losses`` what no parcel accounts for."""
+
+    @abstractmethod
+    async def round_trip(self) -> None:
+        """Return once the broker has read all that was admitted before the call."""
+
+    async def goodbye(self) -> None:  # noqa: B027
+        """Take leave after the last round trip, where the protocol has a way to."""
+
+    async def quiesce(self) -> None:
+        """Give what is under way its chance to finish, before a move to another server."""
+        await self.round_trip()
+
+    def hurry(self, parcel: Parcel) -> None:  # noqa: B027
+        """Somebody has begun to wait for this parcel's answer."""
+
+    def end_of_input(self) -> Disconnected:
+        """Say what it means that the broker has closed the connection."""
+        return Disconnected(f"{self.address} closed the connection")
+
+    def count_subscriptions(self) -> int:
+        return 0
+
+    def count_requests(self) -> int:
+        return 0
+
+    def start(self, nursery: trio.Nursery) -> None:
+        self._tasks = nursery.cancel_scope
+        if self.cause is not None:
+            self._tasks.cancel()
+        nursery.start_soon(self._read, name="moonlink.reader")
+        nursery.start_soon(self._write, name="moonlink.writer")
+
+    def close(self, cause: MoonlinkError) -> None:
+        """End the link, and give everything that was on it its true outcome. Never blocks."""
+        if self.cause is not None:
+            return
+        self.cause = cause
+        self._tasks.cancel()
+        self.outbox.stop_accepting()
+        everything, unreported = Losses(), Losses()
+        for parcel in [*self.outbox.queued(), *self.writing, *self.unanswered()]:
+            self.cut_off(parcel, cause, unreported if parcel.fails_flush else everything)
+        self.on_closed(cause, unreported)
+        self.timers.clear()
+        self.reports.lost(unreported, cause)
+        everything.not_sent += unreported.not_sent
+        everything.in_doubt += unreported.in_doubt
+        self.connection.link_closed(self, cause, everything)
+
+    def cut_off(self, parcel: Parcel, cause: MoonlinkError, losses: Losses) -> None:
+        if not parcel.done:
+            parcel.give_up(cause)
+            count = parcel.undecided() if parcel.is_message else 0
+            if parcel.outcome is Outcome.NOT_SENT:
+                losses.not_sent += count
+            else:
+                losses.in_doubt += count
+        parcel.release()
+
+    def close_if_still(
+        self, is_wrong: Callable[[], bool], cause: MoonlinkError, after: float = SECOND_LOOK
+    ) -> None:
+        """Close the link if something that looks wrong now still does a moment later."""
+        self.timers.after(after, lambda: is_wrong() and self.close(cause))
+
+    def require_write_within(self, seconds: float) -> None:
+        # Nothing can follow half a frame, so a write that nobody wants still has to end somehow.
+        write = self.writing
+        cause = Disconnected(f"{self.address} left a write blocked after its caller had given up")
+        self.timers.after(
+            seconds, lambda: self.close_if_still(lambda: self.writing is write, cause, 0.001)
+        )
+
+    @trio.lowlevel.enable_ki_protection
+    async def _read(self) -> None:
+        receive_some, reports = self.transport.receive_some, self.reports
+        try:
+            work = self.receive(b"")
+            full = next(work, None)
+            while self.cause is None:
+                while full is not None:
+                    await full.make_room()
+                    full = next(work, None)
+                    self.last_heard = trio.current_time()
+                    self.timers.fire_due()
+                reports.announce_drops()
+                self.timers.fire_due()
+                with self.timers.until_next():
+                    while full is None and not reports.fresh_drops:
+                        data = await receive_some(_READ_BYTES)
+                        if self.cause is not None:
+                            return
+                        if not data:
+                            self.close(self.end_of_input())
+                            return
+                        self.last_heard = trio.current_time()
+                        reports.bytes_received += len(data)
+                        work = self.receive(data)
+                        full = next(work, None)
+        except _STREAM_ERRORS as error:
+            self._fail(error)
+        finally:
+            reports.announce_drops()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _write(self) -> None:
+        outbox, reports, send_all = self.outbox, self.reports, self.transport.send_all
+        try:
+            while self.cause is None:
+                if self.may_write is not None:
+                    await self.may_write.wait()
+                parcels = outbox.take()
+                if not parcels:
+                    await outbox.wait()
+                    continue
+                self.writing = parcels
+                for chunk in _chunks(parcels, self.before_write(parcels)):
+                    await send_all(chunk)
+                    reports.bytes_sent += len(chunk)
+                del chunk  # An idle writer must not keep the last payload alive.
+                self.writing = []
+                now = trio.current_time()
+                for parcel in parcels:
+                    if parcel.is_message:
+                        reports.messages_sent += parcel.items
+                    parcel.mark_written(now)
+        except _STREAM_ERRORS as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, ProtocolError):
+            self.close(error)
+        else:
+            cause = self.broken(error)
+            cause.__cause__ = error
+            self.close(cause)
+
+    def broken(self, error: Exception) -> Disconnected:
+        """Say what it means that the stream has failed."""
+        return Disconnected(f"the connection to {self.address} broke: {error.__cause__ or error}")
+
+
+def _chunks(parcels: list[Parcel], trailer: bytes) -> list[bytes]:
+    """Join a write's parts, except for any that is too large to be worth copying."""
+    parts = parcels[0].parts
+    if len(parcels) > 1 or trailer:
+        parts = [part for parcel in parcels for part in parcel.parts]
+        parts.append(trailer)
+    if parcels[0].size <= 2 * BATCH_BYTES:
+        return [b"".join(parts)]
+    chunks, start = [], 0
+    for index, part in enumerate(parts):
+        if len(part) > BATCH_BYTES:
+            chunks += [b"".join(parts[start:index]), part]
+            start = index + 1
+    chunks.append(b"".join(parts[start:]))
+    return [chunk for chunk in chunks if chunk]

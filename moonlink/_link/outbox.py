@@ -1,0 +1,187 @@
+"""The one queue between callers and the writer: a memory channel of parcels, under budgets.
+
+The channel itself has no capacity, because it could only count parcels. The bounds are the two
+budgets. What is admitted without a charge is bounded by something else: a barrier by the task
+that waits for it, an unsubscribe by its subscription.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+import trio
+
+from .budget import Budget
+from .options import SendBudget
+from .parcel import QUEUED, WITHDRAWN, WRITING, Control, Parcel
+from .tickets import ParcelTicket
+
+if TYPE_CHECKING:
+    from .link import Link
+
+BATCH_BYTES = 64 * 1024
+"""The most that is joined into one write. It keeps UNKNOWN narrow and lets a PONG through."""
+
+_CONTROL_ITEMS = 1024
+_CONTROL_BYTES = 2**20
+
+
+class Outbox:
+    def __init__(self, link: Link, limits: SendBudget) -> None:
+        assert limits.max_items is not None
+        assert limits.max_bytes is not None
+        self.accepting = True
+        self.sends = Budget(limits.max_items, limits.max_bytes, self.seal)
+        self.control = Budget(_CONTROL_ITEMS, _CONTROL_BYTES)
+        self._link = link
+        self._send_side, self._receive_side = trio.open_memory_channel[Parcel](math.inf)
+        self._next: Parcel | None = None  # Out of the channel, and not yet taken.
+        self._in_channel = 0
+        self._writer_parked = False
+        self._withdrawn = 0
+        self._nudge: Parcel | None = None
+        # The last parcel in the channel, while small messages may still be appended to it.
+        # Its lists and its room are kept here too, to spare the hot path some lookups.
+        self._batch: Parcel | None = None
+        self._parts: list[bytes] = []
+        self._keys: list[Hashable] = []
+        self._room = -1
+        self._max_keys = 0
+        self._key: Hashable = None
+        self._ticket: ParcelTicket | None = None
+
+    def append(self, key: Hashable, frame: bytes) -> ParcelTicket | None:
+        """Admit a small message with no deadline, or return `None` if it has to wait."""
+        room = self._room - len(frame)
+        if room < 0 or len(self._keys) >= self._max_keys:
+            if self.accepting and self.sends.admits(1, len(frame)):
+                return self.begin_batch(key, frame)
+            return None
+        self._room = room
+        self._parts.append(frame)
+        self._keys.append(key)
+        if key != self._key:
+            self._key = key
+            self._ticket = ParcelTicket(self._batch, key)  # type: ignore[arg-type]
+        return self._ticket
+
+    def begin_batch(self, key: Hashable, frame: bytes) -> ParcelTicket:
+        """Admit a message that is known to fit, and let later ones join it."""
+        # Its size is the most that it may grow to, until `seal` books what it really holds.
+        self.seal()
+        capacity = max(len(frame), min(BATCH_BYTES, self.sends.max_bytes - self.sends.bytes))
+        batch = Parcel([frame], capacity)
+        batch.keys.append(key)
+        self.put(batch, charge=False)
+        self._batch, self._parts, self._keys = batch, batch.parts, batch.keys
+        self._room = capacity - len(frame)
+        self._max_keys = self.sends.max_items - self.sends.items
+        self._key = key
+        self._ticket = ParcelTicket(batch, key)
+        return self._ticket
+
+    def seal(self) -> None:
+        """Close the open batch, and charge the budget for it."""
+        batch = self._batch
+        if batch is not None:
+            batch.size -= self._room
+            batch.items = len(batch.keys)
+            self._charge(batch)
+            self._batch = self._ticket = None
+            self._room = -1
+
+    def put(self, parcel: Parcel, *, charge: bool = True) -> None:
+        """Admit a parcel that is known to fit, on a link that is up."""
+        if self._batch is not None:
+            self.seal()
+        if charge:
+            self._charge(parcel)
+        parcel.admit(self._link)
+        self._send_side.send_nowait(parcel)
+        if self._writer_parked:
+            # The channel has handed it over, but the writer has yet to run.
+            self._writer_parked = False
+            self._next = parcel
+        else:
+            self._in_channel += 1
+
+    def nudge(self) -> None:
+        """Make sure that the writer writes again, for the sake of what it adds to each write."""
+        if self._link.cause is None and (self._nudge is None or self._nudge.stage != QUEUED):
+            self._nudge = Control([], 0, awaits_answer=False)
+            self.put(self._nudge, charge=False)
+
+    def withdraw(self, parcel: Parcel) -> None:
+        parcel.stage = WITHDRAWN
+        parcel.release()
+        self._withdrawn += 1
+        # A channel cannot remove an entry, and a stuck writer would let the husks pile up.
+        if self._withdrawn > 64 + self._in_channel // 2:
+            self._sweep()
+
+    def stop_accepting(self) -> None:
+        self.seal()
+        self.accepting = False
+        self.sends.wake_all()
+        self.control.wake_all()
+
+    def queued(self) -> list[Parcel]:
+        """Return all that is still waiting for the writer, in order."""
+        self.seal()
+        first = [self._next] if self._next is not None and self._next.stage == QUEUED else []
+        return first + self._sweep()
+
+    async def wait(self) -> None:
+        """Wait until there may be something to take."""
+        if self._next is not None:
+            await trio.lowlevel.checkpoint()
+            return
+        self._writer_parked = True
+        try:
+            await self._receive_side.receive()
+        finally:
+            self._writer_parked = False
+
+    def take(self) -> list[Parcel]:
+        """Take the parcels for one write. The writer must offer them without yielding first."""
+        taken: list[Parcel] = []
+        room = BATCH_BYTES
+        now = trio.current_time()
+        while self._next is not None or self._in_channel:
+            parcel = self._next
+            if parcel is None:
+                parcel = self._next = self._receive_side.receive_nowait()
+                self._in_channel -= 1
+            if parcel is self._batch:
+                self.seal()
+            if now >= parcel.deadline:
+                parcel.expire()
+            if parcel.stage == QUEUED:
+                if taken and parcel.size > room:
+                    break
+                if now >= parcel.scope_deadline:
+                    # Only the scheduler knows if the caller's scope has been extended since.
+                    # After one pass it has either withdrawn the parcel, or the call goes on.
+                    parcel.scope_deadline = math.inf
+                    break
+                parcel.stage = WRITING
+                room -= parcel.size
+                taken.append(parcel)
+            self._next = None
+        return taken
+
+    def _charge(self, parcel: Parcel) -> None:
+        budget = parcel.budget = self.sends if parcel.is_message else self.control
+        budget.items += parcel.items
+        budget.bytes += parcel.size
+
+    def _sweep(self) -> list[Parcel]:
+        everything = [self._receive_side.receive_nowait() for _ in range(self._in_channel)]
+        alive = [parcel for parcel in everything if parcel.stage == QUEUED]
+        for parcel in alive:
+            self._send_side.send_nowait(parcel)
+        self._in_channel = len(alive)
+        self._withdrawn = 0
+        return alive

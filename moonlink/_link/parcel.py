@@ -1,0 +1,249 @@
+"""The unit that the outbox carries: bytes that go out together and share one fate.
+
+A parcel is one frame, one control exchange, or a batch of small messages. It moves one way,
+QUEUED, WRITING, OUT, and is settled exactly once. Whoever stops believing in it (a timer, a
+cancelled caller, a dying link) calls `Parcel.give_up`, and the stage alone decides the outcome,
+which is why no outcome can lie.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, ClassVar, Final
+
+import trio
+
+from .errors import MoonlinkError, Timeout, restate
+from .outcome import Outcome
+
+if TYPE_CHECKING:
+    from .budget import Budget
+    from .link import Link
+    from .timers import Timer
+
+# Plain constants: looking up an enum member costs as much as a function call on Python 3.11.
+QUEUED: Final = 0
+WRITING: Final = 1
+OUT: Final = 2
+WITHDRAWN: Final = 3
+
+_PENDING = Outcome.PENDING
+_WRITTEN = Outcome.WRITTEN
+_CONFIRMED = Outcome.CONFIRMED
+
+GRACE = 0.25
+"""How long a write may go on once its caller has been cancelled."""
+
+SECOND_LOOK = 0.05
+"""How long a verdict waits, so that a task held up by a blocked loop can still refute it."""
+
+
+class Parcel:
+    """Protocols subclass this to say what answers a parcel, and what to clean up after it."""
+
+    __slots__ = (
+        "_timer",
+        "_waiters",
+        "awaits_answer",
+        "budget",
+        "deadline",
+        "done",
+        "error",
+        "items",
+        "keys",
+        "link",
+        "outcome",
+        "parts",
+        "scope_deadline",
+        "size",
+        "stage",
+        "urgent",
+        "verdicts",
+        "written",
+    )
+
+    is_message: ClassVar[bool] = True
+    """Whether it carries the user's messages, and so draws on the send budget."""
+    fails_flush: ClassVar[bool] = True
+    """Whether ``flush()`` must report its loss, as no call is certain to."""
+    bounds_write: ClassVar[bool] = False
+    """Whether its deadline covers the write, so that a write which stays blocked ends the link."""
+
+    def __init__(
+        self,
+        parts: list[bytes],
+        size: int,
+        *,
+        items: int = 1,
+        deadline: float = math.inf,
+        awaits_answer: bool = True,
+    ) -> None:
+        self.parts = parts
+        self.size = size
+        self.items = items
+        self.deadline = deadline
+        self.scope_deadline = math.inf
+        self.awaits_answer = awaits_answer
+        self.keys: list[Hashable] = []  # One for each message: what a refusal would name.
+        self.verdicts: dict[Hashable, MoonlinkError] | None = None
+        self.stage = QUEUED
+        self.outcome = _PENDING
+        self.error: MoonlinkError | None = None
+        self.done = False
+        self.written = False
+        self.urgent = False
+        self.link: Link | None = None
+        self.budget: Budget | None = None
+        self._timer: Timer | None = None
+        self._waiters: dict[trio.lowlevel.Task, bool] | None = None
+
+    def on_settled(self, link: Link) -> None:
+        """Drop whatever refers to this parcel. Called once, if it was ever admitted."""
+
+    def timed_out(self) -> Timeout:
+        """Return the error for a deadline that passed."""
+        return Timeout("the timeout ran out")
+
+    def admit(self, link: Link) -> None:
+        self.link = link
+        if self.deadline != math.inf:
+            self._timer = link.timers.at(self.deadline, self.expire)
+
+    def mark_written(self, now: float) -> None:
+        if self.bounds_write and now > self.deadline and not self.done:
+            self.settle(Outcome.UNKNOWN, restate(self.timed_out(), Outcome.UNKNOWN))
+        self.stage = OUT
+        self.release()
+        if self.done:
+            return
+        self.written = True
+        if not self.awaits_answer:
+            self.settle(_WRITTEN)
+            return
+        self.outcome = _WRITTEN
+        if self._waiters:
+            self._wake(settled=False)
+
+    def confirm(self) -> None:
+        """The broker has read it."""
+        self.answer(_CONFIRMED)
+
+    def reject(self, error: MoonlinkError) -> None:
+        """The broker has refused all of it."""
+        self.answer(Outcome.REJECTED, restate(error, Outcome.REJECTED))
+
+    def answer(self, outcome: Outcome, error: MoonlinkError | None = None) -> None:
+        # An answer can overtake the writer's return from the write, which it proves.
+        if not self.done:
+            self.written = True
+            self.release()
+            self.settle(outcome, error)
+
+    def judge(self, key: Hashable, error: MoonlinkError) -> None:
+        """Give the messages under one key their own end, which is ``error.outcome``."""
+        if self.verdicts is None:
+            self.verdicts = {}
+        self.verdicts.setdefault(key, error)
+        self._wake(settled=True)
+
+    def undecided(self) -> int:
+        """Count the messages that have no verdict of their own."""
+        if self.verdicts is None:
+            return self.items
+        return sum(key not in self.verdicts for key in self.keys)
+
+    def expire(self) -> None:
+        self.give_up(self.timed_out(), SECOND_LOOK)
+
+    def abandon(self) -> None:
+        self.give_up(MoonlinkError("cancelled by the caller"))
+
+    def give_up(self, cause: MoonlinkError, grace: float = GRACE) -> None:
+        """Settle it with the worst that may have happened so far."""
+        link = self.link
+        if self.done or link is None:
+            return
+        if self.stage == QUEUED:
+            outcome = Outcome.NOT_SENT
+            link.outbox.withdraw(self)
+        elif self.stage == WRITING:
+            outcome = Outcome.UNKNOWN
+            if self.bounds_write:
+                link.require_write_within(grace)
+        else:
+            outcome = _WRITTEN
+        self.settle(outcome, restate(cause, outcome))
+
+    def settle(self, outcome: Outcome, error: MoonlinkError | None = None) -> None:
+        self.done = True
+        self.outcome = outcome
+        self.error = error
+        link, self.link = self.link, None  # A ticket that is kept must not keep the link.
+        if link is not None:
+            if self._timer is not None:
+                link.timers.cancel(self._timer)
+            self.on_settled(link)
+        if self._waiters:
+            self._wake(settled=True)
+
+    def release(self) -> None:
+        """Give back its memory and its share of the budget."""
+        self.parts = []
+        if self.budget is not None:
+            self.budget.release(self.items, self.size)
+            self.budget = None
+
+    async def attend(self) -> None:
+        """Wait until it is settled, give up on it if cancelled, and raise its error.
+
+        Call this straight after admission, with no checkpoint between.
+        """
+        if not self.done:
+            self.scope_deadline = trio.current_effective_deadline()
+            task = self._enlist(wants_write=False)
+
+            def abort(_: object) -> trio.lowlevel.Abort:
+                # Here and not under `except Cancelled`: the writer could run before this task.
+                self._delist(task)
+                self.abandon()
+                return trio.lowlevel.Abort.SUCCEEDED
+
+            await trio.lowlevel.wait_task_rescheduled(abort)
+        if self.error is not None:
+            raise self.error
+
+    async def watch(self, *, wants_write: bool = False) -> None:
+        """Wait for its next step. Cancelling this leaves the parcel alone."""
+        task = self._enlist(wants_write)
+
+        def abort(_: object) -> trio.lowlevel.Abort:
+            self._delist(task)
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        await trio.lowlevel.wait_task_rescheduled(abort)
+
+    def _enlist(self, wants_write: bool) -> trio.lowlevel.Task:
+        task = trio.lowlevel.current_task()
+        if self._waiters is None:
+            self._waiters = {}
+        self._waiters[task] = wants_write
+        return task
+
+    def _delist(self, task: trio.lowlevel.Task) -> None:
+        assert self._waiters is not None
+        del self._waiters[task]
+
+    def _wake(self, *, settled: bool) -> None:
+        for task, wants_write in list(self._waiters.items()) if self._waiters else ():
+            if settled or wants_write:
+                self._delist(task)
+                trio.lowlevel.reschedule(task)
+
+
+class Control(Parcel):
+    """A parcel of the protocol's own, which never competes with messages for room."""
+
+    __slots__ = ()
+    is_message = False
+    fails_flush = False

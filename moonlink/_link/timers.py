@@ -1,0 +1,68 @@
+"""Every deadline of one link, behind the single cancel scope round the reader's receive.
+
+A scope of its own would cost a request more than all its other work. And since trio looks at
+I/O before deadlines, a parked reader sees what arrived in time before any of these fire.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import trio
+
+Timer: TypeAlias = list[Any]
+"""Deadline, tie-breaker and callback, as a list so that the heap compares them in C."""
+
+
+class Timers:
+    __slots__ = ("_armed_for", "_heap", "_order", "_scope", "live")
+
+    def __init__(self) -> None:
+        self.live = 0
+        self._heap: list[Timer] = []
+        self._order = itertools.count()
+        self._scope = trio.CancelScope()
+        self._armed_for = math.inf
+
+    def at(self, deadline: float, callback: Callable[[], object]) -> Timer:
+        timer = [deadline, next(self._order), callback]
+        heapq.heappush(self._heap, timer)
+        self.live += 1
+        if deadline < self._armed_for:
+            self._armed_for = self._scope.deadline = deadline
+        return timer
+
+    def after(self, seconds: float, callback: Callable[[], object]) -> Timer:
+        return self.at(trio.current_time() + seconds, callback)
+
+    def cancel(self, timer: Timer) -> None:
+        if timer[2] is None:
+            return
+        timer[2] = None
+        self.live -= 1
+        if len(self._heap) > 2 * self.live + 256:
+            self._heap = [entry for entry in self._heap if entry[2] is not None]
+            heapq.heapify(self._heap)
+
+    def clear(self) -> None:
+        for timer in self._heap:
+            timer[2] = None
+        self._heap = []
+        self.live = 0
+
+    def fire_due(self) -> None:
+        now = trio.current_time()
+        while self._heap and (self._heap[0][0] <= now or self._heap[0][2] is None):
+            timer = heapq.heappop(self._heap)
+            callback, timer[2] = timer[2], None
+            if callback is not None:
+                self.live -= 1
+                callback()
+
+    def until_next(self) -> trio.CancelScope:
+        """Return a scope that ends at the earliest deadline, even one that is set later."""
+        self._armed_for = self._heap[0][0] if self._heap else math.inf
+        self._scope = trio.CancelScope(deadline=self._armed_for)
+        return self._scope
