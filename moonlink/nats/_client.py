@@ -1,0 +1,284 @@
+"""The Core NATS client."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled
+
+from .._link.client import BaseClient
+from .._link.content import HeadersLike, Payload, snapshot
+from .._link.errors import Disconnected, Timeout, restate
+from .._link.mailbox import Mailbox
+from .._link.options import MailboxLimits, require_count, require_instance, require_seconds
+from .._link.outcome import Outcome
+from .._link.tickets import Ticket
+from ._encoder import (
+    encode_sub,
+    frame_parts,
+    header_block,
+    join_route,
+    pub_template,
+    publish_subject,
+    route,
+)
+from ._interests import Interest
+from ._link import NatsLink
+from ._message import Msg
+from ._requests import DedicatedRequest, ReplyTicket, Request, Survey
+from ._server_info import ServerInfo
+from ._session import Session
+from ._subscription import Subscription
+
+
+class Client(BaseClient[NatsLink]):
+    """A connection to NATS, made by `connect`. Any number of tasks may share it."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session.connection)
+        self._session = session
+        self._publisher = session.publisher
+        self._pacer = session.publisher.pacer
+
+    @property
+    def server_info(self) -> ServerInfo:
+        """What the server at the other end of the latest link says about itself."""
+        return self._connection.link.info
+
+    @property
+    def max_payload(self) -> int:
+        """The most that a message's headers and body may take together."""
+        return self.server_info.max_payload
+
+    def new_inbox(self) -> str:
+        """Return a subject that nobody else uses, for replies."""
+        return self._session.new_inbox()
+
+    async def publish(
+        self,
+        subject: str,
+        data: Payload = b"",
+        *,
+        reply: str | None = None,
+        headers: HeadersLike | None = None,
+    ) -> Ticket:
+        """Queue a message, waiting for room in the send budget if need be.
+
+        Returning means only that it was admitted. The ticket, or `flush`, says what became of
+        it. If the call is cancelled, nothing was sent.
+        """
+        await (self._pacer.rest() if self._pacer.due() else checkpoint_if_cancelled())
+        link = self._connection.link
+        if reply is None and headers is None and type(data) is bytes:
+            # The commonest message takes one formatting step and one call.
+            size = len(data)
+            if size <= link.batchable_payload:
+                ticket = link.outbox.append(subject, pub_template(subject) % (size, data))
+                if ticket is not None:
+                    return ticket
+        key = subject if reply is None else (subject, reply)
+        message = key, route(subject, reply), header_block(headers), snapshot(data)
+        return self._publisher.try_now(*message) or await self._publisher.when_possible(*message)
+
+    def publish_nowait(
+        self,
+        subject: str,
+        data: Payload = b"",
+        *,
+        reply: str | None = None,
+        headers: HeadersLike | None = None,
+    ) -> Ticket:
+        """Like `publish`, but raise `BudgetExceeded` or `Disconnected` in place of waiting."""
+        key = subject if reply is None else (subject, reply)
+        message = key, route(subject, reply), header_block(headers), snapshot(data)
+        return self._publisher.try_now(*message) or self._publisher.require_now(*message)
+
+    async def publish_many(
+        self, subject: str, payloads: Iterable[Payload], *, headers: HeadersLike | None = None
+    ) -> Ticket:
+        """Queue several messages on one subject, all or none, with one ticket for them all.
+
+        Together they must fit the send budget. If the call is cancelled, nothing was sent.
+        """
+        if isinstance(payloads, str | bytes | bytearray | memoryview):
+            raise TypeError("publish_many takes several payloads: for a single one, use publish")
+        bodies = [body if type(body) is bytes else snapshot(body) for body in payloads]
+        target, block = publish_subject(subject), header_block(headers)
+        await trio.lowlevel.checkpoint()
+        self._admission.raise_if_closed()
+        sizes = set(map(len, bodies))
+        largest = len(block) + max(sizes, default=0)
+        self._connection.link.require_payload_fits(largest)
+        if len(sizes) == 1 and not block:
+            # Bodies of one size share their control line, so one join frames them all.
+            line = b"PUB %b %d\r\n" % (target, largest)
+            parts = [line, (b"\r\n" + line).join(bodies), b"\r\n"]
+        elif not block:
+            template = pub_template(subject)
+            parts = [template % (len(body), body) for body in bodies]
+        else:
+            parts = [part for body in bodies for part in frame_parts(target, block, body)]
+        return await self._publisher.admit(subject, len(bodies), parts, largest)
+
+    def subscribe(
+        self,
+        subject: str,
+        *,
+        queue: str | None = None,
+        limits: MailboxLimits | None = None,
+        max_messages: int | None = None,
+        timeout: float | None = None,
+        resubscribe: bool = True,
+    ) -> Subscription:
+        """Return a subscription, to be entered with ``async with``.
+
+        Args:
+            subject: A subject, or a pattern with ``*`` and ``>``.
+            queue: A queue group. Each message goes to one of the group's members.
+            limits: The limits of its mailbox, if not the client's.
+            max_messages: It ends after so many messages, counting dropped ones.
+            timeout: How long the entry may take.
+            resubscribe: Whether it is restored after a reconnect. If not, a lost link ends it
+                with `Disconnected`.
+        """
+        require_instance("limits", limits, MailboxLimits, optional=True)
+        if max_messages is not None:
+            require_count("max_messages", max_messages)
+        if timeout is not None:
+            require_seconds("timeout", timeout)
+        session = self._session
+        sid = next(session.sids)
+        interest = Interest(
+            session.interests,
+            sid,
+            encode_sub(subject, sid, queue=queue),
+            Mailbox(subject, limits or session.limits, self._connection.reports),
+            max_messages=max_messages,
+            resubscribe=resubscribe,
+        )
+        return Subscription(session, interest, timeout)
+
+    async def request(
+        self,
+        subject: str,
+        data: Payload = b"",
+        *,
+        headers: HeadersLike | None = None,
+        timeout: float = 5.0,
+    ) -> Msg:
+        """Send a request and return the first reply.
+
+        It raises `NoResponders`, `PermissionDenied`, `Timeout` or `Disconnected`, each with an
+        ``outcome``, and is never sent twice. If it is cancelled while still queued it is
+        withdrawn; after that, it may be served and its reply is ignored.
+        """
+        await checkpoint_if_cancelled()
+        request = await self._send_request(subject, data, headers, timeout)
+        await request.attend()
+        # The request stays in its window until the next PONG, and must not keep the reply alive.
+        reply, request.reply = request.reply, None
+        assert reply is not None
+        return reply
+
+    async def submit_request(
+        self,
+        subject: str,
+        data: Payload = b"",
+        *,
+        headers: HeadersLike | None = None,
+        timeout: float = 5.0,
+    ) -> ReplyTicket:
+        """Queue a request and return its ticket, so that one task can have many in flight.
+
+        If the call is cancelled, nothing was sent.
+        """
+        await (self._pacer.rest() if self._pacer.due() else checkpoint_if_cancelled())
+        return ReplyTicket(await self._send_request(subject, data, headers, timeout))
+
+    @asynccontextmanager
+    async def request_many(
+        self,
+        subject: str,
+        data: Payload = b"",
+        *,
+        headers: HeadersLike | None = None,
+        timeout: float = 1.0,
+        max_replies: int | None = None,
+    ) -> AsyncIterator[Subscription]:
+        """Send a request, and receive its replies until ``timeout`` or ``max_replies``.
+
+        After the replies that did come, the subscription raises `NoResponders`,
+        `PermissionDenied` or `Disconnected` if that is what ended it. Leaving the block, also by
+        cancellation, withdraws the request if it is still queued and ignores further replies.
+        """
+        require_seconds("timeout", timeout)
+        if max_replies is not None:
+            require_count("max_replies", max_replies)
+        inbox, block, body = self.new_inbox(), header_block(headers), snapshot(data)
+        parts = frame_parts(route(subject, inbox), block, body)
+        survey = Survey(parts, subject, inbox, timeout, trio.current_time() + timeout)
+        replies = self.subscribe(inbox, max_messages=max_replies, resubscribe=False)
+        survey.interest = replies._interest
+        survey.interest.screen = survey.screen
+        try:
+            with trio.move_on_at(survey.deadline) as patience:
+                await replies.__aenter__()
+                link = await self._admission.wait_for_room(1, survey.size)
+            if patience.cancelled_caught:
+                raise Timeout(f"could not ask {subject!r} in time", outcome=Outcome.NOT_SENT)
+            self._session.refuse_if_draining()
+            if isinstance(ending := survey.interest.mailbox.ending, Disconnected):
+                raise restate(ending, Outcome.NOT_SENT)
+            link.require_payload_fits(len(block) + len(body))
+            survey.send(link)
+            yield replies
+        finally:
+            survey.interest.leave()
+            survey.abandon()
+
+    async def drain(self) -> None:
+        """Let every consumer finish, then flush and close.
+
+        New subscriptions and requests are refused from the start. Each subscription gets what was
+        already on its way and then ends, and its consumer, which has to be another task, may go
+        on publishing until it has seen that end. If the link is lost, this raises `Disconnected`.
+
+        If it is cancelled the subscriptions still end, and the client stays ``DRAINING`` until
+        this is called again or the block is left.
+        """
+        connection, interests = self._connection, self._session.interests
+        await checkpoint_if_cancelled()
+        link = await self._admission.wait_for_link()
+        connection.begin_draining()
+        interests.drain(link, interests.live.values())
+        while interests.unfinished and connection.refusal is None:
+            await interests.progress.park()
+        await link.replies.wait_briefly()
+        await connection.finish_draining()
+
+    async def _send_request(
+        self, subject: str, data: Payload, headers: HeadersLike | None, timeout: float
+    ) -> Request:
+        if type(timeout) is not float or not timeout > 0:
+            require_seconds("timeout", timeout)
+        session, deadline = self._session, trio.current_time() + timeout
+        block, body = header_block(headers), snapshot(data)
+        if session.dedicated_inboxes:
+            inbox = session.new_inbox()
+        else:
+            inbox = f"{session.reply_prefix}{next(session.inbox_numbers)}"
+        parts = frame_parts(join_route(publish_subject(subject), inbox.encode()), block, body)
+        if session.dedicated_inboxes:
+            sid = next(session.sids)
+            request: Request = DedicatedRequest(parts, subject, inbox, timeout, deadline, sid)
+        else:
+            request = Request(parts, subject, inbox, timeout, deadline)
+        link = self._admission.try_now(1, request.size)
+        if link is None:
+            self._admission.raise_if_closed()
+            self._connection.link.require_payload_fits(len(block) + len(body))
+            link = await self._admission.wait_for_room(1, request.size, deadline)
+        session.refuse_if_draining()
+        link.require_payload_fits(len(block) + len(body))
+        request.send(link)
+        return request

@@ -1,0 +1,147 @@
+"""What a NATS client sends. The server checks next to nothing, so all checking is done here."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+
+from .._link.content import HeadersLike, Payload, header_pairs, snapshot
+from .._link.outbox import BATCH_BYTES
+
+PING = b"PING\r\n"
+PONG = b"PONG\r\n"
+
+# A server closes the connection on arguments of over 4,096 bytes. Sizes and ids take the rest.
+_MAX_NAME_BYTES = 4096 - 32
+
+_FORBIDDEN = re.compile(r"[\s\x00-\x1f\x7f\ud800-\udfff]")
+_FIELD_NAME = re.compile(r"[!-9;-~]+")
+_FIELD_VALUE = re.compile(r"[\t -~]*")
+
+
+def encode_connect(fields: Mapping[str, object]) -> bytes:
+    """Return CONNECT. JSON escapes whatever the values hold."""
+    return b"CONNECT %b\r\n" % json.dumps(fields, separators=(",", ":")).encode()
+
+
+def encode_pub(
+    subject: str, data: Payload, *, reply: str | None = None, headers: HeadersLike | None = None
+) -> bytes:
+    """Return PUB, or HPUB if there are headers."""
+    return b"".join(frame_parts(route(subject, reply), header_block(headers), snapshot(data)))
+
+
+def encode_sub(subject: str, sid: int, *, queue: str | None = None) -> bytes:
+    """Return SUB."""
+    target = encode_subject(subject, wildcards=True)
+    if queue is not None:
+        target = _within_line(b"%b %b" % (target, _encode_name("queue name", queue)))
+    return b"SUB %b %d\r\n" % (target, sid)
+
+
+def encode_unsub(sid: int, *, max_messages: int | None = None) -> bytes:
+    """Return UNSUB. ``max_messages`` counts from the SUB, not from here."""
+    if max_messages is None:
+        return b"UNSUB %d\r\n" % sid
+    return b"UNSUB %d %d\r\n" % (sid, max_messages)
+
+
+def encode_subject(subject: str, *, wildcards: bool = False, role: str = "subject") -> bytes:
+    encoded = _encode_name(role, subject)
+    tokens = subject.split(".")
+    if "" in tokens:
+        raise ValueError(f"the {role} {subject!r} has an empty token")
+    if wildcards and ">" in tokens[:-1]:
+        raise ValueError(f"'>' must be the last token of the {role} {subject!r}")
+    if not wildcards and ("*" in tokens or ">" in tokens):
+        raise ValueError(f"the {role} {subject!r} has a wildcard, which only subscriptions take")
+    return encoded
+
+
+@functools.lru_cache(maxsize=16384)
+def publish_subject(subject: str) -> bytes:
+    # JetStream's API takes a consumer's filter as the end of the request's subject.
+    return encode_subject(subject, wildcards=isinstance(subject, str) and subject[:4] == "$JS.")
+
+
+@functools.lru_cache(maxsize=16384)
+def pub_template(subject: str) -> bytes:
+    """Return a plain PUB that lacks only ``% (len(data), data)``."""
+    return b"PUB " + publish_subject(subject).replace(b"%", b"%%") + b" %d\r\n%b\r\n"
+
+
+def route(subject: str, reply: str | None) -> bytes:
+    """Return the arguments of a PUB that come before its sizes."""
+    if reply is None:
+        return publish_subject(subject)
+    return join_route(publish_subject(subject), encode_subject(reply, role="reply subject"))
+
+
+def join_route(subject: bytes, reply: bytes) -> bytes:
+    return _within_line(b"%b %b" % (subject, reply))
+
+
+def reply_route(reply: str) -> bytes:
+    """Return a reply subject as it arrived. It came out of a line, so it cannot break one."""
+    return _within_line(reply.encode("utf-8", "surrogateescape"))
+
+
+def header_block(headers: HeadersLike | None) -> bytes:
+    if headers is None:
+        return b""
+    fields = ""
+    for name, value in headers.items() if type(headers) is dict else header_pairs(headers):
+        if not (type(value) is str and value.isascii() and value.isprintable()):
+            value = _checked_value(name, value)
+        fields += _field_prefix(name) + value + "\r\n"
+    return f"NATS/1.0\r\n{fields}\r\n".encode() if fields else b""
+
+
+def frame_parts(route: bytes, block: bytes, data: bytes) -> list[bytes]:
+    """Return a PUB or HPUB in one piece, or in three if its body is too large to copy."""
+    size = len(data)
+    if block:
+        head = b"HPUB %b %d %d\r\n%b" % (route, len(block), len(block) + size, block)
+    else:
+        head = b"PUB %b %d\r\n" % (route, size)
+    return [head, data, b"\r\n"] if size > BATCH_BYTES else [b"%b%b\r\n" % (head, data)]
+
+
+def _encode_name(role: str, name: str) -> bytes:
+    if not isinstance(name, str):
+        raise TypeError(f"a {role} must be a str, not {type(name).__name__}")
+    if not name:
+        raise ValueError(f"the {role} is empty")
+    if found := _FORBIDDEN.search(name):
+        raise ValueError(
+            f"the {role} {name!r} holds {found[0]!r}: it must be valid text "
+            "without white space or control characters"
+        )
+    return _within_line(name.encode())
+
+
+def _within_line(names: bytes) -> bytes:
+    if len(names) > _MAX_NAME_BYTES:
+        raise ValueError(
+            f"a subject with its reply subject or queue name may take {_MAX_NAME_BYTES} bytes, "
+            f"not {len(names)}"
+        )
+    return names
+
+
+@functools.lru_cache(maxsize=256)
+def _field_prefix(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"the header name {name!r} must be a str")
+    if not _FIELD_NAME.fullmatch(name):
+        raise ValueError(f"the header name {name!r} must be printable ASCII without space or colon")
+    return name + ": "
+
+
+def _checked_value(name: str, value: object) -> str:
+    # The value stays out of these errors, as headers often carry credentials.
+    if not isinstance(value, str):
+        raise TypeError(f"the value of header {name!r} must be a str, not {type(value).__name__}")
+    if not _FIELD_VALUE.fullmatch(value):
+        raise ValueError(f"the value of header {name!r} must be printable ASCII, without CR or LF")
+    return value

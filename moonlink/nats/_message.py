@@ -1,0 +1,43 @@
+"""A message as a consumer gets it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from trio.lowlevel import checkpoint_if_cancelled
+
+from .._link.content import HeadersLike, Payload, snapshot
+from .._link.tickets import Ticket
+from . import _decoder
+from ._encoder import header_block, reply_route
+
+if TYPE_CHECKING:
+    from ._publisher import Publisher
+
+
+class Msg(_decoder.Msg):
+    """A message from a subscription, or the reply to a request."""
+
+    __slots__ = ("_publisher", "gap_before")
+
+    gap_before: bool
+    """Whether messages may be missing just before this one, after a drop or a reconnect."""
+    _publisher: Publisher
+
+    async def respond(self, data: Payload = b"", *, headers: HeadersLike | None = None) -> Ticket:
+        """Publish an answer to the message's reply subject, and return once it is admitted.
+
+        If it is cancelled, nothing was sent.
+        """
+        reply, publisher = self.reply, self._publisher
+        if reply is None:
+            raise ValueError(f"this message on {self.subject!r} has no reply subject")
+        await (publisher.pacer.rest() if publisher.pacer.due() else checkpoint_if_cancelled())
+        message = reply, reply_route(reply), header_block(headers), snapshot(data)
+        return publisher.try_now(*message) or await publisher.when_possible(*message)
+
+
+class MsgDecoder(_decoder.Decoder):
+    """Builds the client's own messages, so that none has to be wrapped."""
+
+    _message_type = Msg
