@@ -1,0 +1,147 @@
+"""Measure moonlink beside its peers. docs/performance.md describes the method."""
+
+import argparse
+import pstats
+import sys
+import tempfile
+from fnmatch import fnmatch
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import trio
+
+from . import contestants, report
+from .brokers import LAUNCHERS
+from .job import TrialFailed
+from .trial import run_trial
+from .workloads import WORKLOADS, Bound, Race
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", default=["*"], help="names, or patterns such as 'stomp-*'")
+    add("--list", action="store_true", help="show the workloads and stop")
+    add("-c", "--contestant", action="append", choices=contestants.NAMES, help="may be repeated")
+    add("-r", "--rounds", type=int, default=3, help="default: %(default)s")
+    add("-s", "--seconds", type=float, default=0.75, help="of one timed run (default: %(default)s)")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--profile", action="store_true", help="run moonlink alone, once, under cProfile")
+    mode("--write", action="store_true", help="update docs/performance.md and its chart")
+    options = parser.parse_args()
+
+    if options.rounds < 1 or not options.seconds > 0:
+        parser.error("--rounds and --seconds must be positive")
+    if options.write and (options.contestant or options.workloads != ["*"]):
+        parser.error("--write replaces every figure, so it takes all workloads and contestants")
+    if options.profile:
+        options.rounds, options.contestant = 1, options.contestant or ["moonlink"]
+    options.contestant = options.contestant or contestants.NAMES
+    for pattern in options.workloads:
+        if not any(fnmatch(workload.name, pattern) for workload in WORKLOADS):
+            parser.error(f"no workload matches {pattern!r}: see --list")
+    options.workloads = [
+        workload
+        for workload in WORKLOADS
+        if any(fnmatch(workload.name, pattern) for pattern in options.workloads)
+        and set(workload.contestants) & set(options.contestant)
+    ]
+    if not options.workloads:
+        parser.error("those contestants take part in none of those workloads: see --list")
+    return options
+
+
+def require_peers(plan):
+    names = {name for _, turns in plan for _, name in turns} & set(report.PACKAGES)
+    if sys.version_info < (3, 13) and names & {"nats-core", "nats-jetstream", "natsio"}:
+        sys.exit("nats-core and natsio need Python 3.13: use it, or pick others with --contestant")
+    try:
+        for name in names:
+            version(name)
+    except PackageNotFoundError as error:
+        sys.exit(f"{error.name} is missing: pip install -r tests/benchmarks/requirements.txt")
+
+
+def turns_of(workload, options):
+    """Interleave the contestants, and let a different one go first in each round."""
+    names = [name for name in workload.contestants if name in options.contestant]
+    rounds = 1 if isinstance(workload, Bound) and workload.once else options.rounds
+    return [
+        (number + 1, names[(number + place) % len(names)])
+        for number in range(rounds)
+        for place in range(len(names))
+    ]
+
+
+async def take_turn(standings, name, broker, options):
+    """Add one trial to the standings, and return a few words on it."""
+    if name in standings.failures:
+        return "skipped"
+    with tempfile.NamedTemporaryFile() as profile:
+        try:
+            score = await run_trial(
+                standings.workload,
+                name,
+                broker,
+                seconds=options.seconds,
+                profile_file=profile.name if options.profile else None,
+            )
+        except TrialFailed as failure:
+            standings.failures[name] = failure
+            return f"FAILED\n{failure}"
+        if options.profile:
+            pstats.Stats(profile.name).strip_dirs().sort_stats("tottime").print_stats(35)
+    standings.rounds[name].append(score)
+    if isinstance(standings.workload, Bound):
+        return f"{score:.3g}{standings.workload.unit}"
+    return (
+        f"{report.rate_text(score.rate):>6}/s {score.cpu_seconds / score.count * 1e6:8.2f} µs of "
+        f"CPU each, {score.cpu_seconds / score.seconds:4.0%} busy"
+    )
+
+
+async def run(plan, options):
+    everything, broker_versions = [], set()
+    done, total = 0, sum(len(turns) for _, turns in plan)
+    for workload, turns in plan:
+        everything.append(standings := report.Standings(workload))
+        async with LAUNCHERS[workload.arena.broker]() as broker:
+            broker_versions.add(broker.version)
+            for number, name in turns:
+                done += 1
+                label = f"[{done:3}/{total}] {workload.name:19} round {number}  {name:14}"
+                print(label, end=" ", file=sys.stderr, flush=True)
+                print(await take_turn(standings, name, broker, options), file=sys.stderr)
+    return everything, broker_versions - {None}
+
+
+def write_docs(everything, conditions):
+    from . import chart  # matplotlib is slow to import, and only this needs it.
+
+    races = [each for each in everything if isinstance(each.workload, Race) and each.ratio]
+    chart.draw(races, DOCS / "performance.svg")
+    picture = "![moonlink's rate against the fastest peer's, by workload](performance.svg)"
+    text = "\n\n".join([picture, report.tables(everything), conditions])
+    report.replace_results(DOCS / "performance.md", text)
+
+
+def main():
+    options = parse_arguments()
+    if options.list:
+        for workload in options.workloads:
+            print(f"{workload.name:20} {workload.title} ({', '.join(workload.contestants)})")
+        return
+    plan = [(workload, turns_of(workload, options)) for workload in options.workloads]
+    require_peers(plan)
+    everything, broker_versions = trio.run(run, plan, options)
+    print(f"\n{report.tables(everything)}")
+    if options.write:
+        write_docs(everything, report.conditions(options.rounds, options.seconds, broker_versions))
+    if failed := [f"{each.workload.name} ({n})" for each in everything for n in each.failures]:
+        sys.exit(f"\nFailed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

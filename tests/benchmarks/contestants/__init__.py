@@ -1,0 +1,21 @@
+"""How each client is driven. A module's ``Contestant`` has one method for each scenario."""
+
+from importlib import import_module
+
+_MODULES = {
+    "nats": {
+        "moonlink": "moonlink_nats",
+        "nats-py": "nats_py",
+        "nats-core": "nats_core",
+        "nats-jetstream": "nats_core",
+        "natsio": "natsio",
+        "raw socket": "raw_socket",
+    },
+    "stomp": {"moonlink": "moonlink_stomp", "stomp.py": "stomp_py", "stompman": "stompman"},
+}
+NAMES = list(_MODULES["nats"] | _MODULES["stomp"])
+
+
+def load(protocol, name):
+    """Import one client, and no other, into this process."""
+    return import_module(f".{_MODULES[protocol][name]}", __name__).Contestant()

@@ -1,0 +1,61 @@
+"""The loops that all NATS clients can run unchanged, since they spell these calls alike."""
+
+import time
+from itertools import cycle, islice
+
+REQUEST_TIMEOUT = 5.0
+NO_LIMIT = {"messages": 2**30, "bytes": 2**40}
+
+
+class NatsScenarios:
+    """A subclass supplies ``run``, ``connect``, ``in_tasks``, and ``subscribe`` or ``consume``."""
+
+    async def flush(self, client):
+        await client.flush()
+
+    async def publish(self, job, meter):
+        subjects, body, headers = job.subject_names, job.body, job.headers
+
+        async def publisher():
+            for subject in islice(cycle(subjects), job.count // job.tasks):
+                await client.publish(subject, body, headers=headers)
+
+        async with self.connect(job) as client:
+            with meter:
+                await self.in_tasks(job.tasks, publisher)
+                await self.flush(client)
+
+    async def consume(self, job, meter):
+        async with self.connect(job) as client, self.subscribe(client, "bench.*") as messages:
+            await self.flush(client)
+            with meter:
+                if job.with_headers:
+                    async for message in messages:
+                        if meter.arrived_with_headers(message):
+                            break
+                else:
+                    async for message in messages:
+                        if meter.arrived(message.data):
+                            break
+
+    async def request(self, job, meter):
+        body, latencies = job.body, []
+
+        async def requester():
+            for _ in range(job.count // job.tasks):
+                started = time.perf_counter()
+                reply = await client.request("rpc", body, timeout=REQUEST_TIMEOUT)
+                latencies.append(time.perf_counter() - started)
+                meter.arrived(reply.data)
+
+        async with self.connect(job) as client:
+            with meter:
+                await self.in_tasks(job.tasks, requester)
+        meter.percentiles(latencies)
+
+
+async def acknowledge_all(messages, meter):
+    async for message in messages:
+        await message.ack()
+        if meter.arrived(message.data):
+            break

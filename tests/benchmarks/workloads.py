@@ -1,0 +1,222 @@
+"""Everything that is measured, and the target for each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from . import counterparts as facing
+from .job import Job, Result
+
+KIB, MIB = 2**10, 2**20
+TIMES = "\N{MULTIPLICATION SIGN}"
+CORE_PEERS = ("nats-py", "nats-core", "natsio")
+JETSTREAM_PEERS = ("nats-py", "nats-jetstream", "natsio")
+STOMP_PEERS = ("stomp.py", "stompman")
+
+
+@dataclass(frozen=True)
+class Arena:
+    """Where a job runs, and against what."""
+
+    protocol: str
+    broker: str | None
+    counterpart: Callable
+    peers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Race:
+    """A rate, to be at least ``target`` times the fastest peer's."""
+
+    name: str
+    title: str
+    arena: Arena
+    job: Job
+    target: float | None = 0.9
+
+    @property
+    def contestants(self):
+        return ("moonlink", *self.arena.peers)
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A figure of moonlink's alone, made from ``jobs`` run in one process, to stay in a limit."""
+
+    name: str
+    title: str
+    arena: Arena
+    jobs: tuple[Job, ...]
+    figure: Callable[[list[Result]], float]
+    limit: float
+    unit: str
+    once: bool = False
+    """Whether one round is enough, because the figure is not a time."""
+
+    contestants = ("moonlink",)
+
+
+COUNTED = Arena("nats", "nats", facing.nats_counter, CORE_PEERS)
+FED = Arena("nats", "nats", facing.nats_feeder, CORE_PEERS)
+ANSWERED = Arena("nats", "nats", facing.nats_responder, CORE_PEERS)
+ALONE = Arena("nats", "nats", facing.nobody)
+SINK = Arena("stomp", None, facing.stomp_sink, STOMP_PEERS)
+SOURCE = Arena("stomp", None, facing.stomp_source, STOMP_PEERS)
+
+
+def _both_ways(name, title, **options):
+    broker = "nats-tls" if options.get("tls") else "nats"
+    return [
+        Race(
+            f"{way}-{name}", f"{call}, {title}", replace(arena, broker=broker), Job(way, **options)
+        )
+        for way, call, arena in [("publish", "`publish`", COUNTED), ("consume", "`async for`", FED)]
+    ]
+
+
+RACES = [
+    Race("publish", "`publish` loop", COUNTED, Job("publish"), 1.1),
+    Race(
+        "publish-many",
+        "`publish_many`, 500 a call",
+        replace(COUNTED, peers=("raw socket",)),
+        Job("publish_many", batch=500),
+        0.6,
+    ),
+    Race("consume", "`async for`", FED, Job("consume"), 1.5),
+    Race("request", "`request`, one at a time", ANSWERED, Job("request")),
+    Race("request-tasks", "`request`, 100 tasks", ANSWERED, Job("request", tasks=100), 1.0),
+    *_both_ways("16k", "16 KiB bodies", size=16 * KIB),
+    *_both_ways("1m", "1 MiB bodies", size=MIB),
+    *_both_ways("headers", "three headers", with_headers=True),
+    *_both_ways("tls", "TLS", tls=True),
+    *_both_ways("subjects", "10,000 subjects", subjects=10_000),
+    Race("publish-tasks", "`publish`, 100 tasks", COUNTED, Job("publish", tasks=100)),
+    Race(
+        "jetstream-publish",
+        "JetStream pipelined publish",
+        Arena("nats", "nats", facing.empty_stream, JETSTREAM_PEERS),
+        Job("jetstream_publish"),
+        1.0,
+    ),
+    Race(
+        "jetstream-consume",
+        "JetStream consume with ack",
+        Arena("nats", "nats", facing.full_stream, JETSTREAM_PEERS),
+        Job("jetstream_consume"),
+        1.0,
+    ),
+    Race("stomp-submit", "STOMP `submit` loop", SINK, Job("submit"), 1.2),
+    Race("stomp-send", "STOMP `send`, one at a time", SINK, Job("send"), None),
+    Race("stomp-consume", "STOMP `async for`", SOURCE, Job("consume"), 3.0),
+    Race(
+        "activemq-send",
+        "ActiveMQ send with receipt",
+        Arena("stomp", "activemq", facing.empty_queue, STOMP_PEERS),
+        Job("send_with_receipt"),
+    ),
+    Race(
+        "activemq-consume",
+        "ActiveMQ consume with ack",
+        Arena("stomp", "activemq", facing.full_queue, STOMP_PEERS),
+        Job("consume_with_ack"),
+    ),
+]
+
+
+def _scaling(name, title, arena, job, grown):
+    """Do the same amount of work with the field ``grown`` at 1,000, then at 10,000."""
+    small, large = replace(job, **{grown: 1000}), replace(job, **{grown: 10_000})
+    return Bound(
+        f"scale-{name}",
+        f"Time per {title}, at 10,000 against 1,000",
+        arena,
+        (replace(small, count=2000), small, large),
+        lambda results: results[2].cpu_seconds / results[1].cpu_seconds,
+        1.5,
+        TIMES,
+    )
+
+
+def _flat_memory(way, arena):
+    return Bound(
+        f"memory-{way}",
+        f"Growth of peak memory over ten million messages, {way}",
+        arena,
+        (Job(way, 1_000_000), Job(way, 10_000_000)),
+        lambda results: (results[1].peak_bytes - results[0].peak_bytes) / MIB,
+        8,  # Less than a byte for each message.
+        " MiB",
+        once=True,
+    )
+
+
+def _timer(way, arena):
+    return Bound(
+        f"timer-{way}",
+        f"Lateness of a 1 ms timer at p99, {way} at full speed",
+        arena,
+        (Job(f"{way}_beside_timer", 1_000_000),),
+        lambda results: results[0].figures["p99"] * 1000,
+        10,
+        " ms",
+    )
+
+
+def _idle(name, arena):
+    return Bound(
+        f"idle-{name.lower()}",
+        f"Wake-ups of an idle {name} client in 5 s between keep-alives",
+        arena,
+        (Job("idle"),),
+        lambda results: results[0].figures["wake-ups"],
+        0,
+        "",
+        once=True,
+    )
+
+
+BOUNDS = [
+    _scaling(
+        "subscribe",
+        "subscription made and left",
+        ALONE,
+        Job("subscribe_and_leave", 10_000),
+        "subjects",
+    ),
+    _scaling(
+        "deliver",
+        "message to many subscriptions",
+        FED,
+        Job("consume_in_tasks", 100_000),
+        "subjects",
+    ),
+    _scaling("requests", "request with many in flight", ANSWERED, Job("request", 50_000), "tasks"),
+    Bound(
+        "memory-subscription",
+        "Memory of an idle subscription",
+        ALONE,
+        (Job("idle_subscriptions", subjects=2000),),
+        lambda results: results[0].figures["bytes"] / KIB,
+        4,
+        " KiB",
+        once=True,
+    ),
+    _flat_memory("publish", COUNTED),
+    _flat_memory("consume", FED),
+    Bound(
+        "memory-object",
+        "Peak memory above idle to put and read a 1 GiB object",
+        ALONE,
+        (Job("large_object", 1024, size=MIB),),
+        lambda results: results[0].figures["bytes"] / MIB,
+        64,
+        " MiB",
+        once=True,
+    ),
+    _idle("NATS", ALONE),
+    _idle("STOMP", SINK),
+    _timer("publish", COUNTED),
+    _timer("consume", FED),
+]
+
+WORKLOADS = [*RACES, *BOUNDS]
