@@ -1,5 +1,6 @@
 """The project's checks. ``nox`` runs the everyday ones, and ``nox --list`` shows them all."""
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -13,6 +14,12 @@ PYTEST = ("pytest", "-n", "3")
 nox.needs_version = ">=2025.2.9"
 nox.options.error_on_missing_interpreters = True
 nox.options.sessions = ["lint", "types", "tests-{}.{}".format(*sys.version_info), "examples"]
+
+# pyenv's shims answer only for the version that is selected, and hide the others.
+PYENV = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+for version in PYTHONS:
+    for programs in sorted(PYENV.glob(f"versions/{version}.*/bin")):
+        os.environ["PATH"] = f"{programs}{os.pathsep}{os.environ['PATH']}"
 
 
 def install_for_tests(session, *more):
