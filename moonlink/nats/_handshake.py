@@ -79,6 +79,15 @@ async def _upgrade(
         raise TlsHandshakeFailed("the server does not offer TLS")
 
 
+def _explain(error: trio.BrokenResourceError) -> ConnectFailed:
+    # Under TLS 1.3, a refused client certificate shows only at the first read.
+    if isinstance(error.__cause__, ssl.SSLError):
+        return TlsHandshakeFailed(str(error))
+    reason = str(error) or "the connection broke during the handshake"
+    # Over WebSocket the -ERR can go missing, and then the close frame gives the reason.
+    return (AuthenticationFailed if refuses_login(reason) else ConnectFailed)(reason)
+
+
 class _Exchange:
     """Reads and writes for the handshake, which runs before there is a reader or a writer."""
 
@@ -89,7 +98,8 @@ class _Exchange:
         self._events: Iterator[Event] = iter(())
 
     async def greeting(self) -> Info:
-        event = await self._next()
+        hint = "" if self._transport.secure else "; does it need Tls(handshake_first=True)?"
+        event = await self._next(f"before its greeting{hint}")
         if not isinstance(event, Info):
             raise ConnectFailed(f"the server began with {event!r}, not with INFO")
         return event
@@ -107,16 +117,14 @@ class _Exchange:
         with suppress(trio.BrokenResourceError):
             await self._transport.send_all(data)
 
-    async def _next(self) -> Event:
+    async def _next(self, when: str = "during the handshake") -> Event:
         while (event := next(self._events, None)) is None:
             try:
                 data = await self._transport.receive_some(2**16)
             except trio.BrokenResourceError as error:
-                # Under TLS 1.3, a refused client certificate shows only at the first read.
-                alert = isinstance(error.__cause__, ssl.SSLError)
-                raise (TlsHandshakeFailed if alert else ConnectFailed)(str(error)) from error
+                raise _explain(error) from error
             if not data:
-                raise ConnectFailed("the server hung up during the handshake")
+                raise ConnectFailed(f"the server hung up {when}")
             self._events = self.decoder.feed(data)
         if isinstance(event, Err):
             raise (AuthenticationFailed if refuses_login(event.text) else ConnectFailed)(event.text)
