@@ -1,0 +1,202 @@
+"""How streams and consumers are configured.
+
+Fields bear the server's names. One left at `None` is not sent, so the server's default applies
+when creating and the present value stays when updating.
+"""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from .mapping import check_fields
+
+DeliverPolicy: TypeAlias = Literal[
+    "all", "last", "new", "by_start_sequence", "by_start_time", "last_per_subject"
+]
+
+# A name becomes one token of an API subject, and a directory on the server.
+_NAME = re.compile(r"[^\s.*>/\\\x00-\x1f\x7f]{1,255}")
+
+
+def checked_name(kind: str, name: str) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ValueError(
+            f"a {kind} name is 1 to 255 characters, without whitespace, control characters "
+            f"or any of . * > / \\, and {name!r} is not"
+        )
+    return name
+
+
+class _Checked:
+    __slots__ = ()
+    __post_init__ = check_fields
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SubjectTransform(_Checked):
+    """A mapping from subjects that match ``src`` to ``dest``."""
+
+    src: str | None = None
+    dest: str
+    """May refer to wildcards of ``src``, as in ``archive.{{wildcard(1)}}``."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Republish(_Checked):
+    """Which stored messages are published again over Core NATS, and where."""
+
+    src: str | None = None
+    dest: str
+    headers_only: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Placement(_Checked):
+    """Which servers may hold a stream."""
+
+    cluster: str | None = None
+    tags: list[str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ExternalStream(_Checked):
+    """How to reach a source in another account or domain."""
+
+    api: str
+    """Its API prefix, such as ``$JS.hub.API``."""
+    deliver: str | None = None
+    """The prefix under which its messages are imported."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StreamSource(_Checked):
+    """A stream that another one mirrors or takes messages from."""
+
+    name: str
+    opt_start_seq: int | None = None
+    opt_start_time: datetime | None = None
+    filter_subject: str | None = None
+    subject_transforms: list[SubjectTransform] | None = None
+    external: ExternalStream | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ConsumerLimits(_Checked):
+    """Defaults and ceilings for a stream's consumers."""
+
+    inactive_threshold: float | None = None
+    max_ack_pending: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StreamConfig:
+    """A stream's configuration. Times are seconds, and a limit of -1 means none."""
+
+    name: str
+    description: str | None = None
+    subjects: list[str] | None = None
+    """What the stream stores. By default, the one subject that equals its name."""
+    retention: Literal["limits", "interest", "workqueue"] | None = None
+    storage: Literal["file", "memory"] | None = None
+    num_replicas: int | None = None
+    max_consumers: int | None = None
+    max_msgs: int | None = None
+    max_bytes: int | None = None
+    max_age: float | None = None
+    """How long a message is kept. 0 is for ever."""
+    max_msgs_per_subject: int | None = None
+    max_msg_size: int | None = None
+    discard: Literal["old", "new"] | None = None
+    """At a limit, whether the oldest message goes or the new one is refused."""
+    discard_new_per_subject: bool | None = None
+    duplicate_window: float | None = None
+    """How long a ``msg_id`` is remembered. Two minutes by default."""
+    no_ack: bool | None = None
+    placement: Placement | None = None
+    mirror: StreamSource | None = None
+    sources: list[StreamSource] | None = None
+    subject_transform: SubjectTransform | None = None
+    republish: Republish | None = None
+    compression: Literal["none", "s2"] | None = None
+    first_seq: int | None = None
+    allow_direct: bool | None = None
+    """Whether any replica may answer ``get_message(direct=True)``."""
+    mirror_direct: bool | None = None
+    sealed: bool | None = None
+    deny_delete: bool | None = None
+    deny_purge: bool | None = None
+    allow_rollup_hdrs: bool | None = None
+    consumer_limits: ConsumerLimits | None = None
+    metadata: dict[str, str] | None = None
+    allow_msg_ttl: bool | None = None
+    """Whether messages may be published with ``ttl=``. From server 2.11."""
+    subject_delete_marker_ttl: float | None = None
+    """How long a marker stands in for a subject's last, expired message. From server 2.11."""
+    allow_msg_counter: bool | None = None
+    """From server 2.12."""
+    allow_atomic: bool | None = None
+    """From server 2.12."""
+    allow_msg_schedules: bool | None = None
+    """From server 2.12."""
+    persist_mode: Literal["default", "async"] | None = None
+    """From server 2.12."""
+
+    def __post_init__(self) -> None:
+        checked_name("stream", self.name)
+        check_fields(self)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ConsumerConfig:
+    """A pull consumer's configuration. Times are seconds, and a limit of -1 means none."""
+
+    durable_name: str | None = None
+    """The name of a consumer that stays until it is deleted."""
+    name: str | None = None
+    """The name of one that goes after ``inactive_threshold``. With neither, one is made up."""
+    description: str | None = None
+    deliver_policy: DeliverPolicy | None = None
+    """Where in the stream to start. By default, at its first message."""
+    opt_start_seq: int | None = None
+    opt_start_time: datetime | None = None
+    ack_policy: Literal["explicit", "all", "none"] | None = None
+    """Left out, a new consumer gets ``"explicit"``: each message needs its own ack."""
+    ack_wait: float | None = None
+    """How long after delivery an unacknowledged message is delivered again. 30 by default."""
+    max_deliver: int | None = None
+    backoff: list[float] | None = None
+    """An ``ack_wait`` for each successive delivery."""
+    filter_subject: str | None = None
+    filter_subjects: list[str] | None = None
+    replay_policy: Literal["instant", "original"] | None = None
+    sample_freq: str | None = None
+    max_waiting: int | None = None
+    """How many pulls may wait at once."""
+    max_ack_pending: int | None = None
+    """How many messages may be unacknowledged, over all workers. 1,000 by default."""
+    headers_only: bool | None = None
+    max_batch: int | None = None
+    """The most that one pull may ask for. moonlink keeps to this and the next two by itself."""
+    max_expires: float | None = None
+    max_bytes: int | None = None
+    inactive_threshold: float | None = None
+    num_replicas: int | None = None
+    mem_storage: bool | None = None
+    metadata: dict[str, str] | None = None
+    pause_until: datetime | None = None
+    """From server 2.11, as are the three fields below."""
+    priority_groups: list[str] | None = None
+    priority_policy: Literal["none", "overflow", "pinned_client", "prioritized"] | None = None
+    priority_timeout: float | None = None
+    """How long a pinned client may go without pulling before it loses the pin."""
+
+    def __post_init__(self) -> None:
+        names = {name for name in (self.durable_name, self.name) if name is not None}
+        for name in names:
+            checked_name("consumer", name)
+        if len(names) > 1:
+            raise ValueError(f"name {self.name!r} and durable_name {self.durable_name!r} differ")
+        if self.filter_subject and self.filter_subjects:
+            raise ValueError("give either filter_subject or filter_subjects")
+        check_fields(self)

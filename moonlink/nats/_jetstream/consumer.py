@@ -1,0 +1,237 @@
+"""Reading from a named consumer: in batches, or as a flow."""
+
+import math
+from collections import deque
+
+import trio
+
+from ..._link.errors import Disconnected, MessageTooLarge, MoonlinkError
+from ..._link.options import require_count, require_seconds
+from .api import Api, endpoint
+from .info import ConsumerInfo
+from .mapping import Json, load
+from .message import JetStreamMsg
+from .pulling import DEFAULT_BYTES, DEFAULT_HEARTBEAT, GRACE, Ending, Puller
+from .reading import Reader, check_window
+
+_RETRY_PAUSE = 0.1
+
+
+class Messages(Reader):
+    """A consumer's messages as a `trio.abc.ReceiveChannel`. Made by `Consumer.consume`.
+
+    Several tasks may share it. Leaving its block hands unread messages back to the server.
+    """
+
+    def __init__(self, puller: Puller, spare: deque[JetStreamMsg]) -> None:
+        super().__init__(puller.api)
+        self._puller = puller
+        self._spare = spare
+
+    @property
+    def pinned(self) -> bool:
+        """Whether this reader held its priority group's pin when it last heard from the server."""
+        return self._puller.pin is not None
+
+    async def _start(self) -> None:
+        await self._puller.subscribe()
+        self._puller.adopt(self._spare)
+
+    async def _recover(self) -> None:
+        await self._puller.inspect()
+
+    async def _stop(self) -> None:
+        await self._puller.finish()
+        self._puller.hand_back(self._spare)
+
+
+class Consumer:
+    """A pull consumer on the server. Made by `JetStream.create_consumer` or `JetStream.consumer`.
+
+    On a consumer with priority groups, `fetch` and `consume` take the ``group`` to pull in,
+    which may be left out if there is only one. Under the ``overflow`` policy, ``min_pending`` and
+    ``min_ack_pending`` hold a reader back until the backlog reaches either. Under
+    ``prioritized``, a lower ``priority`` (0 to 9) is served first.
+    """
+
+    def __init__(self, api: Api, info: ConsumerInfo) -> None:
+        self._api = api
+        self._info = info
+        self._fetch_pins: dict[str | None, str | None] = {}
+        # Unread messages that the server would not deliver again. The next reader gets them.
+        self._spare: deque[JetStreamMsg] = deque()
+
+    @property
+    def name(self) -> str:
+        """The consumer's name."""
+        return self._info.name
+
+    @property
+    def stream(self) -> str:
+        """The name of its stream."""
+        return self._info.stream_name
+
+    async def info(self) -> ConsumerInfo:
+        """Ask the server for the consumer's configuration and progress. Safe to cancel."""
+        reply = await self._api.call(endpoint("CONSUMER.INFO", self.stream, self.name))
+        self._info = load(reply, ConsumerInfo)
+        return self._info
+
+    async def fetch(
+        self,
+        max_messages: int = 1,
+        *,
+        timeout: float = 5.0,
+        max_bytes: int | None = None,
+        no_wait: bool = False,
+        group: str | None = None,
+        min_pending: int | None = None,
+        min_ack_pending: int | None = None,
+        priority: int | None = None,
+    ) -> list[JetStreamMsg]:
+        """Return up to ``max_messages``: all of them, or those that came within ``timeout``.
+
+        ``max_bytes`` limits their subjects, headers and bodies together; if not even the first
+        fits, that is `MessageTooLarge`. With ``no_wait``, only what is there now is returned.
+        Losing the link ends the batch early. An error that follows some messages is left for the
+        next call to meet.
+
+        Cancelling it hands the messages that had arrived back to the server. Any that the server
+        would not deliver again are kept for the next `fetch` or `consume` on this object.
+        """
+        require_count("max_messages", max_messages)
+        require_seconds("timeout", timeout)
+        if max_bytes is not None:
+            require_count("max_bytes", max_bytes)
+        selector = self._selector(group, min_pending, min_ack_pending, priority)
+        puller = Puller(
+            self._api,
+            self._info,
+            max_messages=max_messages,
+            max_bytes=max_bytes or DEFAULT_BYTES,
+            heartbeat=DEFAULT_HEARTBEAT,
+            selector=selector,
+        )
+        await trio.lowlevel.checkpoint()
+        if self._spare:
+            puller.adopt(self._spare)
+            return self._batch(puller, max_bytes)
+        deadline = trio.current_time() + timeout
+        await puller.subscribe(timeout)
+        puller.pin = self._fetch_pins.get(selector.get("group"))
+        try:
+            try:
+                # Time for the server's last word, and then to ask why there was none.
+                with trio.move_on_at(deadline + 2 * GRACE):
+                    await _fill(puller, deadline, max_bytes, wait=not no_wait)
+            except MoonlinkError as error:
+                if not (puller.messages or isinstance(error, Disconnected)):
+                    raise
+            finally:
+                await puller.finish()
+                self._info = puller.info
+                self._fetch_pins[selector.get("group")] = puller.pin
+        except BaseException:
+            puller.hand_back(self._spare)
+            raise
+        return self._batch(puller, max_bytes)
+
+    def _batch(self, puller: Puller, max_bytes: int | None) -> list[JetStreamMsg]:
+        """Take what fits. More may be held, since not every pull can be limited in bytes."""
+        batch, room = [], max_bytes or math.inf
+        while puller.messages and (room := room - puller.messages[0]._cost) >= 0:
+            batch.append(puller.take())
+        too_large = not batch and (bool(puller.messages) or puller.ending is Ending.TOO_LARGE)
+        puller.hand_back(self._spare)
+        if too_large and max_bytes is not None:
+            raise MessageTooLarge(f"the next message is larger than max_bytes={max_bytes} allows")
+        return batch
+
+    def consume(
+        self,
+        *,
+        max_messages: int = 512,
+        max_bytes: int = DEFAULT_BYTES,
+        heartbeat: float = DEFAULT_HEARTBEAT,
+        group: str | None = None,
+        min_pending: int | None = None,
+        min_ack_pending: int | None = None,
+        priority: int | None = None,
+    ) -> Messages:
+        """Read continuously: ``async with consumer.consume() as messages``.
+
+        At most ``max_messages`` and ``max_bytes`` are fetched ahead of the reader; a larger
+        message comes alone. Their ``ack_wait`` runs while they wait, so give slow work a small
+        ``max_messages``. A server that is silent for two ``heartbeat`` intervals is asked afresh.
+
+        Reading carries on across reconnects, restarts and elections. It raises
+        `ConsumerNotFound` or `StreamNotFound` once either is deleted.
+        """
+        check_window(max_messages, max_bytes, heartbeat)
+        puller = Puller(
+            self._api,
+            self._info,
+            max_messages=max_messages,
+            max_bytes=max_bytes,
+            heartbeat=heartbeat,
+            selector=self._selector(group, min_pending, min_ack_pending, priority),
+        )
+        return Messages(puller, self._spare)
+
+    def _selector(
+        self,
+        group: str | None,
+        min_pending: int | None,
+        min_ack_pending: int | None,
+        priority: int | None,
+    ) -> Json:
+        """Check the priority options here, since a server ignores those it has no use for."""
+        groups, policy = self._info.config.priority_groups or [], self._info.config.priority_policy
+        selector: Json = {}
+        if group is None and len(groups) == 1:
+            group = groups[0]
+        if group is not None or groups:
+            if group not in groups:
+                raise ValueError(f"group must be one of the consumer's {groups}, not {group!r}")
+            selector["group"] = group
+        for name, value, needed in (
+            ("min_pending", min_pending, "overflow"),
+            ("min_ack_pending", min_ack_pending, "overflow"),
+            ("priority", priority, "prioritized"),
+        ):
+            if value is not None:
+                if policy != needed:
+                    raise ValueError(f"{name} needs a consumer with priority_policy={needed!r}")
+                selector[name] = value
+        return selector
+
+    def __repr__(self) -> str:
+        return f"<Consumer {self.name!r} of {self.stream!r}>"
+
+
+async def _fill(puller: Puller, deadline: float, max_bytes: int | None, *, wait: bool) -> None:
+    """Pull until the batch is complete. No single pull is large enough to flood the socket."""
+    while (wanted := puller.max_messages - len(puller.messages)) > 0:
+        room = DEFAULT_BYTES if max_bytes is None else max_bytes - puller.held_bytes
+        seconds = deadline - trio.current_time()
+        if room <= 0:
+            return
+        if puller.ending is not Ending.TOO_LARGE:
+            asked = min(room, DEFAULT_BYTES, puller.info.config.max_bytes or room)
+            await puller.ask(wanted, asked, seconds, wait)
+        elif max_bytes is None:
+            await puller.ask(1, None, seconds, wait)
+        elif asked < room:
+            asked = room
+            await puller.ask(1, room, seconds, wait)
+        else:
+            return
+        while puller.pull is not None:
+            await puller.listen()
+        if puller.ending in (Ending.INTERRUPTED, Ending.DELETED, Ending.REFUSED):
+            await puller.inspect()
+            if puller.sub is None or not wait:
+                return
+            await trio.sleep(_RETRY_PAUSE)
+        if trio.current_time() >= deadline or (puller.ending is Ending.EXHAUSTED and not wait):
+            return

@@ -1,0 +1,143 @@
+"""The way in to JetStream."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import trio
+
+from ..._link.content import HeadersLike, Payload, snapshot
+from ..._link.errors import NoResponders
+from ..._link.options import require_count, require_seconds
+from ..._link.outcome import Outcome
+from .._client import Client
+from .api import Api
+from .config import ConsumerConfig, DeliverPolicy, checked_name
+from .errors import JetStreamError
+from .management import Management
+from .ordered import OrderedMessages
+from .publishing import PubAck, Publisher, pub_ack, publish_headers, read_ack
+from .pulling import DEFAULT_BYTES, DEFAULT_HEARTBEAT
+
+_RETRIES = 2
+_RETRY_PAUSE = 0.25
+
+
+class JetStream(Management):
+    """Streams and consumers, reached through a connected client.
+
+    It holds no resources, and making one does no I/O. ``domain`` selects the JetStream of a leaf
+    node or hub, and ``api_prefix`` one imported from another account. ``timeout`` bounds each
+    management request. Cancelling such a request leaves it either carried out whole or not at all.
+    """
+
+    def __init__(
+        self,
+        nc: Client,
+        *,
+        domain: str | None = None,
+        api_prefix: str | None = None,
+        timeout: float = 5.0,
+    ) -> None:
+        self._api = Api(nc, domain, api_prefix, timeout)
+
+    async def publish(
+        self,
+        subject: str,
+        data: Payload = b"",
+        *,
+        msg_id: str | None = None,
+        headers: HeadersLike | None = None,
+        ttl: float | None = None,
+        expected_stream: str | None = None,
+        expected_last_seq: int | None = None,
+        expected_last_subject_seq: int | None = None,
+        expected_last_msg_id: str | None = None,
+        timeout: float = 5.0,
+    ) -> PubAck:
+        """Store a message, and return the stream's acknowledgement.
+
+        A stream stores each ``msg_id`` once within its ``duplicate_window``. ``ttl`` is rounded
+        up to whole seconds, and `math.inf` outlasts the stream's ``max_age``. The message is
+        refused unless every ``expected_`` value holds; a sequence of 0 expects no message.
+
+        If no stream answers, as during an election, this tries twice more within half a second
+        and then raises `NoResponders`. Nothing else is retried. After a cancellation, or an error
+        with ``outcome_unknown``, the message may be stored: send it again under the same
+        ``msg_id``.
+        """
+        require_seconds("timeout", timeout)
+        data = snapshot(data)
+        fields = publish_headers(
+            self._api,
+            headers,
+            msg_id,
+            ttl,
+            expected_stream,
+            expected_last_seq,
+            expected_last_subject_seq,
+            expected_last_msg_id,
+        )
+        deadline = trio.current_time() + timeout
+        retries = _RETRIES
+        while True:
+            try:
+                reply = await self._api.nc.request(subject, data, headers=fields, timeout=timeout)
+            except NoResponders:
+                timeout = deadline - trio.current_time() - _RETRY_PAUSE
+                if not retries or timeout < _RETRY_PAUSE:
+                    raise NoResponders(
+                        f"no stream stores {subject!r}, or it has no leader",
+                        outcome=Outcome.REJECTED,
+                    ) from None
+            else:
+                verdict = read_ack(subject, reply)
+                if isinstance(verdict, JetStreamError):
+                    raise verdict
+                return pub_ack(verdict)
+            retries -= 1
+            await trio.sleep(_RETRY_PAUSE)
+
+    def publisher(self, *, window: int = 1024) -> Publisher:
+        """Publish with up to ``window`` acknowledgements outstanding, in an ``async with``."""
+        return Publisher(self._api, window)
+
+    def ordered(
+        self,
+        stream: str,
+        *,
+        filter_subjects: str | Sequence[str] = (),
+        deliver_policy: DeliverPolicy | None = None,
+        opt_start_seq: int | None = None,
+        opt_start_time: datetime | None = None,
+        headers_only: bool = False,
+        max_messages: int = 1024,
+        max_bytes: int = DEFAULT_BYTES,
+        heartbeat: float = DEFAULT_HEARTBEAT,
+    ) -> OrderedMessages:
+        """Read a stream in order, with no gap and no repeat: ``async with js.ordered(...)``.
+
+        Reading starts at the first message, or at ``opt_start_seq`` or ``opt_start_time``, or
+        where ``deliver_policy`` says. After a reconnect, a restart or a lost message it resumes
+        by sequence, so ``last_per_subject`` may then show a superseded message before its
+        successor. It raises `StreamNotFound` once the stream is deleted. The last three options
+        are those of `Consumer.consume`.
+        """
+        implied: DeliverPolicy | None = None
+        if opt_start_seq is not None:
+            require_count("opt_start_seq", opt_start_seq)
+            implied = "by_start_sequence"
+        elif opt_start_time is not None:
+            implied = "by_start_time"
+        filters = [filter_subjects] if isinstance(filter_subjects, str) else list(filter_subjects)
+        if deliver_policy == "last_per_subject" and not filters:
+            filters = [">"]  # the server insists on one
+        config = ConsumerConfig(
+            deliver_policy=deliver_policy or implied,
+            opt_start_seq=opt_start_seq,
+            opt_start_time=opt_start_time,
+            filter_subject=filters[0] if len(filters) == 1 else None,
+            filter_subjects=filters if len(filters) > 1 else None,
+            headers_only=headers_only or None,
+        )
+        checked_name("stream", stream)
+        return OrderedMessages(self._api, stream, config, max_messages, max_bytes, heartbeat)

@@ -1,0 +1,263 @@
+"""Creating, inspecting and removing streams, consumers and stored messages."""
+
+import base64
+import dataclasses
+import secrets
+from collections.abc import Sequence
+from datetime import datetime
+
+from ..._link.content import Headers
+from ..._link.errors import NoResponders
+from ..._link.options import require_count, require_instance
+from .. import wire
+from .api import Api, encode, endpoint
+from .config import ConsumerConfig, StreamConfig
+from .consumer import Consumer
+from .errors import JetStreamError, MessageNotFound, NotSupported
+from .info import AccountInfo, ConsumerInfo, StreamInfo
+from .mapping import Json, dump, ignored_fields, load, require_aware, timestamp, updated
+from .message import StoredMsg
+
+_DIRECT_HEADERS = ("Nats-Stream", "Nats-Subject", "Nats-Sequence", "Nats-Time-Stamp")
+
+
+class Management:
+    """The part of `JetStream` that administers it."""
+
+    _api: Api
+
+    async def account_info(self) -> AccountInfo:
+        """Return the account's usage and limits."""
+        return load(await self._api.call("INFO"), AccountInfo)
+
+    async def create_stream(self, config: StreamConfig) -> StreamInfo:
+        """Create a stream. If it exists, that is fine provided that it is configured alike.
+
+        Raises `AlreadyExists` if it is not, and `NotSupported` if the server ignored a field.
+        """
+        require_instance("config", config, StreamConfig)
+        reply = await self._api.call(endpoint("STREAM.CREATE", config.name), **dump(config))
+        _check_echo(config, reply, f"stream {config.name!r}")
+        return load(reply, StreamInfo)
+
+    async def update_stream(self, config: StreamConfig, *, reset: Sequence[str] = ()) -> StreamInfo:
+        """Change the fields that ``config`` sets, and return those in ``reset`` to their defaults.
+
+        All others stay, also those that moonlink does not know. The stream is read and then
+        written, so of two updates at once, one may undo the other.
+        """
+        require_instance("config", config, StreamConfig)
+        reset = _checked_reset(config, reset)
+        current = await self._api.call(endpoint("STREAM.INFO", config.name))
+        fields = updated(current["config"], config, reset)
+        reply = await self._api.call(endpoint("STREAM.UPDATE", config.name), **fields)
+        _check_echo(config, reply, f"stream {config.name!r}")
+        return load(reply, StreamInfo)
+
+    async def stream_info(self, stream: str, *, subjects_filter: str | None = None) -> StreamInfo:
+        """Look a stream up, counting its messages per subject if given a ``subjects_filter``."""
+        path = endpoint("STREAM.INFO", stream)
+        subjects: dict[str, int] = {}
+        offset = 0
+        while True:
+            reply = await self._api.call(path, subjects_filter=subjects_filter, offset=offset)
+            page = reply["state"].get("subjects") or {}
+            subjects |= page
+            offset += len(page)
+            if not page or offset >= reply["total"]:
+                reply["state"]["subjects"] = subjects
+                return load(reply, StreamInfo)
+
+    async def stream_names(self, *, subject: str | None = None) -> list[str]:
+        """Return the name of every stream, or of those that store ``subject``."""
+        return await self._api.collect("STREAM.NAMES", "streams", subject=subject)
+
+    async def list_streams(self, *, subject: str | None = None) -> list[StreamInfo]:
+        """Return every stream, or those that store ``subject``."""
+        streams = await self._api.collect("STREAM.LIST", "streams", subject=subject)
+        return [load(stream, StreamInfo) for stream in streams]
+
+    async def purge_stream(
+        self,
+        stream: str,
+        *,
+        subject: str | None = None,
+        before_seq: int | None = None,
+        keep: int | None = None,
+    ) -> int:
+        """Remove a stream's messages, and return how many went.
+
+        ``subject`` limits that to one filter. ``before_seq`` spares that sequence and all
+        later ones; ``keep`` spares that many of the newest.
+        """
+        # To the server, an empty filter and a sequence of 0 both mean "everything".
+        if subject == "":
+            raise ValueError("subject must not be empty")
+        if before_seq is not None:
+            require_count("before_seq", before_seq)
+            if keep is not None:
+                raise ValueError("give either before_seq or keep")
+        path = endpoint("STREAM.PURGE", stream)
+        if before_seq == 1:  # nothing precedes it, but the server would purge everything
+            await self.stream_info(stream)
+            return 0
+        return int(
+            (await self._api.call(path, filter=subject, seq=before_seq, keep=keep))["purged"]
+        )
+
+    async def delete_stream(self, stream: str) -> None:
+        """Delete a stream with its messages and consumers."""
+        await self._api.call(endpoint("STREAM.DELETE", stream))
+
+    async def get_message(
+        self,
+        stream: str,
+        seq: int | None = None,
+        *,
+        subject: str | None = None,
+        direct: bool = False,
+    ) -> StoredMsg:
+        """Return one stored message, or raise `MessageNotFound`.
+
+        That is the one at ``seq``, or the last on ``subject``, or with both the first on
+        ``subject`` from ``seq`` on. ``direct`` is faster and needs a stream with
+        ``allow_direct``; any replica may answer it, so a recent write may be missing.
+        """
+        if seq is not None:
+            require_count("seq", seq)
+            query: Json = {"seq": seq, "next_by_subj": subject}
+        elif subject:
+            query = {"last_by_subj": subject}
+        else:
+            raise ValueError("give seq, subject or both")
+        if direct:
+            return await self._get_direct(stream, query)
+        stored = (await self._api.call(endpoint("STREAM.MSG.GET", stream), **query))["message"]
+        block, data = (base64.b64decode(stored.get(part, "")) for part in ("hdrs", "data"))
+        return StoredMsg(
+            subject=stored["subject"],
+            data=data,
+            headers=wire.Msg(
+                stored["subject"], "", None, block, data, len(block) + len(data)
+            ).headers,
+            seq=stored["seq"],
+            time=datetime.fromisoformat(stored["time"]),
+        )
+
+    async def _get_direct(self, stream: str, query: Json) -> StoredMsg:
+        api, path = self._api, endpoint("DIRECT.GET", stream)
+        if "last_by_subj" in query and api.can_append(query["last_by_subj"]):
+            path, query = f"{path}.{query['last_by_subj']}", {}
+        try:
+            reply = await api.nc.request(f"{api.prefix}.{path}", encode(query), timeout=api.timeout)
+        except NoResponders as error:
+            allowed = (await self.stream_info(stream)).config.allow_direct
+            reason = "no replica answered" if allowed else "the stream does not set allow_direct"
+            raise JetStreamError(f"{path}: {reason}", code=503) from error
+        if "Nats-Sequence" not in reply.headers:
+            text = f"{path}: {reply.status} {reply.description}"
+            if reply.status == 404:
+                raise MessageNotFound(text, code=404, err_code=10037)
+            raise JetStreamError(text, code=reply.status)
+        # The server's four come last. The publisher may have used the same names before them.
+        pairs = reply.headers.items()
+        added = dict(pairs)
+        for name in _DIRECT_HEADERS:
+            del pairs[max(index for index, pair in enumerate(pairs) if pair[0] == name)]
+        return StoredMsg(
+            subject=added["Nats-Subject"],
+            data=reply.data,
+            headers=Headers(pairs, malformed=reply.headers.malformed),
+            seq=int(added["Nats-Sequence"]),
+            time=datetime.fromisoformat(added["Nats-Time-Stamp"]),
+        )
+
+    async def delete_message(self, stream: str, seq: int, *, erase: bool = False) -> None:
+        """Remove one message. ``erase`` also overwrites it on disk, which is slower."""
+        require_count("seq", seq)
+        await self._api.call(endpoint("STREAM.MSG.DELETE", stream), seq=seq, no_erase=not erase)
+
+    async def create_consumer(self, stream: str, config: ConsumerConfig) -> Consumer:
+        """Create a pull consumer. If it exists, that is fine provided that it is configured alike.
+
+        Raises `AlreadyExists` if it is not, and `NotSupported` if the server ignored a field.
+        """
+        require_instance("config", config, ConsumerConfig)
+        name = config.durable_name or config.name or secrets.token_hex(8)
+        # The server's own default is "none", under which a crash loses messages.
+        fields = {"name": name, "ack_policy": "explicit"} | dump(config)
+        return await self._put_consumer(stream, name, config, fields, "create")
+
+    async def update_consumer(
+        self, stream: str, config: ConsumerConfig, *, reset: Sequence[str] = ()
+    ) -> Consumer:
+        """Change the consumer that ``config`` names, in the way of `update_stream`."""
+        require_instance("config", config, ConsumerConfig)
+        name = config.durable_name or config.name
+        if name is None:
+            raise ValueError("config must have the durable_name or name of the consumer to update")
+        reset = _checked_reset(config, reset)
+        if config.filter_subject is not None or config.filter_subjects is not None:
+            reset += ["filter_subject", "filter_subjects"]  # either replaces the other
+        current = await self._api.call(endpoint("CONSUMER.INFO", stream, name))
+        fields = updated(current["config"], config, reset)
+        return await self._put_consumer(stream, name, config, fields, "update")
+
+    async def _put_consumer(
+        self, stream: str, name: str, config: ConsumerConfig, fields: Json, action: str
+    ) -> Consumer:
+        path = self._api.creation_endpoint(stream, name, fields.get("filter_subject"))
+        reply = await self._api.call(path, stream_name=stream, config=fields, action=action)
+        _check_echo(config, reply, f"consumer {name!r}")
+        return Consumer(self._api, load(reply, ConsumerInfo))
+
+    async def consumer(self, stream: str, name: str) -> Consumer:
+        """Open an existing consumer, or raise `ConsumerNotFound`."""
+        return Consumer(self._api, await self.consumer_info(stream, name))
+
+    async def consumer_info(self, stream: str, name: str) -> ConsumerInfo:
+        """Look a consumer up."""
+        return load(await self._api.call(endpoint("CONSUMER.INFO", stream, name)), ConsumerInfo)
+
+    async def consumer_names(self, stream: str) -> list[str]:
+        """Return the name of each of a stream's consumers."""
+        return await self._api.collect(endpoint("CONSUMER.NAMES", stream), "consumers")
+
+    async def list_consumers(self, stream: str) -> list[ConsumerInfo]:
+        """Return each of a stream's consumers."""
+        consumers = await self._api.collect(endpoint("CONSUMER.LIST", stream), "consumers")
+        return [load(consumer, ConsumerInfo) for consumer in consumers]
+
+    async def delete_consumer(self, stream: str, name: str) -> None:
+        """Delete a consumer. Those who read from it get `ConsumerNotFound`."""
+        await self._api.call(endpoint("CONSUMER.DELETE", stream, name))
+
+    async def pause_consumer(self, stream: str, name: str, *, until: datetime) -> None:
+        """Stop a consumer's deliveries until then. Its readers just wait. From server 2.11."""
+        require_aware("until", until)
+        self._api.require_2_11("pausing a consumer")
+        await self._api.call(endpoint("CONSUMER.PAUSE", stream, name), pause_until=timestamp(until))
+
+    async def resume_consumer(self, stream: str, name: str) -> None:
+        """End a consumer's pause. From server 2.11."""
+        self._api.require_2_11("resuming a consumer")
+        await self._api.call(endpoint("CONSUMER.PAUSE", stream, name))
+
+    async def unpin_consumer(self, stream: str, name: str, *, group: str) -> None:
+        """Take a priority group's pin from its holder, for the next to pull. From server 2.11."""
+        self._api.require_2_11("unpinning a consumer")
+        await self._api.call(endpoint("CONSUMER.UNPIN", stream, name), group=group)
+
+
+def _checked_reset(config: StreamConfig | ConsumerConfig, reset: Sequence[str]) -> list[str]:
+    unset = [f.name for f in dataclasses.fields(config) if getattr(config, f.name) is None]
+    if isinstance(reset, str) or not set(reset) <= set(unset):
+        raise ValueError(f"reset must list fields that config leaves out, and {reset!r} does not")
+    return list(reset)
+
+
+def _check_echo(config: StreamConfig | ConsumerConfig, reply: Json, what: str) -> None:
+    if ignored := ignored_fields(dump(config), reply["config"]):
+        raise NotSupported(
+            f"the server ignored {', '.join(ignored)}, so {what} now exists without that"
+        )

@@ -1,0 +1,140 @@
+"""Between JSON and the frozen classes.
+
+A field's annotation is its whole rule: a `float` is seconds here and nanoseconds on the wire,
+a `datetime` is aware, and `None` is never sent.
+"""
+
+import dataclasses
+import functools
+import math
+import types
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
+
+from ..._link.options import require_choice, require_instance
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+    from cattrs import Converter
+
+Json: TypeAlias = dict[str, Any]
+
+_T = TypeVar("_T")
+
+_NEVER = "0001-01-01T00:00:00Z"
+# Choices that the server leaves out of its echo although it understood them.
+_UNECHOED = {"priority_policy": "none", "persist_mode": "default"}
+
+
+class _Reported(str):
+    """A choice that the server made. It is not checked: a newer server has more of them."""
+
+    __slots__ = ()
+
+
+def nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
+
+
+@functools.cache
+def _converter() -> "Converter":
+    from cattrs import Converter  # here, so that only JetStream's users pay for the import
+
+    converter = Converter(omit_if_default=True)
+    converter.register_unstructure_hook(float, nanoseconds)
+    converter.register_unstructure_hook(datetime, timestamp)
+    converter.register_structure_hook(float, lambda value, _: value / 1e9)
+    converter.register_structure_hook(datetime, lambda value, _: datetime.fromisoformat(value))
+    converter.register_structure_hook_func(
+        lambda kind: kind == datetime | None,
+        lambda value, _: None if value in (None, _NEVER) else datetime.fromisoformat(value),
+    )
+    converter.register_structure_hook_func(_is_choice, lambda value, _: _Reported(value))
+    return converter
+
+
+def _is_choice(kind: object) -> bool:
+    return get_origin(kind) is Literal
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat()
+
+
+def load(document: Json, kind: type[_T]) -> _T:
+    return _converter().structure(document, kind)
+
+
+def dump(config: "DataclassInstance") -> Json:
+    document: Json = _converter().unstructure(config)
+    return document
+
+
+def require_aware(name: str, value: object) -> None:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise ValueError(f"{name} must be a datetime with a time zone, not {value!r}")
+
+
+def check_fields(config: "DataclassInstance") -> None:
+    """Raise `ValueError` for a field that its annotation does not allow."""
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if field.default is not None:
+            _check(field.name, value, field.type)
+        elif value is not None:
+            _check(field.name, value, get_args(field.type)[0])
+
+
+def _check(name: str, value: Any, kind: Any) -> None:
+    if _is_choice(kind):
+        if not isinstance(value, _Reported):
+            require_choice(name, value, *get_args(kind))
+    elif isinstance(kind, types.GenericAlias):
+        if not isinstance(value, dict if get_origin(kind) is dict else list | tuple):
+            raise ValueError(f"{name} must be a {kind}, not {value!r}")
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check(f"each item of {name}", item, get_args(kind)[0])
+    elif kind is float:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise ValueError(f"{name} must be a number of seconds, not {value!r}")
+        if not math.isfinite(value):
+            raise ValueError(f"{name} must be finite, not {value!r}")
+    elif kind is datetime:
+        require_aware(name, value)
+    elif dataclasses.is_dataclass(kind):
+        require_instance(name, value, kind)  # type: ignore[arg-type]
+    elif not isinstance(value, kind):
+        raise ValueError(f"{name} must be of type {kind.__name__}, not {value!r}")
+
+
+def updated(current: Json, changes: "DataclassInstance", reset: list[str]) -> Json:
+    """Apply ``changes`` to the server's configuration, keeping all that moonlink does not know."""
+    known = dump(load(current, type(changes)))
+    wanted = {name: value for name, value in known.items() if name not in reset} | dump(changes)
+    document: Json = _overlay(current, known, wanted)
+    return document
+
+
+def _overlay(current: Any, known: Any, wanted: Any) -> Any:
+    if wanted == known:
+        return current
+    if isinstance(known, dict):
+        unknown = {name: value for name, value in current.items() if name not in known}
+        return unknown | {
+            name: _overlay(current.get(name), known.get(name), value)
+            for name, value in wanted.items()
+        }
+    if isinstance(known, list):
+        return [current[known.index(item)] if item in known else item for item in wanted]
+    return wanted
+
+
+def ignored_fields(sent: Json, echo: Json) -> list[str]:
+    """Name what was sent, means something, and is missing from the server's echo."""
+    ignored = []
+    for name, value in sent.items():
+        if isinstance(value, dict) and name != "metadata":
+            ignored += [f"{name}.{inner}" for inner in ignored_fields(value, echo.get(name) or {})]
+        elif name not in echo and value and value != _UNECHOED.get(name):
+            ignored.append(name)
+    return ignored

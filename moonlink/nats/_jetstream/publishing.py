@@ -1,0 +1,306 @@
+"""Publishing into streams, with an acknowledgement for each message."""
+
+import json
+import math
+from collections import Counter, deque
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+import trio
+
+from ..._link.content import HeadersLike, Payload, header_pairs
+from ..._link.errors import ClientClosed, MoonlinkError, restate
+from ..._link.options import require_count, require_seconds
+from ..._link.outcome import Outcome
+from ..._link.tickets import Ticket
+from .._message import Msg
+from .._requests import ReplyTicket
+from .api import Api
+from .errors import JetStreamError, PublishFailed, reported_error
+from .mapping import Json
+
+_PARTING_WAIT = 0.25
+
+_decode_json = json.JSONDecoder().raw_decode
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PubAck:
+    """A stream's word that it has stored a message."""
+
+    stream: str
+    seq: int
+    duplicate: bool = False
+    """Whether the ``msg_id`` was known already. ``seq`` is then that of the first message."""
+    domain: str | None = None
+
+
+def read_ack(subject: str, reply: Msg) -> Json | JetStreamError:
+    """Return a publish acknowledgement's fields, or the error that the reply amounts to."""
+    try:
+        fields = _decode_json(reply.data.decode())[0]
+    except ValueError:
+        fields = None
+    if isinstance(fields, dict):
+        if isinstance(fields.get("error"), dict):
+            return reported_error(fields["error"], f"publish to {subject!r}", Outcome.REJECTED)
+        if "stream" in fields and "seq" in fields:
+            return fields
+    # A stream may have stored the message too, and merely answered second.
+    return JetStreamError(
+        f"publish to {subject!r}: a subscriber that is no stream answered {reply.data[:80]!r}",
+        outcome=Outcome.WRITTEN,
+    )
+
+
+def pub_ack(fields: Json) -> PubAck:
+    return PubAck(
+        stream=fields["stream"],
+        seq=fields["seq"],
+        duplicate=fields.get("duplicate", False),
+        domain=fields.get("domain"),
+    )
+
+
+def publish_headers(
+    api: Api,
+    headers: HeadersLike | None,
+    msg_id: str | None,
+    ttl: float | None,
+    stream: str | None,
+    last_seq: int | None,
+    last_subject_seq: int | None,
+    last_msg_id: str | None,
+) -> list[tuple[str, str]] | None:
+    """Put JetStream's headers before the user's, since the server reads a name's first value."""
+    pairs = []
+    if msg_id is not None:
+        if msg_id == "":
+            raise ValueError("msg_id must not be empty: the server would not deduplicate it")
+        pairs.append(("Nats-Msg-Id", msg_id))
+    if ttl is not None:
+        require_seconds("ttl", ttl)
+        api.require_2_11("a message's ttl")
+        pairs.append(("Nats-TTL", "never" if ttl == math.inf else f"{math.ceil(ttl)}s"))
+    if stream is not None:
+        pairs.append(("Nats-Expected-Stream", stream))
+    if last_seq is not None:
+        pairs.append(("Nats-Expected-Last-Sequence", _sequence("expected_last_seq", last_seq)))
+    if last_subject_seq is not None:
+        sequence = _sequence("expected_last_subject_seq", last_subject_seq)
+        pairs.append(("Nats-Expected-Last-Subject-Sequence", sequence))
+    if last_msg_id is not None:
+        pairs.append(("Nats-Expected-Last-Msg-Id", last_msg_id))
+    if headers is not None:
+        pairs += header_pairs(headers)
+    return pairs or None
+
+
+def _sequence(name: str, value: int) -> str:
+    # The server takes what it cannot parse for "no expectation", and would store the message.
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError(f"{name} must be a whole number of at least 0, not {value!r}")
+    return str(value)
+
+
+class PublishTicket(Ticket):
+    """What became of one message given to a `Publisher`.
+
+    It ends as ``CONFIRMED`` (stored), ``REJECTED`` or ``NOT_SENT`` (not stored), or else in
+    doubt, with ``error.outcome_unknown`` set.
+    """
+
+    __slots__ = ("_request", "_subject", "_verdict")
+
+    def __init__(self, subject: str, request: ReplyTicket) -> None:
+        self._subject = subject
+        self._request = request
+        self._verdict: Json | MoonlinkError | None = None
+
+    def _read(self) -> Json | MoonlinkError | None:
+        request = self._request
+        if self._verdict is None and request.done:
+            reply = request.reply
+            self._verdict = request.error if reply is None else read_ack(self._subject, reply)
+        return self._verdict
+
+    @property
+    def ack(self) -> PubAck | None:
+        """The stream's acknowledgement, once the outcome is ``CONFIRMED``."""
+        verdict = self._read()
+        return pub_ack(verdict) if isinstance(verdict, dict) else None
+
+    @property
+    def outcome(self) -> Outcome:
+        verdict = self._read()
+        if isinstance(verdict, JetStreamError) and verdict.outcome is not None:
+            return verdict.outcome
+        return self._request.outcome
+
+    @property
+    def done(self) -> bool:
+        return self._request.done
+
+    @property
+    def error(self) -> MoonlinkError | None:
+        verdict = self._read()
+        return None if isinstance(verdict, dict) else verdict
+
+    @property
+    def local_write_complete(self) -> bool:
+        return self._request.local_write_complete
+
+    async def wait(self) -> Outcome:
+        await self._request.wait()
+        return self.outcome
+
+    async def written(self) -> None:
+        await self._request.written()
+
+    def __repr__(self) -> str:
+        return f"<PublishTicket {self._subject!r} {self.outcome.name}>"
+
+
+class Publisher:
+    """Publishes without waiting for each acknowledgement. Made by `JetStream.publisher`.
+
+    Leaving its block normally is a `flush`. Leaving by an exception or a cancellation waits
+    0.25 s, and then ends the open tickets as ``NOT_SENT`` or in doubt.
+    """
+
+    def __init__(self, api: Api, window: int) -> None:
+        require_count("window", window)
+        self._api = api
+        self._window = window
+        self._open: deque[PublishTicket] = deque()
+        self._admitting = 0  # calls that hold a place in the window and have no ticket yet
+        self._admitted = trio.lowlevel.ParkingLot()
+        self._failures: Counter[Outcome] = Counter()
+        self._first_failure: MoonlinkError | None = None
+        self._entered = False
+
+    @property
+    def pending(self) -> int:
+        """How many messages await their acknowledgement."""
+        return sum(not ticket.done for ticket in self._open)
+
+    async def publish(
+        self,
+        subject: str,
+        data: Payload = b"",
+        *,
+        msg_id: str | None = None,
+        headers: HeadersLike | None = None,
+        ttl: float | None = None,
+        expected_stream: str | None = None,
+        expected_last_seq: int | None = None,
+        expected_last_subject_seq: int | None = None,
+        expected_last_msg_id: str | None = None,
+        timeout: float = 5.0,
+    ) -> PublishTicket:
+        """Send a message as `JetStream.publish` would, but return once it is admitted.
+
+        This waits while the window is full; ``timeout`` starts after that. It never raises for
+        an earlier message, and never sends one twice, which would change their order. If it
+        raises or is cancelled, the message was not sent.
+        """
+        fields = publish_headers(
+            self._api,
+            headers,
+            msg_id,
+            ttl,
+            expected_stream,
+            expected_last_seq,
+            expected_last_subject_seq,
+            expected_last_msg_id,
+        )
+        while len(self._open) + self._admitting >= self._window:
+            await self._advance()
+        if not self._entered:
+            raise ClientClosed(
+                "a publisher works only inside its async with block", outcome=Outcome.NOT_SENT
+            )
+        self._admitting += 1
+        try:
+            request = await self._api.nc.submit_request(
+                subject, data, headers=fields, timeout=timeout
+            )
+        finally:
+            self._admitting -= 1
+            if self._admitted:
+                self._admitted.unpark_all()
+        ticket = PublishTicket(subject, request)
+        self._open.append(ticket)
+        return ticket
+
+    async def flush(self) -> None:
+        """Wait until every ticket given out so far is done.
+
+        Raises `PublishFailed` if any failed that no earlier `flush` has reported. Cancelling
+        it changes nothing.
+        """
+        await trio.lowlevel.checkpoint()
+        for ticket in list(self._open):
+            if not ticket.done:
+                await ticket.wait()
+        self._retire()
+        if self._first_failure is not None:
+            raise self._report(self._first_failure)
+
+    async def _advance(self) -> None:
+        if not self._open:
+            await self._admitted.park()
+        elif not self._open[0].done:
+            await self._open[0].wait()
+        self._retire()
+
+    def _retire(self) -> None:
+        """Forget the oldest finished tickets, keeping only a count of the failures."""
+        tickets = self._open
+        while tickets and (verdict := tickets[0]._read()) is not None:
+            ticket = tickets.popleft()
+            if not isinstance(verdict, dict):
+                self._failures[ticket.outcome] += 1
+                self._first_failure = self._first_failure or verdict
+
+    def _report(self, first: MoonlinkError) -> PublishFailed:
+        failures, self._failures, self._first_failure = self._failures, Counter(), None
+        rejected, not_sent = failures[Outcome.REJECTED], failures[Outcome.NOT_SENT]
+        in_doubt = failures.total() - rejected - not_sent
+        error = PublishFailed(
+            f"{rejected} rejected, {not_sent} not sent and {in_doubt} in doubt; first: {first}",
+            outcome=Outcome.UNKNOWN if in_doubt else first.outcome,
+        )
+        if isinstance(first, JetStreamError):
+            error.code, error.err_code = first.code, first.err_code
+        error.rejected, error.not_sent, error.in_doubt = rejected, not_sent, in_doubt
+        error.__cause__ = restate(first)
+        return error
+
+    async def __aenter__(self) -> Self:
+        await trio.lowlevel.checkpoint()
+        self._entered = True
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._entered = False
+        try:
+            if kind is None:
+                await self._settle()
+                await self.flush()
+        finally:
+            if kind is not GeneratorExit:
+                with trio.move_on_after(_PARTING_WAIT, shield=True):
+                    await self._settle()
+            while self._open:
+                self._open.pop()._request.cancel()
+
+    async def _settle(self) -> None:
+        while self._open or self._admitting:
+            await self._advance()
