@@ -20,7 +20,7 @@ class Contestant(OnUvloop, NatsScenarios):
         await client.flush()
 
     async def consume(self, job, meter):
-        # Its README leads with a callback, and its iterator is no faster.
+        # Its README leads with a callback, which is much faster than its iterator.
         async def plain(message):
             if meter.arrived(message.data):
                 done.set()

@@ -1,4 +1,3 @@
-import asyncio
 from contextlib import asynccontextmanager
 
 import natsio
@@ -19,18 +18,8 @@ class Contestant(OnUvloop, NatsScenarios):
         ) as client:
             yield client
 
-    async def consume(self, job, meter):
-        # Of its ways to consume, a plain function as the callback is faster than the iterator.
-        def callback(message):
-            if meter.arrived_with_headers(message) if with_headers else meter.arrived(message.data):
-                done.set()
-
-        done, with_headers = asyncio.Event(), job.with_headers
-        async with self.connect(job) as client:
-            client.subscribe("bench.*", cb=callback)
-            await client.flush()
-            with meter:
-                await done.wait()
+    def subscribe(self, client, subject):
+        return client.subscribe(subject)
 
     async def jetstream_publish(self, job, meter):
         body = job.body
