@@ -108,7 +108,7 @@ class Connection(Generic[LinkT]):
             # Bad news need not wait for the next link.
             if self.link.cause is None or failures.as_error() is None:
                 await (await self.admission.wait_for_link()).round_trip()
-        except (Disconnected, ClientClosed):
+        except MoonlinkError:
             self.reports.raise_once(failures)
             raise
         self.reports.raise_once(failures)

@@ -42,7 +42,10 @@ class Timers:
             return
         timer[2] = None
         self.live -= 1
-        if len(self._heap) > 2 * self.live + 256:
+        if not self.live:  # A link with no keep-alive then has nothing to wake up for.
+            self._heap.clear()
+            self._armed_for = self._scope.deadline = math.inf
+        elif len(self._heap) > 2 * self.live + 256:
             self._heap = [entry for entry in self._heap if entry[2] is not None]
             heapq.heapify(self._heap)
 
