@@ -17,8 +17,8 @@ from .wire import Frame
 PREFETCH_HEADERS = ("activemq.prefetchSize", "prefetch-count")
 MAX_PREFETCH = 2**16 - 1  # RabbitMQ counts in 16 bits.
 
-# A destination with this prefix belongs to one connection, on both brokers.
-TEMPORARY_QUEUES = "/temp-queue/"
+# A destination under /temp-queue/ belongs to one connection, on both brokers.
+REPLY_QUEUE = "/temp-queue/moonlink-replies"
 
 # ActiveMQ makes a JMS TextMessage of a SEND with this header, or without a content-length.
 TEXT_MESSAGE = ("amq-msg-type", "text")
@@ -51,12 +51,20 @@ class Dialect:
     transaction_receipts: Literal["before commit", "after commit"] | None = None
     """When a SEND inside a transaction is answered, if that is known."""
 
+    deletes_only_idle_durables: bool = False
+    """Whether a plain UNSUBSCRIBE must precede the one that deletes a durable subscription."""
+
     unsubscribe_noise: tuple[str, ...] = ()
-    """The ``message`` of ERRORs that an UNSUBSCRIBE causes and that ask nothing of anyone."""
+    """How the reasons begin of ERRORs that an UNSUBSCRIBE causes and that ask nothing of anyone."""
 
 
 _DIALECTS = (
-    Dialect(name="ActiveMQ", nack_is_cumulative=False, transaction_receipts="before commit"),
+    Dialect(
+        name="ActiveMQ",
+        nack_is_cumulative=False,
+        transaction_receipts="before commit",
+        deletes_only_idle_durables=True,
+    ),
     Dialect(
         name="RabbitMQ",
         can_requeue=True,
@@ -64,7 +72,7 @@ _DIALECTS = (
         cumulative_ack_is_safe=False,
         replies_need_subscribe=False,
         transaction_receipts="after commit",
-        unsubscribe_noise=("Subscription not found", "No subscription found"),
+        unsubscribe_noise=("Subscription not found: There is no current", "No subscription found"),
     ),
     Dialect(name="moonlink-peer", can_requeue=True, transaction_receipts="before commit"),
 )

@@ -1,0 +1,182 @@
+"""Options in, client out: the handshake, and the wiring of the engine."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from .._link.addresses import Address, Scheme, UrlLogin, parse_addresses
+from .._link.connection import Connection
+from .._link.content import HeadersLike
+from .._link.dialer import Dialer
+from .._link.errors import ConnectFailed, MoonlinkError
+from .._link.options import MailboxLimits, Reconnect, SendBudget, Tls, require_instance
+from .._link.secrets import Secret, reveal
+from .._link.transport import Dial, Transport
+from . import wire
+from ._client import Client
+from ._dialects import for_connect, refusal_of
+from ._heartbeat import Heartbeat
+from ._sender import Sender, custom_headers
+from ._session import StompLink
+from ._subscription import Consumer
+
+_SCHEMES = {
+    "stomp": Scheme(61613),
+    "stomp+ssl": Scheme(61614, tls=True),
+    "ws": Scheme(80, websocket=True),
+    "wss": Scheme(443, tls=True, websocket=True),
+}
+_SUBPROTOCOLS = ("v12.stomp", "v11.stomp")
+_SET_BY_THE_CLIENT = frozenset(
+    ("accept-version", "host", "heart-beat", "login", "passcode", "receipt", "content-length")
+)
+_READ_BYTES = 2**16
+
+_DEFAULT_BUDGET = SendBudget(max_items=64, max_bytes=4 * 2**20)
+_DEFAULT_HEARTBEAT = Heartbeat()
+_DEFAULT_LIMITS = MailboxLimits()
+
+
+class _Greeting:
+    """The CONNECT frame. Its errors never quote a value."""
+
+    def __init__(
+        self,
+        user: Secret | None,
+        password: Secret | None,
+        from_url: UrlLogin | None,
+        vhost: str,
+        heartbeat: Heartbeat,
+        headers: HeadersLike | None,
+    ) -> None:
+        if from_url is not None:
+            if user is not None or (password is not None and from_url.password is not None):
+                raise ValueError("give the login in the address or as options, not both")
+            user, password = from_url.user, password or from_url.password
+        if user is None and password is not None:
+            raise ValueError("password needs user")
+        self._options = {"vhost": vhost, "user": user, "password": password}
+        self._headers = [
+            ("accept-version", "1.1,1.2"),
+            ("heart-beat", heartbeat._offer()),
+            *custom_headers(headers, _SET_BY_THE_CLIENT),
+        ]
+        self._encode({k: v for k, v in self._options.items() if not (v is None or callable(v))})
+
+    async def encode(self) -> bytes:
+        """Ask the secrets' functions anew."""
+        return self._encode({k: await reveal(v) for k, v in self._options.items() if v is not None})
+
+    def _encode(self, options: dict[str, object]) -> bytes:
+        names, login = {"vhost": "host", "user": "login", "password": "passcode"}, []
+        for option, value in options.items():
+            if not isinstance(value, str) or not value.isprintable():
+                raise ValueError(f"{option} must be a str with no line end or control character")
+            login.append((names[option], value))
+        return wire.encode("CONNECT", [(n, for_connect(v)) for n, v in login + self._headers])
+
+
+async def _read_answer(transport: Transport, decoder: wire.Decoder) -> wire.Frame:
+    """Return the broker's first frame. Any later ones stay in the decoder."""
+    while data := await transport.receive_some(_READ_BYTES):
+        for frame in decoder.feed(data):
+            if frame.command == "ERROR":
+                raise refusal_of(frame)  # At once: RabbitMQ would take ten seconds to hang up.
+            return frame
+    raise ConnectFailed("the server hung up before it answered CONNECT")
+
+
+@asynccontextmanager
+async def connect(
+    servers: str | Iterable[str] = "stomp://127.0.0.1:61613",
+    *,
+    user: Secret | None = None,
+    password: Secret | None = None,
+    vhost: str = "/",
+    headers: HeadersLike | None = None,
+    reconnect: Reconnect | None = None,
+    heartbeat: Heartbeat | None = _DEFAULT_HEARTBEAT,
+    budget: SendBudget = _DEFAULT_BUDGET,
+    max_frame_bytes: int = 2**20,
+    max_inbound_bytes: int = 64 * 2**20,
+    max_inbound_line_bytes: int = 64 * 2**10,
+    max_inbound_headers: int = 4096,
+    limits: MailboxLimits = _DEFAULT_LIMITS,
+    tls: Tls | None = None,
+    connect_timeout: float = 5.0,
+    close_timeout: float = 5.0,
+    dial: Dial | None = None,
+) -> AsyncIterator[Client]:
+    """Connect to a STOMP broker for the length of a block.
+
+    Leaving the block normally is a `Client.flush` and a DISCONNECT, and raises what that flush
+    raises. Leaving by an exception or a cancellation tries the same quietly for 0.25 s. A link that
+    is lost for good ends the block with `Disconnected`.
+
+    Args:
+        servers: ``stomp://``, ``stomp+ssl://``, ``ws://`` or ``wss://`` URLs, or ``host:port``;
+            one, a comma-separated string or a sequence. They are tried in order.
+        user: The login. It and ``password`` may be functions, asked again at each connect.
+        vhost: The ``host`` header, which is RabbitMQ's virtual host.
+        headers: More for the CONNECT frame, such as ActiveMQ's ``client-id``.
+        reconnect: How a lost link is replaced. With `None` it is not.
+        heartbeat: The intervals to offer. `None` turns heart-beats off.
+        budget: How much may wait for the socket: by default 64 messages and 4 MiB.
+        max_frame_bytes: The largest SEND, with its escaped headers.
+        max_inbound_bytes: The largest frame to accept. A larger one is a `ProtocolError`.
+        max_inbound_line_bytes: The same for one header line.
+        max_inbound_headers: The same for the number of headers in a frame.
+        limits: The default mailbox of subscriptions with ``ack="auto"``.
+        tls: TLS settings. Giving them turns TLS on for every address.
+        connect_timeout: Seconds for each address, handshake included.
+        close_timeout: The longest that leaving the block may take.
+        dial: An async function from host and port to a stream, in place of TCP.
+    """
+    require_instance("heartbeat", heartbeat, Heartbeat, optional=True)
+    require_instance("limits", limits, MailboxLimits)
+    beats = heartbeat or Heartbeat(send=0, receive=0)
+    addresses, from_url = parse_addresses(servers, _SCHEMES)
+    greeting = _Greeting(user, password, from_url, vhost, beats, headers)
+    new_decoder: Callable[[], wire.Decoder] = partial(
+        wire.Decoder,
+        max_inbound_bytes=max_inbound_bytes,
+        max_inbound_line_bytes=max_inbound_line_bytes,
+        max_inbound_headers=max_inbound_headers,
+    )
+    new_decoder()  # A bad limit is to fail before any I/O.
+
+    async def shake_hands(transport: Transport, address: Address) -> StompLink:
+        if dialer.needs_tls:
+            await dialer.start_tls(transport, address)
+        if address.websocket:
+            await transport.start_websocket(address, _SUBPROTOCOLS)
+        await transport.send_all(await greeting.encode())
+        decoder = new_decoder()
+        connected = await _read_answer(transport, decoder)
+        return StompLink(
+            transport,
+            address,
+            sender=sender,
+            consumers=consumers,
+            decoder=decoder,
+            session=wire.Session.agree(connected, send=beats.send, receive=beats.receive),
+            close_when_blocked=beats.close_when_blocked,
+        )
+
+    def end_subscriptions(error: MoonlinkError | None) -> None:
+        for consumer in list(consumers.values()):
+            consumer.end(error)
+
+    consumers: dict[str, Consumer] = {}
+    dialer = Dialer(addresses, shake_hands, tls=tls, dial=dial, connect_timeout=connect_timeout)
+    connection = Connection(
+        dialer,
+        reconnect=reconnect,
+        budget=budget,
+        default_budget=_DEFAULT_BUDGET,
+        close_timeout=close_timeout,
+    )
+    connection.on_closed = end_subscriptions
+    sender = Sender(connection, max_frame_bytes)
+    async with connection.open():
+        yield Client(sender, consumers, limits)

@@ -1,0 +1,214 @@
+"""A received message, and the bookkeeping that lets it be settled once, on its own link."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+import trio
+
+from .._link.content import Headers, HeadersLike, Payload
+from .._link.errors import SubscriptionClosed, Timeout
+from .._link.outcome import Outcome
+from .._link.pacing import Pacer
+from ._parcels import Command, Send, SendTicket
+from ._sender import Pairs, deadline_after
+from .wire import Frame
+
+if TYPE_CHECKING:
+    from ._session import StompLink
+
+AckMode: TypeAlias = Literal["auto", "client", "client-individual"]
+Verdict: TypeAlias = Literal["ACK", "NACK"]
+
+
+class Message:
+    """One message from the broker."""
+
+    __slots__ = ("_frame", "_source", "_verdict", "body", "gap_before", "size")
+
+    body: bytes
+    """The payload."""
+    gap_before: bool
+    """Whether this is the first message after a drop or a reconnect."""
+    size: int
+    """The bytes of its body and raw headers, which is what a mailbox counts."""
+
+    def __init__(self, frame: Frame, source: Source) -> None:
+        self.body = frame.body
+        self.size = len(frame.body) + len(frame._block)
+        self.gap_before = False
+        self._frame = frame
+        self._source = source
+        self._verdict: Verdict | None = None
+
+    @property
+    def headers(self) -> Headers:
+        """The sender's headers and the broker's. Of a repeated name, the first value counts."""
+        return self._frame.headers
+
+    @property
+    def destination(self) -> str:
+        """Where it was sent, in the broker's words. That may differ from what was subscribed to."""
+        return self.headers.get("destination", "")
+
+    async def ack(self, *, receipt: bool = False, timeout: float = 5.0) -> None:
+        """Tell the broker that the message is dealt with, and in ``client`` mode all earlier ones.
+
+        This returns once the ACK is queued, or with ``receipt=True`` once the broker has answered
+        it. A second ``ack`` sends nothing. Cancelling the call never rejects the message: either
+        nothing has happened, or the ACK is queued and stays so.
+
+        Raises:
+            Disconnected: The link that delivered it is gone, and the broker delivers it again.
+            SubscriptionClosed: Its subscription has ended, with the same result.
+            ValueError: It needs no acknowledgement, or has been given to `nack`.
+        """
+        await self._source.settle(self, "ACK", (), receipt, timeout)
+
+    async def nack(self, *, requeue: bool, receipt: bool = False, timeout: float = 5.0) -> None:
+        """Reject the message. In all else this is like `ack`, cancellation included.
+
+        Args:
+            requeue: Whether it goes back on its queue, or is dead-lettered or discarded.
+                Where the broker cannot requeue, as ActiveMQ cannot, true is a `ValueError`.
+        """
+        dialect = self._source.link.dialect
+        if not isinstance(requeue, bool):
+            raise ValueError(f"requeue must be True or False, not {requeue!r}")
+        if requeue and not dialect.can_requeue:
+            raise ValueError(
+                f"a NACK does not put a message back on {dialect.name}: to have it delivered "
+                "again, leave it unacknowledged and end the subscription"
+            )
+        extra = (("requeue", str(requeue).lower()),)
+        await self._source.settle(self, "NACK", extra, receipt, timeout)
+
+    async def respond(
+        self,
+        body: Payload,
+        *,
+        headers: HeadersLike | None = None,
+        persistent: bool = False,
+        receipt: bool = False,
+        timeout: float = 5.0,
+    ) -> SendTicket:
+        """Send a reply to its ``reply-to``, with its ``correlation-id``. This does not `ack`.
+
+        The arguments, and what cancelling leaves behind, are those of `Client.send`. The reply
+        goes out only on the link that delivered the message.
+        """
+        deadline, link = deadline_after(timeout), self._source.link
+        if not (reply_to := self.headers.get("reply-to")):
+            raise ValueError("the message has no reply-to header")
+        own = tuple(("correlation-id", each) for each in self.headers.get_all("correlation-id")[:1])
+        name = link.sender.new_id() if receipt else None
+        frame = link.sender.encode(reply_to, body, headers, persistent, name, own)
+        return await link.sender.send(Send(frame, name, deadline), link)
+
+    def __repr__(self) -> str:
+        return f"<Message from {self.destination!r}, {len(self.body)} bytes>"
+
+
+class Source:
+    """Where messages come from: one subscription, or the replies, on one link."""
+
+    __slots__ = ("_pacer", "is_open", "link", "mode", "unsettled")
+
+    def __init__(self, link: StompLink, mode: AckMode) -> None:
+        self.link = link
+        self.mode = mode
+        self.is_open = True
+        self.unsettled: OrderedDict[Message, None] | None = None
+        """In ``client`` mode: what no ACK or NACK has finally covered, oldest first."""
+        if mode == "client":
+            self.unsettled = OrderedDict()
+        self._pacer = Pacer()
+
+    async def settle(
+        self, message: Message, verdict: Verdict, extra: Pairs, receipt: bool, timeout: float
+    ) -> None:
+        deadline, link, pacer = deadline_after(timeout), self.link, self._pacer
+        await (pacer.rest() if pacer.due() else trio.lowlevel.checkpoint_if_cancelled())
+        name = link.sender.new_id() if receipt else None
+        parcel, covered = await self.queue(message, verdict, extra, name, deadline)
+        self.forget(covered)
+        if not receipt:
+            return
+        with trio.move_on_at(deadline):
+            if parcel is None:
+                await link.round_trip()
+                return
+            # Only watched: withdrawing it could unsettle what a later ACK has covered since.
+            while not parcel.done:
+                await parcel.watch()
+            if parcel.error is not None:
+                raise parcel.error
+            return
+        outcome = Outcome.WRITTEN if parcel is not None and parcel.written else Outcome.UNKNOWN
+        raise Timeout(f"the timeout ran out before the {verdict}'s receipt came", outcome=outcome)
+
+    async def queue(
+        self,
+        message: Message,
+        verdict: Verdict,
+        extra: Pairs,
+        receipt: str | None,
+        deadline: float,
+        last_check: Callable[[], None] = lambda: None,
+    ) -> tuple[Command | None, list[Message]]:
+        """Queue the frames that settle a message, and return them with all that they cover."""
+        link = self.link
+        while covered := self._covered_by(message, verdict):
+            named = [message] if link.dialect.cumulative_ack_is_safe else covered
+            heads = [link.session.identify(each._frame) + extra for each in named]
+            if receipt is not None:
+                heads[-1] += (("receipt", receipt),)
+            parcel = Command(b"".join([link.encode(verdict, head) for head in heads]), receipt)
+            # Prefetch bounds how many it covers, and the budget might never have room for all.
+            parcel.size = min(parcel.size, link.outbox.control.max_bytes)
+            await link.sender.wait_for_room_on(link, parcel, deadline)
+            last_check()
+            if covered == self._covered_by(message, verdict):  # No other task came between.
+                for each in covered:
+                    each._verdict = verdict
+                link.outbox.put(parcel)
+                return parcel, covered
+        return None, []
+
+    def forget(self, covered: list[Message]) -> None:
+        """Their settlement can no longer be undone."""
+        if self.unsettled is None or not covered or covered[-1] not in self.unsettled:
+            return
+        if covered[-1]._verdict == "ACK" and self.link.dialect.cumulative_ack_is_safe:
+            # The broker also applies it to earlier messages that an open transaction holds.
+            covered = [*self._before(covered[-1]), covered[-1]]
+        for message in covered:
+            del self.unsettled[message]
+
+    def reopen(self, message: Message) -> None:
+        """The transaction that acknowledged it has been aborted."""
+        if self.unsettled is None or message in self.unsettled or not self.is_open:
+            message._verdict = None
+
+    def _before(self, message: Message) -> Iterator[Message]:
+        return takewhile(lambda each: each is not message, self.unsettled or ())
+
+    def _covered_by(self, message: Message, verdict: Verdict) -> list[Message]:
+        if self.mode == "auto":
+            raise ValueError("the broker took this message for acknowledged when it sent it")
+        self.link.sender.require_accepting(self.link)
+        if message._verdict == verdict:
+            return []
+        if message._verdict is not None:
+            raise ValueError(f"the message has already been settled with {message._verdict}")
+        if not self.is_open:
+            raise SubscriptionClosed(
+                "its subscription has ended, so the broker will deliver this message again",
+                outcome=Outcome.NOT_SENT,
+            )
+        if self.unsettled is None or not (verdict == "ACK" or self.link.dialect.nack_is_cumulative):
+            return [message]
+        return [*(each for each in self._before(message) if each._verdict is None), message]

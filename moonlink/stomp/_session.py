@@ -1,0 +1,212 @@
+"""One STOMP connection: what the frames on a link mean."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import trio
+
+from .._link.addresses import Address
+from .._link.content import HeadersLike
+from .._link.errors import Disconnected, MoonlinkError, ProtocolError, restate
+from .._link.events import BrokerComplaint
+from .._link.link import Link
+from .._link.mailbox import Mailbox
+from .._link.parcel import Parcel
+from .._link.reports import Losses
+from .._link.timers import Timer
+from .._link.transport import Transport
+from . import wire
+from ._dialects import REPLY_QUEUE, dialect_of, error_of
+from ._heartbeat import Pulse
+from ._message import Message, Source
+from ._parcels import Command, Marker, Request, Send
+from ._receipts import Receipts
+
+if TYPE_CHECKING:
+    from ._sender import Sender
+    from ._subscription import Consumer, Feed
+
+# Our ids need no escaping, so the hot path can route a message without parsing its headers.
+_SUBSCRIPTION = re.compile(rb"\nsubscription:([^\r\n]*)")
+
+_LAST_WORDS_SECONDS = 2.0
+"""An ERROR this shortly before the end of the connection is given as the reason for it."""
+
+
+class StompLink(Link):
+    def __init__(
+        self,
+        transport: Transport,
+        address: Address,
+        *,
+        sender: Sender,
+        consumers: dict[str, Consumer],
+        decoder: wire.Decoder,
+        session: wire.Session,
+        close_when_blocked: bool,
+    ) -> None:
+        super().__init__(sender.connection, transport, address)
+        self.sender = sender
+        self.session = session
+        self.dialect = dialect_of(session.server)
+        self.receipts = Receipts(self)
+        self.feeds: dict[bytes, Feed] = {}
+        self.requests: dict[str, Request] = {}
+        self.next_roll_call = math.inf
+        """No SEND that lacks a timer of its own has a deadline earlier than this."""
+        self._roll_call: Timer | None = None
+        self._consumers = consumers
+        self._decoder = decoder
+        self._pulse = Pulse(self, session, close_when_blocked)
+        self._replies: Source | None = None
+        self._last_error: tuple[float, MoonlinkError] | None = None
+
+    def encode(self, command: str, headers: HeadersLike) -> bytes:
+        return wire.encode(command, headers, version=self.session.version)
+
+    def post(self, command: str, headers: HeadersLike) -> None:
+        """Queue a frame that nobody waits for, and whose number something else bounds."""
+        if self.outbox.accepting:
+            self.outbox.put(Command(self.encode(command, headers), None), charge=False)
+
+    def listen_for_replies(self) -> None:
+        if self._replies is None:
+            self._replies = Source(self, "auto")
+            if self.dialect.replies_need_subscribe:
+                self.post("SUBSCRIBE", {"id": REPLY_QUEUE, "destination": REPLY_QUEUE})
+
+    def call_roll_at(self, deadline: float) -> None:
+        if self._roll_call is not None:
+            self.timers.cancel(self._roll_call)
+        self.next_roll_call = deadline
+        self._roll_call = (
+            None if deadline == math.inf else self.timers.at(deadline, self._call_roll)
+        )
+
+    def _call_roll(self) -> None:
+        self.call_roll_at(math.inf)
+        for parcel in [*self.writing, *self.outbox.queued()]:
+            if isinstance(parcel, Send):
+                parcel.needs_timer(self)
+
+    def begin(self) -> None:
+        self._pulse.start()
+        for consumer in self._consumers.values():
+            consumer.restore(self)
+
+    def receive(self, data: bytes) -> Iterator[Mailbox[Message]]:
+        feeds, reports, find_subscription = self.feeds, self.reports, _SUBSCRIPTION.search
+        for frame in self._decoder.feed(data):
+            if frame.command != "MESSAGE":
+                self._on_answer(frame)
+                continue
+            reports.messages_received += 1
+            named = find_subscription(frame._block)
+            feed = feeds.get(named[1]) if named else None
+            if feed is None:
+                self._on_reply(frame)
+                continue
+            message = Message(frame, feed)
+            if feed.unsettled is not None:
+                feed.unsettled[message] = None
+            if not feed.mailbox.put(message):
+                yield from feed.mailbox.put_when_full(message)
+                if self.cause is not None:
+                    return
+                if feed.mailbox.ending is not None:
+                    feed.consumer.end()
+
+    def _on_reply(self, frame: wire.Frame) -> None:
+        # Anything else was on its way when its subscription or request ended.
+        if self._replies is not None and frame.headers.get("subscription") == REPLY_QUEUE:
+            request = self.requests.get(frame.headers.get("correlation-id", ""))
+            if request is not None:
+                request.reply = Message(frame, self._replies)
+                request.confirm()
+
+    def _on_answer(self, frame: wire.Frame) -> None:
+        if frame.command == "RECEIPT":
+            self.receipts.on_receipt(frame.headers.get("receipt-id", ""))
+            return
+        if frame.command != "ERROR":
+            raise ProtocolError(f"a broker may not send {frame.command} on an open connection")
+        error = error_of(frame)
+        if str(error).startswith(self.dialect.unsubscribe_noise):
+            return
+        self._last_error = trio.current_time(), error
+        self.reports.announce(BrokerComplaint(error))
+        receipt = frame.headers.get("receipt-id")
+        feed = self.feeds.get(frame.headers.get("subscription", "").encode())
+        if feed is not None:
+            feed.refuse(error)
+        if feed is None or receipt in self.receipts.pending:
+            self.receipts.on_error(receipt, error)
+
+    def before_write(self, parcels: list[Parcel]) -> bytes:
+        self.receipts.expect(parcels)
+        return b""
+
+    def unanswered(self) -> Iterable[Parcel]:
+        return [*self.receipts.pending.values(), *self.requests.values()]
+
+    def on_closed(self, cause: MoonlinkError, losses: Losses) -> None:
+        losses.in_doubt += self.receipts.sends_in_doubt()
+        self.receipts.report_unnoticed_failures()
+        for transaction in self.receipts.transactions.values():
+            transaction.wake()
+        for feed in self.feeds.values():
+            feed.on_link_lost()
+        self.feeds.clear()
+
+    async def round_trip(self) -> None:
+        try:
+            # RabbitMQ would let the marker's receipt overtake theirs.
+            for parcel in [*self.receipts.pending.values(), *self.outbox.queued()]:
+                if parcel.awaits_answer and not isinstance(parcel, Marker | Request):
+                    while not parcel.done:
+                        await parcel.watch()
+            name = self.sender.new_id()
+            begin = self.encode("BEGIN", {"transaction": name})
+            abort = self.encode("ABORT", {"transaction": name, "receipt": name})
+            await self._exchange(Marker(begin + abort, name))
+        finally:
+            self.receipts.report_unnoticed_failures()
+
+    async def goodbye(self) -> None:
+        self._pulse.stop_beating()
+        name = self.sender.new_id()
+        await self._exchange(Marker(self.encode("DISCONNECT", {"receipt": name}), name))
+
+    async def _exchange(self, marker: Marker) -> None:
+        if self.cause is not None:
+            raise restate(self.cause)
+        self.outbox.put(marker, charge=False)
+        await marker.attend()
+
+    def end_of_input(self) -> Disconnected:
+        try:
+            self._decoder.feed_eof()
+        except ProtocolError as cut_short:
+            return cut_short
+        return self._with_last_words(super().end_of_input())
+
+    def broken(self, error: Exception) -> Disconnected:
+        return self._with_last_words(super().broken(error))
+
+    def _with_last_words(self, cause: Disconnected) -> Disconnected:
+        if self._last_error is not None:
+            when, error = self._last_error
+            if trio.current_time() - when <= _LAST_WORDS_SECONDS:
+                cause = Disconnected(f"{cause}, after this ERROR: {error}")
+                cause.__cause__ = error
+        return cause
+
+    def count_subscriptions(self) -> int:
+        return len(self._consumers)
+
+    def count_requests(self) -> int:
+        return len(self.requests)
