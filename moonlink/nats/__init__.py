@@ -48,6 +48,17 @@ from ._jetstream.publishing import PubAck, Publisher, PublishTicket
 from ._message import Msg
 from ._requests import ReplyTicket
 from ._server_info import ServerInfo
+from ._service.discovery import ServiceDirectory
+from ._service.endpoints import ServiceGroup, ServiceRequest
+from ._service.errors import ServiceError
+from ._service.reports import (
+    EndpointInfo,
+    EndpointStats,
+    ServiceIdentity,
+    ServiceInfo,
+    ServiceStats,
+)
+from ._service.service import Service
 from ._subscription import Subscription
 
 __all__ = [
@@ -63,6 +74,8 @@ __all__ = [
     "ConsumerInfo",
     "ConsumerLimits",
     "ConsumerNotFound",
+    "EndpointInfo",
+    "EndpointStats",
     "ExternalStream",
     "JetStream",
     "JetStreamError",
@@ -86,6 +99,14 @@ __all__ = [
     "Republish",
     "SequenceInfo",
     "ServerInfo",
+    "Service",
+    "ServiceDirectory",
+    "ServiceError",
+    "ServiceGroup",
+    "ServiceIdentity",
+    "ServiceInfo",
+    "ServiceRequest",
+    "ServiceStats",
     "SourceError",
     "SourceInfo",
     "StoredMsg",

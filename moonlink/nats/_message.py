@@ -10,6 +10,7 @@ from .._link.content import HeadersLike, Payload, snapshot
 from .._link.tickets import Ticket
 from . import _decoder
 from ._encoder import header_block, reply_route
+from ._service.errors import raise_if_error_reply
 
 if TYPE_CHECKING:
     from ._publisher import Publisher
@@ -35,6 +36,10 @@ class Msg(_decoder.Msg):
         await (publisher.pacer.rest() if publisher.pacer.due() else checkpoint_if_cancelled())
         message = reply, reply_route(reply), header_block(headers), snapshot(data)
         return publisher.try_now(*message) or await publisher.when_possible(*message)
+
+    def raise_for_error(self) -> None:
+        """Raise `ServiceError` if this is a service's error reply."""
+        raise_if_error_reply(self.headers, self.data)
 
 
 class MsgDecoder(_decoder.Decoder):

@@ -1,0 +1,217 @@
+"""Endpoints, the groups that they are declared in, and the requests that they get."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from types import EllipsisType
+from typing import TypeAlias, TypeVar
+
+from ..._link.content import Headers, HeadersLike, Payload, header_pairs
+from ..._link.options import MailboxLimits, require_count, require_instance
+from ..._link.tickets import Ticket
+from .. import wire
+from .._message import Msg
+from .errors import error_headers
+from .reports import EndpointInfo, EndpointStats
+
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def checked_name(role: str, name: str) -> str:
+    if not isinstance(name, str) or not name or _NOT_IN_A_NAME.search(name):
+        raise ValueError(f"{role} is made of A-Z, a-z, 0-9, '-' and '_', and {name!r} is not")
+    return name
+
+
+def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    copy = dict(metadata or {})
+    if not all(isinstance(text, str) for pair in copy.items() for text in pair):
+        raise ValueError(f"metadata must map str to str, and {copy!r} does not")
+    return copy
+
+
+def require_subscribable(subject: str, queue: str | None = None) -> None:
+    wire.encode_sub(subject, 0, queue=queue)
+
+
+class ServiceRequest:
+    """A request, as an endpoint's handler gets it."""
+
+    __slots__ = ("_answered", "_error", "_msg", "data", "subject")
+
+    subject: str
+    """The subject that it was sent to, with the endpoint's wildcards filled in."""
+    data: bytes
+    """The body."""
+
+    def __init__(self, msg: Msg) -> None:
+        self.subject = msg.subject
+        self.data = msg.data
+        self._msg = msg
+        self._answered = False
+        self._error: str | None = None
+
+    @property
+    def headers(self) -> Headers:
+        """The headers, which are empty if there were none."""
+        return self._msg.headers
+
+    @property
+    def reply(self) -> str | None:
+        """Where the answer goes. `None` if the sender merely published, and wants none."""
+        return self._msg.reply
+
+    async def respond(self, data: Payload = b"", *, headers: HeadersLike | None = None) -> Ticket:
+        """Answer, and return once that is admitted. If it is cancelled, nothing was sent."""
+        ticket = await self._msg.respond(data, headers=headers)
+        self._answered = True
+        return ticket
+
+    async def respond_error(
+        self,
+        code: int,
+        description: str,
+        data: Payload = b"",
+        *,
+        headers: HeadersLike | None = None,
+    ) -> Ticket:
+        """Answer with an error, which `Msg.raise_for_error` raises for the caller.
+
+        It counts in the endpoint's stats. Whatever in ``description`` is not printable ASCII is
+        sent as a backslash escape. If it is cancelled, nothing was sent.
+        """
+        fields = [*error_headers(code, description), *header_pairs(headers)]
+        ticket = await self.respond(data, headers=fields)
+        self._error = f"{code}:{description}"
+        return ticket
+
+    def __repr__(self) -> str:
+        return f"<ServiceRequest {self.subject!r}, {len(self.data)} bytes>"
+
+
+Handler: TypeAlias = Callable[[ServiceRequest], Awaitable[object]]
+_HandlerT = TypeVar("_HandlerT", bound=Handler)
+
+
+@dataclass(slots=True)
+class Tally:
+    requests: int = 0
+    errors: int = 0
+    last_error: str = ""
+    seconds: float = 0.0
+
+    def count(self, seconds: float, error: str | None) -> None:
+        self.requests += 1
+        self.seconds += seconds
+        if error is not None:
+            self.errors += 1
+            self.last_error = error
+
+
+@dataclass(kw_only=True, slots=True)
+class Endpoint:
+    name: str
+    subject: str
+    handler: Handler
+    queue: str | None = None
+    max_concurrency: int = 1
+    limits: MailboxLimits | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
+    own_stats: Callable[[], object] | None = None
+    tally: Tally = field(default_factory=Tally)
+
+    def info(self) -> EndpointInfo:
+        return EndpointInfo(
+            name=self.name,
+            subject=self.subject,
+            queue_group=self.queue or "",
+            metadata=dict(self.metadata),
+        )
+
+    def stats(self) -> EndpointStats:
+        tally = self.tally
+        return EndpointStats(
+            name=self.name,
+            subject=self.subject,
+            queue_group=self.queue or "",
+            num_requests=tally.requests,
+            num_errors=tally.errors,
+            last_error=tally.last_error,
+            processing_time=tally.seconds,
+            average_processing_time=tally.seconds / (tally.requests or 1),
+            data=None if self.own_stats is None else self.own_stats(),
+        )
+
+
+class ServiceGroup:
+    """Endpoints that share a subject prefix and a queue group. Made by `Service.group`."""
+
+    def __init__(self, add: Callable[[Endpoint], None], prefix: str, queue: str | None) -> None:
+        require_subscribable(f"{prefix}*", queue)
+        self._add = add
+        self._prefix = prefix
+        self._queue = queue
+
+    def endpoint(
+        self,
+        subject: str,
+        *,
+        name: str | None = None,
+        queue: str | EllipsisType | None = ...,
+        max_concurrency: int = 16,
+        limits: MailboxLimits | None = None,
+        metadata: Mapping[str, str] | None = None,
+        stats: Callable[[], object] | None = None,
+    ) -> Callable[[_HandlerT], _HandlerT]:
+        """Return a decorator that makes an async function the handler of a subject.
+
+        The function takes a `ServiceRequest`, and is returned as it is. An endpoint that is
+        added while the service runs starts to listen shortly afterwards.
+
+        Args:
+            subject: A subject or a pattern. It follows the group's prefix.
+            name: What discovery calls it. By default the subject, with ``_`` for each character
+                that a name may not have.
+            queue: Its queue group, if not the inherited one. With `None`, every instance gets
+                every request.
+            max_concurrency: How many handlers may run at once.
+            limits: How many requests may wait for a handler, and what one more does, if not the
+                client's default.
+            metadata: Shown by ``INFO``.
+            stats: Returns something that JSON can hold, which ``STATS`` shows as ``data``.
+        """
+        queue_group = self._queue if queue is ... else queue
+        require_subscribable(subject)
+        require_subscribable(self._prefix + subject, queue_group)
+        label = _NOT_IN_A_NAME.sub("_", subject) if name is None else name
+        checked_name("an endpoint's name", label)
+        require_count("max_concurrency", max_concurrency)
+        require_instance("limits", limits, MailboxLimits, optional=True)
+        fixed_metadata = checked_metadata(metadata)
+
+        def register(handler: _HandlerT) -> _HandlerT:
+            self._add(
+                Endpoint(
+                    name=label,
+                    subject=self._prefix + subject,
+                    handler=handler,
+                    queue=queue_group,
+                    max_concurrency=max_concurrency,
+                    limits=limits,
+                    metadata=fixed_metadata,
+                    own_stats=stats,
+                )
+            )
+            return handler
+
+        return register
+
+    def group(self, prefix: str, *, queue: str | EllipsisType | None = ...) -> ServiceGroup:
+        """Return a group whose subjects begin with ``prefix``, after this one's own prefix.
+
+        ``prefix`` may be empty, for a group that only sets ``queue``.
+        """
+        joined = f"{self._prefix}{prefix}." if prefix else self._prefix
+        return ServiceGroup(self._add, joined, self._queue if queue is ... else queue)

@@ -1,0 +1,124 @@
+"""One call of `Service.serve`: a listener for each endpoint, and a task for each request.
+
+Whatever ends one listener drains them all, so no accepted request is dropped on the way out.
+Only a cancellation cuts handlers short.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeAlias
+
+import trio
+
+from ..._link.errors import MoonlinkError, SubscriptionClosed
+from .._client import Client
+from .._subscription import Subscription
+from .endpoints import Endpoint, ServiceRequest
+
+ErrorHook: TypeAlias = Callable[[ServiceRequest, Exception], object]
+
+_INTERNAL_ERROR = 500, "internal error"
+
+
+class Serving:
+    def __init__(self, nc: Client, on_error: ErrorHook) -> None:
+        self.finished = trio.Event()
+        self._nc = nc
+        self._on_error = on_error
+        self._nursery: trio.Nursery | None = None
+        self._subscriptions: list[Subscription] = []
+        self._stopping = False
+        self._failure: Exception | None = None
+
+    async def run(
+        self,
+        endpoints: Callable[[], list[Endpoint]],
+        own_subject: str,
+        task_status: trio.TaskStatus[None],
+    ) -> None:
+        # `Client.drain` closes the client once every subscription has shown its end, which the
+        # listeners' do while handlers still run. This one is never read, and so holds it open.
+        anchor = self._nc.subscribe(own_subject, max_messages=1)
+        async with anchor, trio.open_nursery() as self._nursery:
+            for endpoint in endpoints():
+                if not self._stopping:
+                    await self._nursery.start(self._listen, endpoint)
+            if self._failure is None:
+                task_status.started()
+        if self._failure is not None:
+            raise self._failure
+
+    def add(self, endpoint: Endpoint) -> None:
+        if self._nursery is not None and not self._stopping:
+            self._nursery.start_soon(self._listen, endpoint)
+
+    def stop(self, failure: Exception | None = None) -> None:
+        self._failure = self._failure or failure
+        self._stopping = True
+        while self._subscriptions:
+            self._subscriptions.pop().drain_nowait()
+
+    def runs(self, task: trio.lowlevel.Task) -> bool:
+        """Whether the task is one of the handlers, or works for one."""
+        while (nursery := task.parent_nursery) is not None:
+            if nursery is self._nursery:
+                return True
+            task = nursery.parent_task
+        return False
+
+    async def _listen(
+        self, endpoint: Endpoint, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> None:
+        requests = self._nc.subscribe(
+            endpoint.subject, queue=endpoint.queue, limits=endpoint.limits
+        )
+        try:
+            async with requests:
+                self._subscriptions.append(requests)
+                if self._stopping:
+                    self.stop()
+                task_status.started()
+                task_status = trio.TASK_STATUS_IGNORED
+                await self._dispatch(endpoint, requests)
+        except MoonlinkError as error:
+            self.stop(None if isinstance(error, SubscriptionClosed) else error)
+            task_status.started()  # `run` raises a refusal itself, so that it comes out bare
+        finally:
+            self._stopping = True
+
+    async def _dispatch(self, endpoint: Endpoint, requests: Subscription) -> None:
+        assert self._nursery is not None
+        slots = trio.Semaphore(endpoint.max_concurrency)
+        while True:
+            await slots.acquire()
+            request = ServiceRequest(await requests.receive())
+            self._nursery.start_soon(self._handle, endpoint, request, slots, name=endpoint.handler)
+
+    async def _handle(
+        self, endpoint: Endpoint, request: ServiceRequest, slots: trio.Semaphore
+    ) -> None:
+        began = trio.current_time()
+        try:
+            await endpoint.handler(request)
+        except Exception as error:
+            # Anybody may ask for the stats, so the error's text stays out of them too.
+            endpoint.tally.count(trio.current_time() - began, "{}:{}".format(*_INTERNAL_ERROR))
+            await self._report(request, error)
+        else:
+            endpoint.tally.count(trio.current_time() - began, request._error)
+        finally:
+            slots.release()
+
+    async def _report(self, request: ServiceRequest, error: Exception) -> None:
+        try:
+            if not request._answered:
+                # There may be no reply subject, or no link. The hook hears of the error anyway.
+                with suppress(ValueError, MoonlinkError):
+                    await request.respond_error(*_INTERNAL_ERROR)
+        finally:
+            try:
+                if inspect.isawaitable(result := self._on_error(request, error)):
+                    await result
+            except Exception as failure:
+                self.stop(failure)
