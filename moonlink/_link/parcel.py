@@ -110,8 +110,8 @@ class Parcel:
         if self.deadline != math.inf:
             self._timer = link.timers.at(self.deadline, self.expire)
 
-    def mark_written(self, now: float) -> None:
-        if self.bounds_write and now > self.deadline and not self.done:
+    def mark_written(self) -> None:
+        if self.bounds_write and not self.done and trio.current_time() > self.deadline:
             self.settle(Outcome.UNKNOWN, restate(self.timed_out(), Outcome.UNKNOWN))
         self.stage = OUT
         self.release()
@@ -154,7 +154,8 @@ class Parcel:
         return sum(key not in self.verdicts for key in self.keys)
 
     def expire(self) -> None:
-        self.give_up(self.timed_out(), SECOND_LOOK)
+        if not self.done:  # The writer also comes across those that were withdrawn.
+            self.give_up(self.timed_out(), SECOND_LOOK)
 
     def abandon(self) -> None:
         self.give_up(MoonlinkError("cancelled by the caller"))
