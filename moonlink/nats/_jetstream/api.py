@@ -12,6 +12,9 @@ from .config import checked_name
 from .errors import JetStreamError, JetStreamNotEnabled, NotSupported, reported_error
 from .mapping import Json
 
+PARTING_WAIT = 0.25
+"""How long one step of cleaning up may hold up a cancellation."""
+
 
 def endpoint(action: str, stream: str, consumer: str | None = None) -> str:
     """Join an endpoint. Names are checked, since the server never answers a malformed one."""

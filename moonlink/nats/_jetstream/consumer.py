@@ -5,7 +5,7 @@ from collections import deque
 
 import trio
 
-from ..._link.errors import Disconnected, MessageTooLarge, MoonlinkError
+from ..._link.errors import Disconnected, MessageTooLarge, MoonlinkError, SubscriptionClosed
 from ..._link.options import require_count, require_seconds
 from .api import Api, endpoint
 from .info import ConsumerInfo
@@ -15,6 +15,7 @@ from .pulling import DEFAULT_BYTES, DEFAULT_HEARTBEAT, GRACE, Ending, Puller
 from .reading import Reader, check_window
 
 _RETRY_PAUSE = 0.1
+_SHORTEST_PULL = 0.01  # or it could expire before the server has looked at it
 
 
 class Messages(Reader):
@@ -117,7 +118,7 @@ class Consumer:
             puller.adopt(self._spare)
             return self._batch(puller, max_bytes)
         deadline = trio.current_time() + timeout
-        await puller.subscribe(timeout)
+        await puller.subscribe(max(timeout, GRACE))
         puller.pin = self._fetch_pins.get(selector.get("group"))
         try:
             try:
@@ -125,7 +126,7 @@ class Consumer:
                 with trio.move_on_at(deadline + 2 * GRACE):
                     await _fill(puller, deadline, max_bytes, wait=not no_wait)
             except MoonlinkError as error:
-                if not (puller.messages or isinstance(error, Disconnected)):
+                if not (puller.messages or isinstance(error, Disconnected | SubscriptionClosed)):
                     raise
             finally:
                 await puller.finish()
@@ -213,7 +214,7 @@ async def _fill(puller: Puller, deadline: float, max_bytes: int | None, *, wait:
     """Pull until the batch is complete. No single pull is large enough to flood the socket."""
     while (wanted := puller.max_messages - len(puller.messages)) > 0:
         room = DEFAULT_BYTES if max_bytes is None else max_bytes - puller.held_bytes
-        seconds = deadline - trio.current_time()
+        seconds = max(deadline - trio.current_time(), _SHORTEST_PULL)
         if room <= 0:
             return
         if puller.ending is not Ending.TOO_LARGE:

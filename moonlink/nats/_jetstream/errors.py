@@ -88,6 +88,8 @@ _BY_ERR_CODE: dict[int, type[JetStreamError]] = {
     10149: ConsumerNotFound,
     10164: WrongLastSequence,
 }
+# Every failure to delete a message has one number, so only the text tells these apart.
+_NOTHING_TO_DELETE = ("no message found", "stream store EOF")
 
 
 def reported_error(
@@ -95,7 +97,10 @@ def reported_error(
 ) -> JetStreamError:
     """Turn the ``error`` object of a reply into an exception."""
     err_code = report.get("err_code")
-    return _BY_ERR_CODE.get(err_code or 0, JetStreamError)(
+    kind = _BY_ERR_CODE.get(err_code or 0, JetStreamError)
+    if err_code == 10057 and report.get("description") in _NOTHING_TO_DELETE:
+        kind = MessageNotFound
+    return kind(
         f"{about}: {report.get('description')} (err_code {err_code})",
         code=report.get("code"),
         err_code=err_code,

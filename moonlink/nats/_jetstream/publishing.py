@@ -16,11 +16,9 @@ from ..._link.outcome import Outcome
 from ..._link.tickets import Ticket
 from .._message import Msg
 from .._requests import ReplyTicket
-from .api import Api
+from .api import PARTING_WAIT, Api
 from .errors import JetStreamError, PublishFailed, reported_error
 from .mapping import Json
-
-_PARTING_WAIT = 0.25
 
 _decode_json = json.JSONDecoder().raw_decode
 
@@ -295,9 +293,8 @@ class Publisher:
                 await self._settle()
                 await self.flush()
         finally:
-            if kind is not GeneratorExit:
-                with trio.move_on_after(_PARTING_WAIT, shield=True):
-                    await self._settle()
+            with trio.move_on_after(PARTING_WAIT, shield=True):
+                await self._settle()
             while self._open:
                 self._open.pop()._request.cancel()
 

@@ -26,7 +26,7 @@ from ..._link.options import MailboxLimits
 from ..._link.tickets import Ticket
 from .._message import Msg
 from .._subscription import Subscription
-from .api import Api, encode, endpoint
+from .api import PARTING_WAIT, Api, encode, endpoint
 from .errors import ConsumerNotFound, JetStreamError
 from .info import ConsumerInfo
 from .mapping import Json, load, nanoseconds
@@ -36,7 +36,6 @@ DEFAULT_BYTES = 8 * 2**20
 DEFAULT_HEARTBEAT = 5.0
 GRACE = 1.0
 """How long past its expiry a pull's last word is awaited."""
-PARTING_WAIT = 0.25
 
 _HEARTBEATS_PER_PULL = 6
 _ROOM_FOR_STATUSES = 64

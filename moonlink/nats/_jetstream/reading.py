@@ -1,6 +1,7 @@
 """An endless flow of messages, pulled at the pace of whoever reads it."""
 
 import logging
+import math
 from abc import abstractmethod
 from types import TracebackType
 from typing import Self
@@ -33,6 +34,8 @@ def check_window(max_messages: int, max_bytes: int, heartbeat: float) -> None:
     require_count("max_messages", max_messages)
     require_count("max_bytes", max_bytes)
     require_seconds("heartbeat", heartbeat)
+    if math.isinf(heartbeat):
+        raise ValueError("heartbeat must be finite")
 
 
 class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
@@ -179,8 +182,9 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
 
     def _back_off(self, reason: str) -> None:
         info = self._puller.info
-        level = logging.DEBUG if self._pause else logging.INFO
-        _logger.log(level, "resuming consumer %s of %s: %s", info.name, info.stream_name, reason)
+        is_lasting = self._pause < _LONGEST_PAUSE <= 2 * self._pause  # true once in an outage
+        level = logging.WARNING if is_lasting else logging.DEBUG
+        _logger.log(level, "waiting for consumer %s of %s: %s", info.name, info.stream_name, reason)
         self._pause = min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE)
         self._resume_at = trio.current_time() + self._pause
 

@@ -1,0 +1,185 @@
+import math
+
+import pytest
+import trio
+from trio.testing import wait_all_tasks_blocked
+
+import moonlink
+from moonlink import Outcome, nats, testing
+from moonlink.nats import JetStream, PubAck, StreamConfig
+from tests.jetstream.helpers import newest
+
+ACK = b'{"stream": "S", "seq": 7}'
+
+
+@pytest.fixture
+async def peer():
+    async with testing.nats_peer() as peer:
+        yield peer
+
+
+@pytest.fixture
+async def scripted(peer):
+    """A client of an in-process server, where the test plays the stream."""
+    async with nats.connect(dial=peer.dial) as nc:
+        yield nc
+
+
+async def test_a_msg_id_is_stored_once(js):
+    assert await js.publish("s.a", b"1", msg_id="x") == PubAck(stream="S", seq=1)
+    assert await js.publish("s.a", b"2", msg_id="x") == PubAck(stream="S", seq=1, duplicate=True)
+
+
+async def test_expectations(js):
+    await js.publish("s.a", msg_id="one", expected_last_seq=0, expected_stream="S")
+    await js.publish("s.b", expected_last_subject_seq=0, expected_last_msg_id="one")
+    for expectation, kind, err_code in [
+        ({"expected_last_seq": 1}, nats.WrongLastSequence, 10071),
+        ({"expected_last_subject_seq": 0}, nats.WrongLastSequence, 10071),
+        ({"expected_stream": "T"}, nats.JetStreamError, 10060),
+        ({"expected_last_msg_id": "other"}, nats.JetStreamError, 10070),
+    ]:
+        with pytest.raises(kind) as caught:
+            await js.publish("s.a", **expectation)
+        assert (caught.value.err_code, caught.value.outcome) == (err_code, Outcome.REJECTED)
+    for options in ({"expected_last_seq": -1}, {"expected_last_seq": 1.0}, {"msg_id": ""}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            await js.publish("s.a", **options)
+    assert (await js.publish("s.a", expected_last_subject_seq=1)).seq == 3
+
+
+@newest
+async def test_ttl(js):
+    await js.update_stream(StreamConfig(name="S", allow_msg_ttl=True, subject_delete_marker_ttl=1))
+    await js.publish("s.kept", ttl=math.inf)
+    await js.publish("s.brief", ttl=0.2)
+    async with js.ordered("S", opt_start_seq=3) as messages:
+        marker = await messages.receive()
+    assert (marker.subject, marker.headers["Nats-Marker-Reason"]) == ("s.brief", "MaxAge")
+    assert (await js.get_message("S", 1)).headers["Nats-TTL"] == "never"
+
+
+async def test_no_responders_is_tried_three_times(scripted, autojump_clock):
+    start = trio.current_time()
+    with pytest.raises(moonlink.NoResponders, match="no stream stores") as caught:
+        await JetStream(scripted).publish("s")
+    assert trio.current_time() - start == pytest.approx(0.5)
+    assert caught.value.outcome is Outcome.REJECTED
+
+
+async def test_a_stream_that_appears_in_time_gets_the_message(scripted, autojump_clock, nursery):
+    async def appear():
+        await trio.sleep(0.3)
+        async with scripted.subscribe("s") as requests:
+            await (await requests.receive()).respond(ACK)
+
+    nursery.start_soon(appear)
+    assert (await JetStream(scripted).publish("s")).seq == 7
+
+
+async def test_a_timeout_is_not_retried(scripted, autojump_clock):
+    async with scripted.subscribe("s") as requests:
+        with pytest.raises(moonlink.Timeout) as caught:
+            await JetStream(scripted).publish("s")
+        assert caught.value.outcome_unknown
+        assert requests.pending == 1
+
+
+async def test_each_ticket_tells_its_own_fate(js):
+    async with js.publisher(window=2) as publisher:
+        stored = await publisher.publish("s.a", msg_id="1")
+        refused = await publisher.publish("s.a", expected_last_seq=9)
+        homeless = await publisher.publish("nowhere")
+        repeated = await publisher.publish("s.a", msg_id="1")
+        with pytest.raises(nats.PublishFailed) as caught:
+            await publisher.flush()
+        last = await publisher.publish("s.a")
+    failure = caught.value
+    assert (failure.rejected, failure.not_sent, failure.in_doubt) == (2, 0, 0)
+    assert failure.err_code == 10071
+    assert isinstance(failure.__cause__, nats.WrongLastSequence)
+    await stored.written()
+    await stored.confirmed()
+    assert stored.broker_receipt
+    assert stored.local_write_complete
+    assert (stored.ack.seq, stored.error, repeated.ack.duplicate, last.ack.seq) == (
+        1,
+        None,
+        True,
+        2,
+    )
+    assert (refused.outcome, refused.ack, refused.broker_receipt) == (Outcome.REJECTED, None, False)
+    assert repr(refused) == "<PublishTicket 's.a' REJECTED>"
+    with pytest.raises(nats.WrongLastSequence):
+        await refused.confirmed()
+    assert homeless.outcome is Outcome.REJECTED
+    assert isinstance(homeless.error, moonlink.NoResponders)
+    with pytest.raises(moonlink.ClientClosed):
+        await publisher.publish("s.a")
+
+
+@pytest.mark.parametrize("window", [1, 3])
+async def test_the_window_holds_for_many_tasks(scripted, autojump_clock, window):
+    async with (
+        scripted.subscribe("s") as requests,
+        JetStream(scripted).publisher(window=window) as publisher,
+        trio.open_nursery() as nursery,
+    ):
+        for _ in range(9):
+            nursery.start_soon(publisher.publish, "s")
+        for _ in range(9 // window):
+            await wait_all_tasks_blocked()
+            assert requests.pending == publisher.pending == window
+            for request in await requests.receive_batch(window):
+                await request.respond(ACK)
+
+
+@pytest.mark.parametrize("answer", [b"", b"\xff", b"[]", b'{"stream": "S"}', b'{"error": 1}'])
+async def test_a_strangers_answer_leaves_the_message_in_doubt(scripted, autojump_clock, answer):
+    async with scripted.subscribe("s") as requests:
+        with pytest.raises(nats.PublishFailed, match="1 in doubt"):  # noqa: PT012
+            async with JetStream(scripted).publisher() as publisher:
+                ticket = await publisher.publish("s")
+                await (await requests.receive()).respond(answer)
+    assert ticket.outcome is Outcome.WRITTEN
+    assert ticket.error.outcome_unknown
+
+
+async def test_a_lost_link_parts_the_unsent_from_the_doubtful(peer, scripted, autojump_clock):
+    async with scripted.subscribe("s") as requests:
+        with pytest.raises(nats.PublishFailed) as caught:  # noqa: PT012
+            async with JetStream(scripted).publisher() as publisher:
+                read = await publisher.publish("s")
+                await requests.receive()
+                peer.pause()
+                tickets = [await publisher.publish("s", bytes(500_000)) for _ in range(8)]
+                await wait_all_tasks_blocked()
+                peer.cut()
+                peer.resume()
+    assert read.error.outcome_unknown
+    assert tickets[-1].outcome is Outcome.NOT_SENT
+    unsent = sum(ticket.outcome is Outcome.NOT_SENT for ticket in tickets)
+    assert (caught.value.not_sent, caught.value.in_doubt) == (unsent, 9 - unsent)
+    assert caught.value.outcome_unknown
+
+
+async def test_cancellation_ends_every_ticket(scripted, autojump_clock):
+    async with scripted.subscribe("s") as requests:
+        start = trio.current_time()
+        with trio.move_on_after(1):
+            async with JetStream(scripted).publisher(window=2) as publisher:
+                tickets = [await publisher.publish("s"), await publisher.publish("s")]
+                await publisher.publish("s")
+        assert trio.current_time() - start == pytest.approx(1.25)
+        assert requests.pending == 2
+    assert all(ticket.done and ticket.error.outcome_unknown for ticket in tickets)
+
+
+async def test_the_bodys_exception_wins_and_acks_still_arrive(js):
+    with pytest.raises(KeyError):  # noqa: PT012
+        async with js.publisher() as publisher:
+            await publisher.publish("nowhere")
+            ticket = await publisher.publish("s.a")
+            raise KeyError
+    assert ticket.done
+    assert ticket.ack.seq == 1
