@@ -14,7 +14,7 @@ MAX_LINE_BYTES = 128 * 1024
 MAX_MESSAGE_BYTES = 65 * 2**20
 """The largest ``max_payload`` in common use, and room for the headers that a server adds."""
 
-_CACHED_LINES = 4096
+_CACHED_LINES = 16384
 _CACHED_LINE_BYTES = 256
 
 # Only space and tab separate arguments: any other white space can be part of a subject.
@@ -128,6 +128,7 @@ class Decoder:
         self._head: _Head | None = None  # The line of a message whose body is still arriving.
         self._body = io.BytesIO()
         self._heads: dict[bytes, _Head] = {}  # A busy subject repeats its lines.
+        self._reply_sid: str | None = None  # Its lines never repeat, so they are not kept.
         self._failure: ProtocolError | None = None
 
     def feed(self, data: Payload) -> Iterator[Event]:
@@ -144,6 +145,8 @@ class Decoder:
 
     def feed_eof(self) -> None:
         """Raise `ProtocolError` if the input has ended in the middle of an operation."""
+        if self._failure is not None:
+            raise restate(self._failure)
         if self._line or self._head is not None:
             raise self._fail("the input ended in the middle of an operation")
 
@@ -218,7 +221,7 @@ class Decoder:
         head = subject, sid, reply, header_size, size
         if len(line) > _CACHED_LINE_BYTES:
             self._require_short(line)
-        elif reply is None:
+        elif reply is None and sid != self._reply_sid:
             if len(self._heads) >= _CACHED_LINES:
                 self._heads.clear()
             self._heads[line] = head
