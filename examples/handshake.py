@@ -13,8 +13,8 @@ from moonlink import State, nats, testing
 async def run(url: str) -> None:
     # The handshake is over before the block begins.
     async with nats.connect(url, name="handshake-example") as nc:
-        assert nc.state is State.CONNECTED
         server = nc.server_info
+        assert server.version
         print(f"connected to {nc.statistics().server}, version {server.version}")
         print(f"messages may take {server.max_payload} bytes")
         print(f"a round trip took {await nc.rtt() * 1000:.2f} ms")
