@@ -149,7 +149,6 @@ async def test_a_lost_link_ends_the_batch_early(js, proxy, proxied):
 
     async def cut():
         await reaches(observer, num_waiting=1)
-        await proxied._api.nc.flush()
         proxy.cut()
 
     async with trio.open_nursery() as nursery:
@@ -157,6 +156,20 @@ async def test_a_lost_link_ends_the_batch_early(js, proxy, proxied):
         assert await consumer.fetch(timeout=1000) == []
     await store(js, 1)
     assert sequences(await consumer.fetch()) == [1]
+
+
+@newest
+async def test_a_busy_consumer_is_asked_again(js, nc, nursery):
+    async def publish_once_refused(inquiries):
+        await inquiries.receive()
+        await store(js, 2)
+
+    consumer = await durable(js, max_waiting=1)
+    nursery.start_soon(lambda: consumer.fetch(timeout=30))
+    await reaches(consumer, num_waiting=1)
+    async with nc.subscribe("$JS.API.CONSUMER.INFO.>") as inquiries, trio.open_nursery() as helper:
+        helper.start_soon(publish_once_refused, inquiries)
+        assert sequences(await consumer.fetch(timeout=9)) == [2]
 
 
 async def test_a_stored_status_line_is_data(js, server):

@@ -63,6 +63,22 @@ async def test_last_per_subject_skips_nothing_at_a_byte_limit(js, max_bytes):
         assert await backlog(messages) == span(31, 60)
 
 
+async def test_last_per_subject_gets_past_messages_removed_before_their_turn(js):
+    await store(js, 60, "s.gone.{}")
+    await store(js, 3, "s.kept.{}")
+    async with js.ordered("S", deliver_policy="last_per_subject", heartbeat=1000) as messages:
+        await js.purge_stream("S", subject="s.gone.*")
+        assert await read(messages, 3) == [61, 62, 63]
+
+
+async def test_the_backlog_goes_on_when_its_consumer_is_lost(js):
+    await store(js, 2)
+    async with js.ordered("S", heartbeat=0.2) as messages:
+        await js.purge_stream("S")
+        await js.delete_consumer("S", *await js.consumer_names("S"))
+        assert await backlog(messages) == []
+
+
 @pytest.mark.parametrize("policy", ["new", "last_per_subject"])
 async def test_an_outage_before_the_first_message_skips_nothing(js, proxy, proxied, policy):
     await store(js, 2, "s.other")
@@ -74,12 +90,12 @@ async def test_an_outage_before_the_first_message_skips_nothing(js, proxy, proxi
         assert await read(messages, 3) == [3, 4, 5]
 
 
-async def test_it_carries_on_across_a_restart(js, server):
+async def test_it_carries_on_across_a_restart(js, nc, server):
     await store(js, 100)
     async with js.ordered("S", max_messages=10, heartbeat=1000) as messages:
         assert await read(messages, 25) == span(1, 25)
         await server.restart()
-        await js._api.nc.wait_state(moonlink.State.CONNECTED)
+        await nc.wait_state(moonlink.State.CONNECTED)
         assert await read(messages, 75) == span(26, 100)
 
 

@@ -108,6 +108,9 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         return batch
 
     async def __anext__(self) -> JetStreamMsg:
+        if self._reading and self._puller.messages and not self._pacer.due():
+            await trio.lowlevel.checkpoint_if_cancelled()  # as `receive`, less one coroutine
+            return self._take()
         try:
             return await self.receive()
         except SubscriptionClosed:
