@@ -135,20 +135,13 @@ class Source:
         name = link.sender.new_id() if receipt else None
         parcel, covered = await self.queue(message, verdict, extra, name, deadline)
         self.forget(covered)
-        if not receipt:
-            return
-        with trio.move_on_at(deadline):
-            if parcel is None:
+        if parcel is not None and receipt:
+            await parcel.see_through(deadline)
+        elif receipt:  # It was settled before, so all that is left is to see that frame read.
+            with trio.move_on_at(deadline):
                 await link.round_trip()
                 return
-            # Only watched: withdrawing it could unsettle what a later ACK has covered since.
-            while not parcel.done:
-                await parcel.watch()
-            if parcel.error is not None:
-                raise parcel.error
-            return
-        outcome = Outcome.WRITTEN if parcel is not None and parcel.written else Outcome.UNKNOWN
-        raise Timeout(f"the timeout ran out before the {verdict}'s receipt came", outcome=outcome)
+            raise Timeout("the timeout ran out before the broker answered", outcome=Outcome.UNKNOWN)
 
     async def queue(
         self,

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, ClassVar
 
-from .._link.errors import MoonlinkError, Timeout
+import trio
+
+from .._link.errors import MoonlinkError, Timeout, restate
 from .._link.link import Link
 from .._link.outcome import Outcome
 from .._link.parcel import OUT, QUEUED, WRITING, Parcel
@@ -52,6 +54,20 @@ class Command(Outbound):
     is_message = False
     claims_anonymous_errors: ClassVar[bool] = False
     """Whether an anonymous ERROR that comes in place of its receipt can be taken for its own."""
+
+    async def see_through(self, deadline: float = math.inf) -> None:
+        """Like `attend`, for a frame that must go out even if its caller stops waiting."""
+        try:
+            with trio.move_on_at(deadline):
+                while not self.done:
+                    await self.watch()
+        finally:
+            if self.stage != QUEUED:
+                self.expire()
+        if not self.done:
+            raise restate(self.timed_out(), Outcome.UNKNOWN)
+        if self.error is not None:
+            raise self.error
 
 
 class Marker(Command):

@@ -85,9 +85,9 @@ class Receipts:
 
     def note_failure(self, submission: Submission) -> None:
         if self._link.cause is None:  # A link that closes counts its own losses.
-            self._failures.append(submission)
-            if len(self._failures) > _MAX_FAILURES_KEPT:
+            if len(self._failures) >= _MAX_FAILURES_KEPT:
                 self.report_unnoticed_failures()
+            self._failures.append(submission)
 
     def report_unnoticed_failures(self) -> None:
         """Have the next flush raise what no ticket has told anyone."""

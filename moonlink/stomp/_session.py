@@ -166,7 +166,7 @@ class StompLink(Link):
         try:
             # RabbitMQ would let the marker's receipt overtake theirs.
             for parcel in [*self.receipts.pending.values(), *self.outbox.queued()]:
-                if parcel.awaits_answer and not isinstance(parcel, Marker | Request):
+                if parcel.awaits_answer and parcel.is_message and not isinstance(parcel, Request):
                     while not parcel.done:
                         await parcel.watch()
             name = self.sender.new_id()

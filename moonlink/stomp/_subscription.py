@@ -182,10 +182,7 @@ class Consumer:
         headers = (("id", self.id), *self.extra, ("receipt", name))
         parcel = Command(link.encode("UNSUBSCRIBE", headers), name)
         link.outbox.put(parcel, charge=False)
-        while not parcel.done:  # Only watched, as it may be the one UNSUBSCRIBE there is.
-            await parcel.watch()
-        if parcel.error is not None:
-            raise parcel.error
+        await parcel.see_through()
 
     def _attach(self, link: StompLink) -> Subscribe:
         headers = self._headers

@@ -1,0 +1,48 @@
+"""Small things that the tests against brokers share."""
+
+from moonlink import stomp
+from tests.stomp.brokers import LOGIN
+
+
+def on(*names):
+    """Run a test that takes `broker` on these brokers only."""
+
+    def narrow(test):
+        test.brokers = names
+        return test
+
+    return narrow
+
+
+on_real_brokers = on("activemq", "rabbitmq")
+
+
+def connect(where, **options):
+    return stomp.connect(getattr(where, "url", where), **(LOGIN | options))
+
+
+async def fill(broker, queue, count):
+    """Put numbered messages on a queue, and return their bodies."""
+    bodies = [b"%d" % number for number in range(count)]
+    async with connect(broker) as client:
+        for body in bodies:
+            await client.submit(queue, body, receipt=True)
+    return bodies
+
+
+async def take(subscription, count):
+    return [await subscription.receive() for _ in range(count)]
+
+
+async def leftovers(broker, queue, expected=0):
+    """Return the bodies on a queue, up to a sentinel that is sent after the first ``expected``.
+
+    A broker takes a moment to put back what a consumer left, so those are waited for.
+    """
+    async with connect(broker) as client, client.subscribe(queue, prefetch=1000) as subscription:
+        found = [message.body for message in await take(subscription, expected)]
+        await client.send(queue, b"sentinel")
+        while (message := await subscription.receive()).body != b"sentinel":
+            found.append(message.body)
+        await message.ack(receipt=True)
+    return found
