@@ -16,7 +16,16 @@ class Budget:
     which nobody has to queue: admitting strictly one by one costs a task switch per message.
     """
 
-    __slots__ = ("_catch_up", "_line", "_turn_ends", "bytes", "items", "max_bytes", "max_items")
+    __slots__ = (
+        "_catch_up",
+        "_line",
+        "_needs_waking",
+        "_turn_ends",
+        "bytes",
+        "items",
+        "max_bytes",
+        "max_items",
+    )
 
     def __init__(
         self, max_items: int, max_bytes: int, catch_up: Callable[[], None] = lambda: None
@@ -28,6 +37,7 @@ class Budget:
         self._catch_up = catch_up  # Books what the owner has admitted and not yet charged.
         self._line: OrderedDict[trio.lowlevel.ParkingLot, None] = OrderedDict()
         self._turn_ends = 0.0
+        self._needs_waking = False  # One write releases many frames, and one wake-up is enough.
 
     def fits(self, items: int, size: int) -> bool:
         self._catch_up()
@@ -40,7 +50,7 @@ class Budget:
     def release(self, items: int, size: int) -> None:
         self.items -= items
         self.bytes -= size
-        if self._line:
+        if self._needs_waking and self._line:
             self._wake_first()
 
     async def wait(self, items: int, size: int, is_open: Callable[[], bool]) -> bool:
@@ -52,6 +62,7 @@ class Budget:
                 if next(iter(self._line)) is place and self.fits(items, size):
                     self._turn_ends = perf_counter() + TURN
                     return True
+                self._needs_waking = True
                 await place.park()
             return False
         finally:
@@ -64,4 +75,5 @@ class Budget:
             place.unpark()
 
     def _wake_first(self) -> None:
+        self._needs_waking = False
         next(iter(self._line)).unpark()

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._message import Message
     from ._session import StompLink
 
+_WRITTEN = Outcome.WRITTEN
 _STILL = {QUEUED: "still queued", WRITING: "being written", OUT: "waiting for its answer"}
 
 
@@ -109,6 +110,21 @@ class Submission(Send):
 
     noticed: bool
     """Once it has failed: whether its ticket has told anyone."""
+
+    def mark_written(self) -> None:
+        link, budget = self.link, self.budget
+        is_plain = self.receipt is None and self._timer is None and not self._waiters
+        if link is None or budget is None or not is_plain or trio.current_time() > self.deadline:
+            super().mark_written()
+            return
+        # What the general way comes to for a frame like this, in a third of the time.
+        self.stage, self.outcome = OUT, _WRITTEN
+        self.done = self.written = True
+        self.link = self.budget = None
+        self.parts.clear()
+        budget.release(1, self.size)
+        if not budget.items:
+            Send.on_settled(self, link)  # type: ignore[arg-type]
 
     def on_settled(self, link: StompLink) -> None:  # type: ignore[override]
         Send.on_settled(self, link)
