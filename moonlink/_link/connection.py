@@ -63,6 +63,7 @@ class Connection(Generic[LinkT]):
         self.on_closed: Callable[[MoonlinkError | None], None] = lambda error: None
         """Ends the subscriptions, with the error or cleanly. The protocol sets it."""
         self._quiet_exit = False
+        self._closed_by = math.inf
         self._successor: LinkT | None = None
         self._body = trio.CancelScope()
         # Shielded, so that clean-up in a cancelled body can still send.
@@ -137,6 +138,9 @@ class Connection(Generic[LinkT]):
             return
         try:
             await self._leave_normally()
+        except trio.Cancelled:
+            await self._leave_hastily()
+            raise
         finally:
             self._quiet_exit = not isinstance(self.refusal, Disconnected)
             self._finish()
@@ -152,10 +156,16 @@ class Connection(Generic[LinkT]):
             self.state.value = State.RECONNECTING
 
     async def _leave_normally(self) -> None:
+        if isinstance(self.refusal, ClientClosed) and self.state.value is not State.CLOSED:
+            # Another task is taking leave, which keeps to close_timeout and reports for itself.
+            await self._stopped.wait()
+            return
         if self._quiet_exit:
             return
         failures = self.reports.failures
-        trouble = self.refusal if isinstance(self.refusal, Disconnected) else None
+        trouble: MoonlinkError | None = (
+            self.refusal if isinstance(self.refusal, Disconnected) else None
+        )
         if self._begin_closing():
             with trio.move_on_after(self.close_timeout) as patience:
                 try:
@@ -178,9 +188,11 @@ class Connection(Generic[LinkT]):
             raise restate(trouble)
 
     async def _leave_hastily(self) -> None:
-        if self._begin_closing():
-            patience = trio.move_on_after(min(GRACE, self.close_timeout), shield=True)
-            with patience, suppress(MoonlinkError):
+        self._begin_closing()
+        # Also if closing had begun: it may be a normal exit that has just been cancelled.
+        if self.link.cause is None:
+            deadline = min(trio.current_time() + GRACE, self._closed_by)
+            with trio.move_on_at(deadline, shield=True), suppress(MoonlinkError):
                 await self.link.round_trip()
                 await self.link.goodbye()
         self._finish()
@@ -192,6 +204,7 @@ class Connection(Generic[LinkT]):
         if self.refusal is not None:
             return False
         self.refusal = ClientClosed("the client is closed")
+        self._closed_by = trio.current_time() + self.close_timeout
         self.link.outbox.stop_accepting()
         return self.link.cause is None
 

@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from .batch import BATCH_BYTES
 from .errors import Disconnected, MoonlinkError, ProtocolError
-from .outbox import BATCH_BYTES, Outbox
+from .outbox import Outbox
 from .outcome import Outcome
+from .pacing import Pacer
 from .parcel import SECOND_LOOK, Parcel
 from .reports import Losses
 from .timers import Timers
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
     from .mailbox import Mailbox
     from .transport import Transport
 
-_READ_BYTES = 128 * 1024
+# Short of a backlog, reads stay under the size from which malloc maps fresh pages for each one.
+_SHORT_READ = 64 * 1024
+_LONG_READ = 256 * 1024
 _STREAM_ERRORS = (trio.BrokenResourceError, trio.ClosedResourceError, ProtocolError)
 
 
@@ -134,7 +138,7 @@ class Link(ABC):
         self, is_wrong: Callable[[], bool], cause: MoonlinkError, after: float = SECOND_LOOK
     ) -> None:
         """Close the link if something that looks wrong now still does a moment later."""
-        self.timers.after(after, lambda: is_wrong() and self.close(cause))
+        self.timers.after(after, lambda: self.close(cause) if is_wrong() else None)
 
     def require_write_within(self, seconds: float) -> None:
         # Nothing can follow half a frame, so a write that nobody wants still has to end somehow.
@@ -147,12 +151,15 @@ class Link(ABC):
     @trio.lowlevel.enable_ki_protection
     async def _read(self) -> None:
         receive_some, reports = self.transport.receive_some, self.reports
+        read_size = _SHORT_READ
         try:
             work = self.receive(b"")
             full = next(work, None)
             while self.cause is None:
                 while full is not None:
                     await full.make_room()
+                    if self.cause is not None:  # The next message would take the gap's mark.
+                        return
                     full = next(work, None)
                     self.last_heard = trio.current_time()
                     self.timers.fire_due()
@@ -160,7 +167,7 @@ class Link(ABC):
                 self.timers.fire_due()
                 with self.timers.until_next():
                     while full is None and not reports.fresh_drops:
-                        data = await receive_some(_READ_BYTES)
+                        data = await receive_some(read_size)
                         if self.cause is not None:
                             return
                         if not data:
@@ -168,6 +175,7 @@ class Link(ABC):
                             return
                         self.last_heard = trio.current_time()
                         reports.bytes_received += len(data)
+                        read_size = _LONG_READ if len(data) >= _SHORT_READ else _SHORT_READ
                         work = self.receive(data)
                         full = next(work, None)
         except _STREAM_ERRORS as error:
@@ -178,26 +186,29 @@ class Link(ABC):
     @trio.lowlevel.enable_ki_protection
     async def _write(self) -> None:
         outbox, reports, send_all = self.outbox, self.reports, self.transport.send_all
+        pacer = Pacer()
         try:
             while self.cause is None:
                 if self.may_write is not None:
                     await self.may_write.wait()
-                parcels = outbox.take()
-                if not parcels:
-                    await outbox.wait()
-                    continue
-                self.writing = parcels
-                for chunk in _chunks(parcels, self.before_write(parcels)):
-                    await send_all(chunk)
-                    reports.bytes_sent += len(chunk)
-                del chunk  # An idle writer must not keep the last payload alive.
-                self.writing = []
-                now = trio.current_time()
-                for parcel in parcels:
-                    if parcel.is_message:
-                        reports.messages_sent += parcel.items
-                    parcel.mark_written(now)
+                parcels = self.writing = outbox.take()
+                if parcels:
+                    for chunk in _chunks(parcels, self.before_write(parcels)):
+                        await send_all(chunk)
+                        reports.bytes_sent += len(chunk)
+                    self.writing = []
+                    for parcel in parcels:
+                        if parcel.is_message:
+                            reports.messages_sent += parcel.items
+                        parcel.mark_written()
+                    del chunk, parcel, parcels  # An idle writer must keep no payload alive.
+                    if not outbox.is_empty() and not pacer.due():
+                        continue
+                await outbox.wait()
+                pacer.begin_turn()
         except _STREAM_ERRORS as error:
+            # The reader gets to the end of the input first, where the broker may have said why.
+            await trio.sleep(SECOND_LOOK)
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:

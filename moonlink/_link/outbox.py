@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from .batch import BATCH_BYTES, Batch
 from .budget import Budget
 from .options import SendBudget
 from .parcel import QUEUED, WITHDRAWN, WRITING, Control, Parcel
@@ -20,9 +21,6 @@ from .tickets import ParcelTicket
 
 if TYPE_CHECKING:
     from .link import Link
-
-BATCH_BYTES = 64 * 1024
-"""The most that is joined into one write. It keeps UNKNOWN narrow and lets a PONG through."""
 
 _CONTROL_ITEMS = 1024
 _CONTROL_BYTES = 2**20
@@ -35,6 +33,7 @@ class Outbox:
         self.accepting = True
         self.sends = Budget(limits.max_items, limits.max_bytes, self.seal)
         self.control = Budget(_CONTROL_ITEMS, _CONTROL_BYTES)
+        self.batch = Batch()
         self._link = link
         self._send_side, self._receive_side = trio.open_memory_channel[Parcel](math.inf)
         self._next: Parcel | None = None  # Out of the channel, and not yet taken.
@@ -42,70 +41,34 @@ class Outbox:
         self._writer_parked = False
         self._withdrawn = 0
         self._nudge: Parcel | None = None
-        # The last parcel in the channel, while small messages may still be appended to it.
-        # Its lists and its room are kept here too, to spare the hot path some lookups.
-        self._batch: Parcel | None = None
-        self._parts: list[bytes] = []
-        self._keys: list[Hashable] = []
-        self._room = -1
-        self._max_keys = 0
-        self._key: Hashable = None
-        self._ticket: ParcelTicket | None = None
 
     def append(self, key: Hashable, frame: bytes) -> ParcelTicket | None:
         """Admit a small message with no deadline, or return `None` if it has to wait."""
-        room = self._room - len(frame)
-        if room < 0 or len(self._keys) >= self._max_keys:
-            if self.accepting and self.sends.admits(1, len(frame)):
-                return self.begin_batch(key, frame)
-            return None
-        self._room = room
-        self._parts.append(frame)
-        self._keys.append(key)
-        if key != self._key:
-            self._key = key
-            self._ticket = ParcelTicket(self._batch, key)  # type: ignore[arg-type]
-        return self._ticket
+        ticket = self.batch.append(key, frame)
+        if ticket is None and self.accepting and self.sends.admits(1, len(frame)):
+            return self.begin_batch(key, frame)
+        return ticket
 
     def begin_batch(self, key: Hashable, frame: bytes) -> ParcelTicket:
-        """Admit a message that is known to fit, and let later ones join it."""
-        # Its size is the most that it may grow to, until `seal` books what it really holds.
+        """Admit a small message that is known to fit, and let later ones join it."""
         self.seal()
-        capacity = max(len(frame), min(BATCH_BYTES, self.sends.max_bytes - self.sends.bytes))
-        batch = Parcel([frame], capacity)
-        batch.keys.append(key)
-        self.put(batch, charge=False)
-        self._batch, self._parts, self._keys = batch, batch.parts, batch.keys
-        self._room = capacity - len(frame)
-        self._max_keys = self.sends.max_items - self.sends.items
-        self._key = key
-        self._ticket = ParcelTicket(batch, key)
-        return self._ticket
+        sends = self.sends
+        free_bytes, free_items = sends.max_bytes - sends.bytes, sends.max_items - sends.items
+        self._enqueue(self.batch.open(key, frame, free_bytes, free_items))
+        return self.batch.ticket
 
     def seal(self) -> None:
-        """Close the open batch, and charge the budget for it."""
-        batch = self._batch
-        if batch is not None:
-            batch.size -= self._room
-            batch.items = len(batch.keys)
-            self._charge(batch)
-            self._batch = self._ticket = None
-            self._room = -1
+        """Close the open batch, and only then charge the budget for it."""
+        if self.batch.parcel is not None:
+            self._charge(self.batch.seal())
 
     def put(self, parcel: Parcel, *, charge: bool = True) -> None:
         """Admit a parcel that is known to fit, on a link that is up."""
-        if self._batch is not None:
+        if self.batch.parcel is not None:
             self.seal()
         if charge:
             self._charge(parcel)
-        parcel.admit(self._link)
-        self._send_side.send_nowait(parcel)
-        if self._writer_parked:
-            # The channel has handed it over, but the writer has yet to run.
-            self._writer_parked = False
-            self._next = parcel
-        else:
-            self._in_channel += 1
+        self._enqueue(parcel)
 
     def nudge(self) -> None:
         """Make sure that the writer writes again, for the sake of what it adds to each write."""
@@ -133,9 +96,12 @@ class Outbox:
         first = [self._next] if self._next is not None and self._next.stage == QUEUED else []
         return first + self._sweep()
 
+    def is_empty(self) -> bool:
+        return self._next is None and not self._in_channel
+
     async def wait(self) -> None:
-        """Wait until there may be something to take."""
-        if self._next is not None:
+        """Yield, until there may be something to take."""
+        if not self.is_empty():
             await trio.lowlevel.checkpoint()
             return
         self._writer_parked = True
@@ -154,12 +120,12 @@ class Outbox:
             if parcel is None:
                 parcel = self._next = self._receive_side.receive_nowait()
                 self._in_channel -= 1
-            if parcel is self._batch:
+            if parcel is self.batch.parcel:
                 self.seal()
             if now >= parcel.deadline:
                 parcel.expire()
             if parcel.stage == QUEUED:
-                if taken and parcel.size > room:
+                if taken and (parcel.size > room or now >= parcel.scope_deadline):
                     break
                 if now >= parcel.scope_deadline:
                     # Only the scheduler knows if the caller's scope has been extended since.
@@ -171,6 +137,16 @@ class Outbox:
                 taken.append(parcel)
             self._next = None
         return taken
+
+    def _enqueue(self, parcel: Parcel) -> None:
+        parcel.admit(self._link)
+        self._send_side.send_nowait(parcel)
+        if self._writer_parked:
+            # The channel has handed it over, but the writer has yet to run.
+            self._writer_parked = False
+            self._next = parcel
+        else:
+            self._in_channel += 1
 
     def _charge(self, parcel: Parcel) -> None:
         budget = parcel.budget = self.sends if parcel.is_message else self.control

@@ -212,6 +212,9 @@ class Parcel:
 
             await trio.lowlevel.wait_task_rescheduled(abort)
         if self.error is not None:
+            if isinstance(self.error, Timeout):
+                # A blocked loop may have carried the clock past a scope's deadline too.
+                await trio.lowlevel.checkpoint_if_cancelled()
             raise self.error
 
     async def watch(self, *, wants_write: bool = False) -> None:

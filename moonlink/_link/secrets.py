@@ -15,4 +15,4 @@ async def reveal(secret: Provided[_T]) -> _T:
     if not callable(secret):
         return secret
     value = secret()
-    return await value if inspect.isawaitable(value) else value  # type: ignore[no-any-return]
+    return await value if inspect.isawaitable(value) else value

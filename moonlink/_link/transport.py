@@ -5,7 +5,6 @@ receive, and cancelling it loses nothing. It never writes either: what a layer o
 is announced through `Transport.on_reply_owed` and leaves with the next send.
 """
 
-import errno
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from typing import Protocol, Self, TypeAlias
 import trio
 
 from .addresses import Address
+from .carriers import SocketCarrier, StreamCarrier, reason
 from .errors import ConnectFailed, ProtocolError, TlsHandshakeFailed
 from .tls import TlsLayer, tls_context
 
@@ -23,8 +23,6 @@ __all__ = ["Dial", "Transport", "require_websocket", "tls_context"]
 Dial: TypeAlias = Callable[[str, int], Awaitable[trio.abc.Stream]]
 
 _HANDSHAKE_READ_BYTES = 2**16
-# A stream that is not a socket shows progress only when a send returns.
-_STREAM_SLICE_BYTES = 2**14
 # Encrypting and masking copy, so a huge message goes through the layers piece by piece.
 _LAYER_SLICE_BYTES = 2**18
 
@@ -61,39 +59,36 @@ class Transport:
     """
 
     send_all: Callable[[bytes], Awaitable[None]]
-    """Send any reply owed, then the data. After cancelling it, only `aclose` is left to do."""
+    """Send any reply owed, then the data. It need not yield. If cancelled, close."""
     receive_some: Callable[[int], Awaitable[bytes]]
     """Return up to so many bytes, or none at the end. Cancelling it loses nothing."""
 
-    def __init__(self, stream: trio.abc.Stream) -> None:
+    def __init__(self, carrier: SocketCarrier | StreamCarrier) -> None:
         self.secure = False
-        self.last_progress = trio.current_time()
-        """When the stream beneath all layers last took any bytes."""
         self.on_reply_owed: Callable[[], None] = lambda: None
         """Called by the receiving task when a `send_all` is needed, even of no data."""
 
-        self._stream = stream
+        self._carrier = carrier
         self._layers: list[_Layer] = []  # The one nearest to the stream comes first.
         self._unread = b""
         self._end: Exception | None = None  # Held back until `_unread` has been taken.
+        self.send_all = self._send_raw = carrier.send_all
+        self.receive_some = self._receive_raw = carrier.receive_some
 
-        self._send_raw: Callable[[bytes], Awaitable[None]] = self._send_to_stream
-        self._receive_raw: Callable[[int], Awaitable[bytes]] = self._receive_from_stream
-        if type(stream) is trio.SocketStream:  # A subclass may have overridden the methods.
-            self._socket = stream.socket
-            self._send_raw = self._send_to_socket
-            self._receive_raw = stream.receive_some
-        self.send_all = self._send_raw
-        self.receive_some = self._receive_raw
+    @property
+    def last_progress(self) -> float:
+        """When the stream beneath all layers last took any bytes."""
+        return self._carrier.last_progress
 
     @classmethod
     async def open(cls, address: Address, dial: Dial | None) -> Self:
         """Connect, or raise `ConnectFailed`. Cancelling it leaves nothing open."""
         try:
-            stream = await (dial or trio.open_tcp_stream)(address.host, address.port)
+            if dial is None:
+                return cls(SocketCarrier(await trio.open_tcp_stream(address.host, address.port)))
+            return cls(StreamCarrier(await dial(address.host, address.port)))
         except (OSError, UnicodeError, *_STREAM_ERRORS) as error:
-            raise ConnectFailed(_reason(error)) from error
-        return cls(stream)
+            raise ConnectFailed(reason(error)) from error
 
     async def start_tls(self, context: ssl.SSLContext, server_name: str) -> None:
         """Shake hands, or raise `TlsHandshakeFailed`. If it fails or is cancelled, close."""
@@ -107,7 +102,7 @@ class Transport:
                     raise TlsHandshakeFailed("the server hung up during the TLS handshake")
             await self._send_raw(layer.wrap(b"", True))
         except _STREAM_ERRORS as error:
-            raise TlsHandshakeFailed(f"the TLS handshake failed: {_reason(error)}") from error
+            raise TlsHandshakeFailed(f"the TLS handshake failed: {reason(error)}") from error
         self.secure = True
         self._add_layer(layer, b"")
 
@@ -130,43 +125,12 @@ class Transport:
             # Under TLS 1.3 a refused client certificate shows only now.
             alert = isinstance(error.__cause__, ssl.SSLError)
             failure = TlsHandshakeFailed if alert else ConnectFailed
-            raise failure(f"the WebSocket handshake failed: {_reason(error)}") from error
+            raise failure(f"the WebSocket handshake failed: {reason(error)}") from error
         self._add_layer(WebSocketLayer(), first_frames + self._unread)
 
     async def aclose(self) -> None:
         """Close at once, with no goodbye. It raises nothing, not even `trio.Cancelled`."""
-        with trio.CancelScope(shield=True), suppress(OSError, *_STREAM_ERRORS):
-            await trio.aclose_forcefully(self._stream)
-
-    async def _send_to_socket(self, data: bytes) -> None:
-        # SocketStream.send_all is this loop, but it cannot tell how far it has got.
-        try:
-            sent = await self._socket.send(data)
-            if sent:
-                self.last_progress = trio.current_time()
-            while sent < len(data):
-                sent += await self._socket.send(memoryview(data)[sent:])
-                self.last_progress = trio.current_time()
-        except OSError as error:
-            if error.errno in (errno.EBADF, errno.ENOTSOCK):
-                raise trio.ClosedResourceError("the socket was already closed") from None
-            raise trio.BrokenResourceError(_reason(error)) from error
-
-    async def _send_to_stream(self, data: bytes) -> None:
-        if not data:
-            await trio.lowlevel.checkpoint()
-        try:
-            for start in range(0, len(data), _STREAM_SLICE_BYTES):
-                await self._stream.send_all(data[start : start + _STREAM_SLICE_BYTES])
-                self.last_progress = trio.current_time()
-        except OSError as error:
-            raise trio.BrokenResourceError(_reason(error)) from error
-
-    async def _receive_from_stream(self, max_bytes: int) -> bytes:
-        try:
-            return bytes(await self._stream.receive_some(max_bytes))
-        except OSError as error:
-            raise trio.BrokenResourceError(_reason(error)) from error
+        await self._carrier.aclose()
 
     def _add_layer(self, layer: _Layer, received: bytes) -> None:
         self._layers.append(layer)
@@ -212,15 +176,3 @@ class Transport:
             if layer.reply_owed:
                 self.on_reply_owed()
         return b"".join(pieces)
-
-
-def _reason(error: BaseException) -> str:
-    """Say what went wrong, in the operating system's words where it had any."""
-    if isinstance(error, BaseExceptionGroup):
-        return ", ".join(dict.fromkeys(map(_reason, error.exceptions)))
-    if isinstance(error.__cause__, BaseExceptionGroup):  # One error for each IP that was tried.
-        return _reason(error.__cause__)
-    if isinstance(error, OSError) and error.strerror:
-        text = error.strerror.rpartition(": ")[2]  # trio puts the address in front.
-        return text[:1].lower() + text[1:]
-    return str(error) or type(error).__name__

@@ -2,10 +2,12 @@
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
+from .._link.batch import BATCH_BYTES
 from .._link.client import BaseClient
 from .._link.content import HeadersLike, Payload, snapshot
 from .._link.errors import Disconnected, Timeout, restate
@@ -14,11 +16,13 @@ from .._link.options import MailboxLimits, require_count, require_instance, requ
 from .._link.outcome import Outcome
 from .._link.tickets import Ticket
 from ._encoder import (
+    PLAIN_PUB,
+    checked_subjects,
     encode_sub,
+    frame_many,
     frame_parts,
     header_block,
     join_route,
-    pub_template,
     publish_subject,
     route,
 )
@@ -29,6 +33,9 @@ from ._requests import DedicatedRequest, ReplyTicket, Request, Survey
 from ._server_info import ServerInfo
 from ._session import Session
 from ._subscription import Subscription
+
+_FRAMING = len(PLAIN_PUB % (b"", BATCH_BYTES, b""))
+"""The most that a PUB in a batch takes besides its subject and body."""
 
 
 class Client(BaseClient[NatsLink]):
@@ -61,24 +68,39 @@ class Client(BaseClient[NatsLink]):
         *,
         reply: str | None = None,
         headers: HeadersLike | None = None,
+        tracked: bool = True,
     ) -> Ticket:
         """Queue a message, waiting for room in the send budget if need be.
 
         Returning means only that it was admitted. The ticket, or `flush`, says what became of
-        it. If the call is cancelled, nothing was sent.
+        it. With ``tracked=False`` only the ticket does, which suits a message such as a heartbeat
+        whose loss the sender repairs by itself. If the call is cancelled, nothing was sent.
         """
         await (self._pacer.rest() if self._pacer.due() else checkpoint_if_cancelled())
-        link = self._connection.link
-        if reply is None and headers is None and type(data) is bytes:
-            # The commonest message takes one formatting step and one call.
-            size = len(data)
+        if reply is None and headers is None and type(data) is bytes and tracked:
+            # The commonest message is spared every call that it can do without.
+            link, size = self._connection.link, len(data)
+            batch = link.outbox.batch
             if size <= link.batchable_payload:
-                ticket = link.outbox.append(subject, pub_template(subject) % (size, data))
-                if ticket is not None:
-                    return ticket
+                if subject == batch.run_key:
+                    room = batch.room - size - batch.framing
+                    if room >= 0 and len(batch.bodies) < batch.places:
+                        batch.room = room
+                        batch.bodies.append(data)
+                        return batch.ticket
+                elif (target := checked_subjects.get(subject)) is not None and batch.places:
+                    last = batch.ticket
+                    ticket = batch.append(subject, PLAIN_PUB % (target, size, data))
+                    if ticket is last:
+                        batch.begin_run(partial(frame_many, target, b""), len(target) + _FRAMING)
+                    if ticket is not None:
+                        return ticket
         key = subject if reply is None else (subject, reply)
-        message = key, route(subject, reply), header_block(headers), snapshot(data)
-        return self._publisher.try_now(*message) or await self._publisher.when_possible(*message)
+        target, block, body = route(subject, reply), header_block(headers), snapshot(data)
+        publisher = self._publisher
+        if tracked and (admitted := publisher.try_now(key, target, block, body)):
+            return admitted
+        return await publisher.when_possible(key, target, block, body, tracked)
 
     def publish_nowait(
         self,
@@ -87,11 +109,14 @@ class Client(BaseClient[NatsLink]):
         *,
         reply: str | None = None,
         headers: HeadersLike | None = None,
+        tracked: bool = True,
     ) -> Ticket:
         """Like `publish`, but raise `BudgetExceeded` or `Disconnected` in place of waiting."""
         key = subject if reply is None else (subject, reply)
         message = key, route(subject, reply), header_block(headers), snapshot(data)
-        return self._publisher.try_now(*message) or self._publisher.require_now(*message)
+        if tracked and (admitted := self._publisher.try_now(*message)):
+            return admitted
+        return self._publisher.require_now(*message, tracked)
 
     async def publish_many(
         self, subject: str, payloads: Iterable[Payload], *, headers: HeadersLike | None = None
@@ -106,18 +131,9 @@ class Client(BaseClient[NatsLink]):
         target, block = publish_subject(subject), header_block(headers)
         await trio.lowlevel.checkpoint()
         self._admission.raise_if_closed()
-        sizes = set(map(len, bodies))
-        largest = len(block) + max(sizes, default=0)
+        largest = len(block) + max(map(len, bodies), default=0)
         self._connection.link.require_payload_fits(largest)
-        if len(sizes) == 1 and not block:
-            # Bodies of one size share their control line, so one join frames them all.
-            line = b"PUB %b %d\r\n" % (target, largest)
-            parts = [line, (b"\r\n" + line).join(bodies), b"\r\n"]
-        elif not block:
-            template = pub_template(subject)
-            parts = [template % (len(body), body) for body in bodies]
-        else:
-            parts = [part for body in bodies for part in frame_parts(target, block, body)]
+        parts = frame_many(target, block, bodies)
         return await self._publisher.admit(subject, len(bodies), parts, largest)
 
     def subscribe(

@@ -29,7 +29,7 @@ class Complaint:
     @property
     def may_be_fatal(self) -> bool:
         """Whether it would explain the end of the connection, which alone can tell."""
-        return not isinstance(self.error, PermissionDenied) and not self.about_subscribe
+        return not isinstance(self.error, PermissionDenied)
 
 
 def understand(text: str) -> Complaint:

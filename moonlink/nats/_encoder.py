@@ -5,14 +5,20 @@ import json
 import re
 from collections.abc import Mapping
 
+from .._link.batch import BATCH_BYTES
 from .._link.content import HeadersLike, Payload, header_pairs, snapshot
-from .._link.outbox import BATCH_BYTES
 
 PING = b"PING\r\n"
 PONG = b"PONG\r\n"
 
 # A server closes the connection on arguments of over 4,096 bytes. Sizes and ids take the rest.
 _MAX_NAME_BYTES = 4096 - 32
+
+_CACHED_SUBJECTS = 16384
+_CACHED_SUBJECT_BYTES = 256
+
+PLAIN_PUB = b"PUB %b %d\r\n%b\r\n"
+"""Takes the route, the size and the body."""
 
 _FORBIDDEN = re.compile(r"[\s\x00-\x1f\x7f\ud800-\udfff]")
 _FIELD_NAME = re.compile(r"[!-9;-~]+")
@@ -28,7 +34,7 @@ def encode_pub(
     subject: str, data: Payload, *, reply: str | None = None, headers: HeadersLike | None = None
 ) -> bytes:
     """Return PUB, or HPUB if there are headers."""
-    return b"".join(frame_parts(route(subject, reply), header_block(headers), snapshot(data)))
+    return frame(route(subject, reply), header_block(headers), snapshot(data))
 
 
 def encode_sub(subject: str, sid: int, *, queue: str | None = None) -> bytes:
@@ -58,16 +64,21 @@ def encode_subject(subject: str, *, wildcards: bool = False, role: str = "subjec
     return encoded
 
 
-@functools.lru_cache(maxsize=16384)
+checked_subjects: dict[str, bytes] = {}
+"""Recent results of `publish_subject`. Not an lru_cache, whose upkeep shows with many subjects."""
+
+
 def publish_subject(subject: str) -> bytes:
-    # JetStream's API takes a consumer's filter as the end of the request's subject.
-    return encode_subject(subject, wildcards=isinstance(subject, str) and subject[:4] == "$JS.")
-
-
-@functools.lru_cache(maxsize=16384)
-def pub_template(subject: str) -> bytes:
-    """Return a plain PUB that lacks only ``% (len(data), data)``."""
-    return b"PUB " + publish_subject(subject).replace(b"%", b"%%") + b" %d\r\n%b\r\n"
+    encoded = checked_subjects.get(subject)
+    if encoded is None:
+        # JetStream's API takes a consumer's filter as the end of the request's subject.
+        is_api = isinstance(subject, str) and subject.startswith("$JS.")
+        encoded = encode_subject(subject, wildcards=is_api)
+        if len(encoded) <= _CACHED_SUBJECT_BYTES:
+            if len(checked_subjects) >= _CACHED_SUBJECTS:
+                checked_subjects.clear()
+            checked_subjects[subject] = encoded
+    return encoded
 
 
 def route(subject: str, reply: str | None) -> bytes:
@@ -93,18 +104,41 @@ def header_block(headers: HeadersLike | None) -> bytes:
     for name, value in headers.items() if type(headers) is dict else header_pairs(headers):
         if not (type(value) is str and value.isascii() and value.isprintable()):
             value = _checked_value(name, value)
-        fields += _field_prefix(name) + value + "\r\n"
+        fields += f"{_field_prefix(name)}{value}\r\n"
     return f"NATS/1.0\r\n{fields}\r\n".encode() if fields else b""
+
+
+def frame(route: bytes, block: bytes, data: bytes) -> bytes:
+    """Return a PUB or HPUB in one piece."""
+    if block:
+        size = len(block)
+        return b"HPUB %b %d %d\r\n%b%b\r\n" % (route, size, size + len(data), block, data)
+    return PLAIN_PUB % (route, len(data), data)
 
 
 def frame_parts(route: bytes, block: bytes, data: bytes) -> list[bytes]:
     """Return a PUB or HPUB in one piece, or in three if its body is too large to copy."""
-    size = len(data)
+    if len(data) <= BATCH_BYTES:
+        return [frame(route, block, data)]
+    return [_head(route, block, len(data)), data, b"\r\n"]
+
+
+def frame_many(route: bytes, block: bytes, bodies: list[bytes]) -> list[bytes]:
+    """Return the frames of several messages that differ only in their bodies."""
+    sizes = set(map(len, bodies))
+    if len(sizes) == 1:
+        # Bodies of one size share their control line, so one join frames them all.
+        head = _head(route, block, sizes.pop())
+        return [head, (b"\r\n" + head).join(bodies), b"\r\n"]
     if block:
-        head = b"HPUB %b %d %d\r\n%b" % (route, len(block), len(block) + size, block)
-    else:
-        head = b"PUB %b %d\r\n" % (route, size)
-    return [head, data, b"\r\n"] if size > BATCH_BYTES else [b"%b%b\r\n" % (head, data)]
+        return [frame(route, block, body) for body in bodies]
+    return [PLAIN_PUB % (route, len(body), body) for body in bodies]
+
+
+def _head(route: bytes, block: bytes, size: int) -> bytes:
+    if block:
+        return b"HPUB %b %d %d\r\n%b" % (route, len(block), len(block) + size, block)
+    return b"PUB %b %d\r\n" % (route, size)
 
 
 def _encode_name(role: str, name: str) -> bytes:

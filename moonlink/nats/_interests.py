@@ -88,6 +88,8 @@ class Interest:
         """Accept no more messages. Those already accepted stay."""
         self.mailbox.end(error)
         self._interests.live.pop(self.sid, None)
+        if self.draining is not None:
+            self._interests.progress.unpark_all()
         link, self._link = self._link, None
         if link is None:
             return
@@ -182,9 +184,6 @@ class Interests:
 
     async def wait_drained(self, interest: Interest) -> None:
         """Wait for a consumer to finish, but raise at once if the drain itself has failed."""
-        while interest.mailbox.ending is None:
-            assert interest.draining is not None
-            await interest.draining.watch()
-        if isinstance(interest.mailbox.ending, SubscriptionClosed):
-            while interest in self.unfinished:
-                await self.progress.park()
+        mailbox = interest.mailbox
+        while interest in self.unfinished and isinstance(mailbox.ending, SubscriptionClosed | None):
+            await self.progress.park()

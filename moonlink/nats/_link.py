@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import trio
 
 from .._link.addresses import Address
+from .._link.batch import BATCH_BYTES
 from .._link.errors import Disconnected, HeartbeatTimeout, MessageTooLarge, MoonlinkError
 from .._link.events import BrokerComplaint, LameDuck
 from .._link.link import Link
 from .._link.mailbox import Mailbox
-from .._link.outbox import BATCH_BYTES
 from .._link.outcome import Outcome
 from .._link.parcel import QUEUED, Parcel
 from .._link.reports import Losses
@@ -51,7 +51,7 @@ class NatsLink(Link):
         self.replies = Replies(self)
         self.info = ServerInfo()
         self.batchable_payload = 0
-        self._decoder = decoder
+        self.decoder = decoder
         self._deliver: dict[str, Callable[[Msg], bool]] = {}
         self._refused: dict[str, Callable[[MoonlinkError], None]] = {}
         self._windows = Windows()
@@ -94,7 +94,7 @@ class NatsLink(Link):
 
     def receive(self, data: bytes) -> Iterator[Mailbox[Msg]]:
         deliverer, publisher, reports = self._deliver.get, self.session.publisher, self.reports
-        for event in self._decoder.feed(data):
+        for event in self.decoder.feed(data):
             if type(event) is not Msg:
                 self._on_control(event)
                 continue
@@ -190,7 +190,7 @@ class NatsLink(Link):
     def _on_info(self, event: Info) -> None:
         self.info = self.info._updated(event.fields)
         self.batchable_payload = min(self.info.max_payload, BATCH_BYTES)
-        self._decoder.max_message_bytes = max(MAX_MESSAGE_BYTES, self.info.max_payload + 2**20)
+        self.decoder.max_message_bytes = max(MAX_MESSAGE_BYTES, self.info.max_payload + 2**20)
         announced = event.fields.get("connect_urls")
         if announced and isinstance(announced, list):
             self.connection.dialer.discover(self._siblings(announced))

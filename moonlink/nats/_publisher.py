@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from .._link.outbox import BATCH_BYTES
+from .._link.batch import BATCH_BYTES
 from .._link.pacing import Pacer
 from .._link.parcel import Parcel
 from .._link.tickets import ParcelTicket, Ticket
-from ._encoder import frame_parts
+from ._encoder import frame, frame_parts
 
 if TYPE_CHECKING:
     from .._link.connection import Connection
@@ -26,38 +26,51 @@ class Publisher:
         self.pacer = Pacer()
 
     def try_now(self, key: Hashable, route: bytes, block: bytes, data: bytes) -> Ticket | None:
-        """Add a small message to the open batch, or return `None` if it is not that simple."""
+        """Add a small message to a batch, or return `None` if it is not that simple."""
         link = self._connection.link
         if len(block) + len(data) > link.batchable_payload:
             return None
-        return link.outbox.append(key, frame_parts(route, block, data)[0])
+        return link.outbox.append(key, frame(route, block, data))
 
-    def require_now(self, key: Hashable, route: bytes, block: bytes, data: bytes) -> Ticket:
+    def require_now(
+        self, key: Hashable, route: bytes, block: bytes, data: bytes, tracked: bool
+    ) -> Ticket:
         parts = self._frame(route, block, data)
         size = sum(map(len, parts))
-        return self._put(self._connection.admission.require_now(1, size), key, 1, parts, size)
+        return _put(self._connection.admission.require_now(1, size), key, 1, parts, size, tracked)
 
-    async def when_possible(self, key: Hashable, route: bytes, block: bytes, data: bytes) -> Ticket:
+    async def when_possible(
+        self, key: Hashable, route: bytes, block: bytes, data: bytes, tracked: bool = True
+    ) -> Ticket:
         parts = self._frame(route, block, data)
-        return await self.admit(key, 1, parts, len(block) + len(data))
+        return await self.admit(key, 1, parts, len(block) + len(data), tracked)
 
-    async def admit(self, key: Hashable, items: int, parts: list[bytes], largest: int) -> Ticket:
+    async def admit(
+        self, key: Hashable, items: int, parts: list[bytes], largest: int, tracked: bool = True
+    ) -> Ticket:
         """Wait for room, and admit the frames of so many messages whole."""
         admission, size = self._connection.admission, sum(map(len, parts))
         link = admission.try_now(items, size) or await admission.wait_for_room(items, size)
         link.require_payload_fits(largest)  # It may be another server by now.
-        return self._put(link, key, items, parts, size)
+        return _put(link, key, items, parts, size, tracked)
 
     def _frame(self, route: bytes, block: bytes, data: bytes) -> list[bytes]:
         self._connection.admission.raise_if_closed()
         self._connection.link.require_payload_fits(len(block) + len(data))
         return frame_parts(route, block, data)
 
-    @staticmethod
-    def _put(link: NatsLink, key: Hashable, items: int, parts: list[bytes], size: int) -> Ticket:
-        if items == 1 and size <= BATCH_BYTES:
-            return link.outbox.begin_batch(key, b"".join(parts))
-        parcel = Parcel(parts, size, items=items)
-        parcel.keys = [key] * items
-        link.outbox.put(parcel)
-        return ParcelTicket(parcel, key)
+
+class _Untracked(Parcel):
+    __slots__ = ()
+    fails_flush = False
+
+
+def _put(
+    link: NatsLink, key: Hashable, items: int, parts: list[bytes], size: int, tracked: bool
+) -> Ticket:
+    if tracked and items == 1 and size <= BATCH_BYTES:
+        return link.outbox.begin_batch(key, b"".join(parts))
+    parcel = (Parcel if tracked else _Untracked)(parts, size, items=items)
+    parcel.keys = [key] * items
+    link.outbox.put(parcel)
+    return ParcelTicket(parcel, key)

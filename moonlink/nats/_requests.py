@@ -140,6 +140,7 @@ class Replies:
             sid = next(self._link.session.sids)
             self._sid = str(sid)
             self._link.add_route(self._sid, self._deliver, self.refused)
+            self._link.decoder.expect_replies_on(self._sid)
             frame = encode_sub(self._link.session.reply_prefix + "*", sid)
             self._link.outbox.put(Barrier(frame, sid=self._sid), charge=False)
 

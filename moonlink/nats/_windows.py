@@ -93,6 +93,8 @@ class Window:
 
     def _index(self) -> None:
         for parcel in self.parcels[self._indexed :]:
+            if parcel.outcome in (Outcome.CONFIRMED, Outcome.REJECTED):
+                continue  # A request that has had its reply, or its 503, was not denied.
             for key, count in Counter(parcel.keys).items():
                 for target in _targets(key):
                     self._totals[target] += count

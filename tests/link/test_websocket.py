@@ -9,6 +9,7 @@ from trio.testing import memory_stream_pair
 from wsproto.events import AcceptConnection, BytesMessage, Pong
 
 from moonlink._link.addresses import Address
+from moonlink._link.carriers import StreamCarrier
 from moonlink._link.errors import ConnectFailed, ProtocolError
 from moonlink._link.transport import Transport, require_websocket
 
@@ -39,7 +40,9 @@ class Server:
 
 async def websocket_pair(first_frames=b"", *, tls=False):
     ours, theirs = memory_stream_pair()
-    transport, stream = await tls_pair((ours, theirs)) if tls else (Transport(ours), theirs)
+    transport, stream = (
+        await tls_pair((ours, theirs)) if tls else (Transport(StreamCarrier(ours)), theirs)
+    )
     server = Server(stream)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(server.accept, first_frames)
@@ -155,7 +158,7 @@ async def test_a_failed_upgrade_names_the_cause(answer, reason):
     await theirs.send_all(answer)
     await theirs.send_eof()
     with pytest.raises(ConnectFailed, match=reason):
-        await Transport(ours).start_websocket(ADDRESS)
+        await Transport(StreamCarrier(ours)).start_websocket(ADDRESS)
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

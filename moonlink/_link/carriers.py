@@ -1,0 +1,103 @@
+"""The bottom of a transport: a socket of our own, or a stream that the user dialled.
+
+Both raise only `trio.BrokenResourceError` or `trio.ClosedResourceError`, and note when they last
+took any bytes, which is how a slow peer is told from a blocked one.
+"""
+
+import socket
+from contextlib import suppress
+
+import trio
+from trio.lowlevel import wait_readable, wait_writable
+
+# A stream shows progress only when a send returns.
+_STREAM_SLICE_BYTES = 2**14
+
+
+class SocketCarrier:
+    """A socket, driven directly: `trio.SocketStream` yields after every call, which is a third
+    of the time of a request, and cannot tell how far a send has got.
+    """
+
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self.last_progress = trio.current_time()
+        self._socket = socket.socket(fileno=stream.socket.detach())
+        self._socket.setblocking(False)
+
+    async def send_all(self, data: bytes) -> None:
+        """Send it all. This is a checkpoint only if the socket is full."""
+        rest: bytes | memoryview = data
+        try:
+            while rest:
+                try:
+                    sent = self._socket.send(rest)
+                except BlockingIOError:
+                    pass
+                else:
+                    self.last_progress = trio.current_time()
+                    if sent == len(rest):
+                        return
+                    rest = memoryview(rest)[sent:]
+                await wait_writable(self._socket)
+        except OSError as error:
+            raise self._failure(error) from error
+
+    async def receive_some(self, max_bytes: int) -> bytes:
+        try:
+            while self._socket.fileno() >= 0:
+                # Waiting first is the checkpoint, and saves a receive that would mostly fail.
+                await wait_readable(self._socket)
+                try:
+                    return self._socket.recv(max_bytes)
+                except BlockingIOError:
+                    pass
+        except OSError as error:
+            raise self._failure(error) from error
+        raise trio.ClosedResourceError("the socket was already closed")
+
+    async def aclose(self) -> None:
+        if self._socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self._socket)
+            self._socket.close()
+
+    def _failure(self, error: OSError) -> Exception:
+        if self._socket.fileno() < 0:
+            return trio.ClosedResourceError("the socket was already closed")
+        return trio.BrokenResourceError(reason(error))
+
+
+class StreamCarrier:
+    def __init__(self, stream: trio.abc.Stream) -> None:
+        self.last_progress = trio.current_time()
+        self._stream = stream
+
+    async def send_all(self, data: bytes) -> None:
+        try:
+            for start in range(0, len(data), _STREAM_SLICE_BYTES):
+                await self._stream.send_all(data[start : start + _STREAM_SLICE_BYTES])
+                self.last_progress = trio.current_time()
+        except OSError as error:
+            raise trio.BrokenResourceError(reason(error)) from error
+
+    async def receive_some(self, max_bytes: int) -> bytes:
+        try:
+            return bytes(await self._stream.receive_some(max_bytes))
+        except OSError as error:
+            raise trio.BrokenResourceError(reason(error)) from error
+
+    async def aclose(self) -> None:
+        failures = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
+        with trio.CancelScope(shield=True), suppress(*failures):
+            await trio.aclose_forcefully(self._stream)
+
+
+def reason(error: BaseException) -> str:
+    """Say what went wrong, in the operating system's words where it had any."""
+    if isinstance(error, BaseExceptionGroup):
+        return ", ".join(dict.fromkeys(map(reason, error.exceptions)))
+    if isinstance(error.__cause__, BaseExceptionGroup):  # One error for each IP that was tried.
+        return reason(error.__cause__)
+    if isinstance(error, OSError) and error.strerror:
+        text = error.strerror.rpartition(": ")[2]  # trio puts the address in front.
+        return text[:1].lower() + text[1:]
+    return str(error) or type(error).__name__
