@@ -110,6 +110,13 @@ class Server:
             b"".join(item.encode() + b"\r\n" if isinstance(item, str) else item for item in items)
         )
 
+    def send_nowait(self, data):
+        """Put bytes within the client's reach, without letting any task run."""
+        pipe = self.stream._outgoing
+        assert len(pipe.data) + len(data) <= pipe.capacity
+        pipe.data += data
+        pipe.changed.unpark_all()
+
     async def info(self, **fields):
         await self.send(f"INFO {json.dumps(fields)} ")
 
@@ -166,9 +173,21 @@ class Server:
         async with subscription:
             yield subscription, await accepting.result()
 
+    async def block_writer(self, nc):
+        """Publish more than the buffer holds, so that all else queues. Gives that ticket."""
+        ticket = nc.publish_nowait("plug", bytes(self.listener.buffer_size + 1))
+        await wait_all_tasks_blocked()
+        return ticket
+
     def serve(self):
-        """From now on read everything into `seen`, and answer every PING, also those owed."""
-        self._serving = self._serving or self.spawn(self._serve)
+        """From now on read everything into `seen`, and answer every PING, also those owed.
+
+        Like a real server, it goes on while a cancelled client takes its leave.
+        """
+        if self._serving is None:
+            self._serving = self.spawn(self._serve)
+            self._serving.scope.shield = True
+            self.listener.shielded.append(self._serving)
 
     def cut(self):
         """Hang up. The client can still read what was sent."""
@@ -221,8 +240,9 @@ class Listener:
         self.refusing = False
         self.latest = None
         """The server that was accepted last."""
+        self.shielded = []
         self._nursery = nursery
-        self._buffer_size = buffer_size
+        self.buffer_size = buffer_size
         self._arrive, self._arrivals = trio.open_memory_channel(1000)
 
     def spawn(self, function, /, *args, **kwargs):
@@ -234,7 +254,7 @@ class Listener:
         await trio.lowlevel.checkpoint()
         if self.refusing:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
-        near, far = memory_connection(self._buffer_size)
+        near, far = memory_connection(self.buffer_size)
         self._arrive.send_nowait(Server(self, far))
         return near
 
@@ -256,10 +276,13 @@ async def listening(*, buffer_size=2**16):
     """Give a `Listener`. The block's exception comes out bare."""
     failure = None
     async with trio.open_nursery() as nursery:
+        listener = Listener(nursery, buffer_size)
         try:
-            yield Listener(nursery, buffer_size)
+            yield listener
         except BaseException as error:
             failure = error
+        for call in listener.shielded:
+            call.cancel()
         nursery.cancel_scope.cancel()
     if failure is not None:
         raise failure
