@@ -45,7 +45,15 @@ from ._jetstream.info import (
 from ._jetstream.message import JetStreamMsg, MsgMetadata, StoredMsg
 from ._jetstream.ordered import OrderedMessages
 from ._jetstream.publishing import PubAck, Publisher, PublishTicket
+from ._kv.buckets import BucketStatus
+from ._kv.entries import KeyExists, KeyOperation, KeyValueEntry
+from ._kv.store import KeyValue, KeyValueStatus
+from ._kv.watcher import Watcher
 from ._message import Msg
+from ._objects.errors import CorruptObject, ObjectNotFound, ObjectReplaced
+from ._objects.reader import ObjectReader
+from ._objects.records import ObjectInfo, ObjectLink
+from ._objects.store import ObjectStore
 from ._requests import ReplyTicket
 from ._server_info import ServerInfo
 from ._service.discovery import ServiceDirectory
@@ -67,6 +75,7 @@ __all__ = [
     "AccountUsage",
     "AlreadyExists",
     "ApiStats",
+    "BucketStatus",
     "Client",
     "ClusterInfo",
     "Consumer",
@@ -74,6 +83,7 @@ __all__ = [
     "ConsumerInfo",
     "ConsumerLimits",
     "ConsumerNotFound",
+    "CorruptObject",
     "EndpointInfo",
     "EndpointStats",
     "ExternalStream",
@@ -81,12 +91,23 @@ __all__ = [
     "JetStreamError",
     "JetStreamMsg",
     "JetStreamNotEnabled",
+    "KeyExists",
+    "KeyOperation",
+    "KeyValue",
+    "KeyValueEntry",
+    "KeyValueStatus",
     "MessageNotFound",
     "Messages",
     "Msg",
     "MsgMetadata",
     "NotFound",
     "NotSupported",
+    "ObjectInfo",
+    "ObjectLink",
+    "ObjectNotFound",
+    "ObjectReader",
+    "ObjectReplaced",
+    "ObjectStore",
     "OrderedMessages",
     "PeerInfo",
     "Placement",
@@ -117,6 +138,7 @@ __all__ = [
     "StreamState",
     "SubjectTransform",
     "Subscription",
+    "Watcher",
     "WrongLastSequence",
     "connect",
     "wire",

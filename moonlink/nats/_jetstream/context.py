@@ -10,6 +10,8 @@ from ..._link.errors import NoResponders
 from ..._link.options import require_count, require_seconds
 from ..._link.outcome import Outcome
 from .._client import Client
+from .._kv.management import KeyValueManagement
+from .._objects.management import ObjectStoreManagement
 from .api import Api
 from .config import ConsumerConfig, DeliverPolicy, checked_name
 from .errors import JetStreamError
@@ -22,7 +24,7 @@ _RETRIES = 2
 _RETRY_PAUSE = 0.25
 
 
-class JetStream(Management):
+class JetStream(Management, KeyValueManagement, ObjectStoreManagement):
     """Streams and consumers, reached through a connected client.
 
     It holds no resources, and making one does no I/O. ``domain`` selects the JetStream of a leaf

@@ -1,0 +1,66 @@
+"""Reading what a bucket holds, without waiting for ever for something that has been removed."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import trio
+
+from ..._link.errors import MoonlinkError
+from .._jetstream.config import DeliverPolicy
+from .._jetstream.message import JetStreamMsg
+from .._jetstream.pulling import is_transient
+from .buckets import find_message
+
+if TYPE_CHECKING:
+    from .._jetstream.context import JetStream
+
+_FIRST_PATIENCE = 0.1
+_LONGEST_PATIENCE = 10.0
+
+
+class Cursor:
+    """An ordered consumer on some of a stream's subjects. Its owner enters `messages`."""
+
+    def __init__(
+        self,
+        js: JetStream,
+        stream: str,
+        subjects: list[str],
+        *,
+        start: DeliverPolicy = "all",
+        headers_only: bool = False,
+    ) -> None:
+        self.js = js
+        self.stream = stream
+        self.subjects = subjects
+        self.messages = js.ordered(
+            stream, filter_subjects=subjects, deliver_policy=start, headers_only=headers_only
+        )
+        self.position = 0
+        """The stream sequence of the last message that `advance` was given."""
+
+    def advance(self, msg: JetStreamMsg) -> JetStreamMsg:
+        self.position = msg.metadata.stream_seq
+        return msg
+
+    async def latest(self) -> int:
+        """Return the sequence of the last message on the subjects, or 0 if there is none."""
+        found = [await find_message(self.js, self.stream, subject=each) for each in self.subjects]
+        return max((stored.seq for stored in found if stored is not None), default=0)
+
+    async def next_stored(self) -> JetStreamMsg | None:
+        """Take the next message, or return `None` if the stream holds no further one."""
+        if self.messages.pending:
+            return self.advance(await self.messages.receive())
+        patience = _FIRST_PATIENCE
+        while True:
+            with trio.move_on_after(patience):
+                return self.advance(await self.messages.receive())
+            patience = min(2 * patience, _LONGEST_PATIENCE)
+            try:
+                if await self.latest() <= self.position:
+                    return None
+            except MoonlinkError as error:
+                if not is_transient(error):  # if it is, receiving waits it out, or raises it
+                    raise

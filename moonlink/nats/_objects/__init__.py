@@ -1,0 +1,1 @@
+"""Object stores (NATS ADR-20)."""

@@ -1,0 +1,155 @@
+"""Cutting a source into chunks and storing them, in constant memory."""
+
+import hashlib
+import inspect
+from collections import deque
+from collections.abc import AsyncIterable, Awaitable, Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Protocol, TypeAlias
+
+import trio
+
+from ..._link.content import Payload
+from .._jetstream.publishing import Publisher, PublishTicket
+from .index import ChangeInDoubt, Index
+from .records import ObjectInfo, format_digest
+
+_WINDOW_BYTES = 2 * 2**20
+_WINDOW_CHUNKS = 64
+
+
+class AsyncFile(Protocol):
+    """A binary file such as `trio.open_file` returns."""
+
+    async def read(self, size: int, /) -> bytes: ...
+
+
+Source: TypeAlias = Payload | AsyncFile | trio.abc.ReceiveStream | AsyncIterable[Payload]
+Progress: TypeAlias = Callable[[int], object]
+
+
+def _reader(source: Source, size: int) -> Callable[[], Awaitable[Payload]]:
+    """Return a function that gives the source's next bytes, and none at its end."""
+    if isinstance(source, trio.abc.ReceiveStream):
+        return lambda: source.receive_some(size)
+    # Before iteration, which would cut a file into lines of any length.
+    if inspect.iscoroutinefunction(read := getattr(source, "read", None)):
+        return lambda: read(size)
+    if isinstance(source, AsyncIterable):
+        pieces = aiter(source)
+
+        async def next_piece() -> Payload:
+            async for piece in pieces:
+                if piece:
+                    return piece
+            return b""
+
+        return next_piece
+    if isinstance(source, bytes | bytearray | memoryview):
+        whole = [source]
+
+        async def all_at_once() -> Payload:
+            return whole.pop() if whole else b""
+
+        return all_at_once
+    raise TypeError(
+        "an object's source must be bytes-like, an async file, a receive stream or an async "
+        f"iterable, not {type(source).__name__}: encode text, and give a file to trio.wrap_file"
+    )
+
+
+class Chunker:
+    """Gives chunks of one size, whatever the size of the source's pieces."""
+
+    def __init__(self, source: Source, size: int) -> None:
+        self.size = size
+        self._read = _reader(source, size)
+        self._rest = memoryview(b"")
+        self._exhausted = False
+
+    async def next(self) -> bytes:
+        """Return the next chunk. Only the last is short, and after it they are empty."""
+        chunk = bytearray()
+        while len(chunk) < self.size and not self._exhausted:
+            if not self._rest:
+                self._rest.release()  # the source may want to reuse its buffer
+                self._rest = memoryview(await self._read()).cast("B")
+                self._exhausted = not self._rest
+            wanted = self.size - len(chunk)
+            chunk += self._rest[:wanted]
+            self._rest = self._rest[wanted:]
+        return bytes(chunk)
+
+
+class Upload:
+    """One `ObjectStore.put`. ``draft`` lacks only what depends on the contents."""
+
+    def __init__(
+        self, index: Index, draft: ObjectInfo, chunker: Chunker, progress: Progress | None
+    ) -> None:
+        self._index = index
+        self._draft = draft
+        self._chunker = chunker
+        self._progress = progress
+        self._window = max(1, min(_WINDOW_BYTES // chunker.size, _WINDOW_CHUNKS))
+        self._unconfirmed: deque[tuple[PublishTicket, int]] = deque()
+        self._began = False
+
+    async def run(self) -> ObjectInfo:
+        try:
+            async with self._index.js.publisher(window=self._window) as publisher:
+                try:
+                    info = await self._send_chunks(publisher)
+                finally:
+                    await self._let_chunks_land()
+        except BaseException:
+            await self._take_back()
+            raise
+        try:
+            return await self._index.change(info.name, lambda earlier: info)
+        except ChangeInDoubt:
+            raise
+        # Not KeyboardInterrupt, which may strike after the record has been stored.
+        except (Exception, trio.Cancelled):
+            await self._take_back()
+            raise
+
+    async def _take_back(self) -> None:
+        if self._began:
+            await self._index.discard_chunks(self._draft.nuid)
+
+    async def _send_chunks(self, publisher: Publisher) -> ObjectInfo:
+        subject = self._index.chunk_subject(self._draft.nuid)
+        digest, size, chunks = hashlib.sha256(), 0, 0
+        while chunk := await self._chunker.next():
+            await self._confirm_all_but(self._window - 1)
+            # An acknowledgement may have to wait behind the whole window.
+            timeout = self._index.timeout * self._window
+            ticket = await publisher.publish(subject, chunk, timeout=timeout)
+            digest.update(chunk)
+            size, chunks, self._began = size + len(chunk), chunks + 1, True
+            self._unconfirmed.append((ticket, size))
+        await self._confirm_all_but(0)
+        return replace(
+            self._draft,
+            size=size,
+            chunks=chunks,
+            digest=format_digest(digest.digest()),
+            modified=datetime.now(UTC),
+        )
+
+    async def _confirm_all_but(self, count: int) -> None:
+        tickets = self._unconfirmed
+        while tickets and (len(tickets) > count or tickets[0][0].done):
+            ticket, size = tickets[0]
+            await ticket.confirmed()
+            tickets.popleft()
+            if self._progress is not None:
+                self._progress(size)
+
+    async def _let_chunks_land(self) -> None:
+        """After a failure, the purge would overtake chunks that are still on their way."""
+        with trio.move_on_after(self._index.timeout, shield=True):
+            for ticket, _ in self._unconfirmed:
+                await ticket.wait()
