@@ -132,14 +132,16 @@ class Puller:
     ) -> None:
         """Open a pull for at most this much and this long."""
         subject, request, inbox = self._prepare(batch, max_bytes, seconds, wait)
-        ticket = await self.api.nc.publish(subject, encode(request), reply=inbox)
+        ticket = await self.api.nc.publish(subject, encode(request), reply=inbox, tracked=False)
         self._opened(request, inbox, ticket)
 
     def ask_nowait(self, batch: int, max_bytes: int) -> None:
         """Open a pull if the client can take it now. If not, `ask` will find out why."""
         subject, request, inbox = self._prepare(batch, max_bytes, float("inf"), True)
         with suppress(MoonlinkError):
-            ticket = self.api.nc.publish_nowait(subject, encode(request), reply=inbox)
+            ticket = self.api.nc.publish_nowait(
+                subject, encode(request), reply=inbox, tracked=False
+            )
             self._opened(request, inbox, ticket)
 
     def _prepare(
@@ -348,7 +350,7 @@ class Puller:
                 kept.append(msg)
             else:
                 with suppress(MoonlinkError):  # then ack_wait brings it back
-                    self.api.nc.publish_nowait(msg._reply, b"-NAK")
+                    self.api.nc.publish_nowait(msg._reply, b"-NAK", tracked=False)
         spare.extendleft(reversed(kept))
 
 
