@@ -178,4 +178,4 @@ def _checked_value(name: str, value: object) -> str:
         raise TypeError(f"the value of header {name!r} must be a str, not {type(value).__name__}")
     if not _FIELD_VALUE.fullmatch(value):
         raise ValueError(f"the value of header {name!r} must be printable ASCII, without CR or LF")
-    return value
+    return str.__str__(value)  # A subclass, such as an enum, may format as something else.
