@@ -28,6 +28,8 @@ class MoonlinkError(Exception):
         twin.args = self.args
         twin.__dict__.update(self.__dict__)
         twin.__cause__ = self.__cause__
+        if hasattr(self, "__notes__"):
+            twin.__notes__ = list(self.__notes__)
         return twin
 
 
