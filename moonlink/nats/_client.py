@@ -20,9 +20,7 @@ from ._encoder import (
     checked_subjects,
     encode_sub,
     frame_many,
-    frame_parts,
     header_block,
-    join_route,
     publish_subject,
     route,
 )
@@ -189,7 +187,8 @@ class Client(BaseClient[NatsLink]):
         withdrawn; after that, it may be served and its reply is ignored.
         """
         await checkpoint_if_cancelled()
-        request = await self._send_request(subject, data, headers, timeout)
+        request = self._new_request(subject, data, headers, timeout)
+        request.send(self._admission.try_now(1, request.size) or await self._room_for(request))
         await request.attend()
         # The request stays in its window until the next PONG, and must not keep the reply alive.
         reply, request.reply = request.reply, None
@@ -209,7 +208,9 @@ class Client(BaseClient[NatsLink]):
         If the call is cancelled, nothing was sent.
         """
         await (self._pacer.rest() if self._pacer.due() else checkpoint_if_cancelled())
-        return ReplyTicket(await self._send_request(subject, data, headers, timeout))
+        request = self._new_request(subject, data, headers, timeout)
+        request.send(self._admission.try_now(1, request.size) or await self._room_for(request))
+        return ReplyTicket(request)
 
     @asynccontextmanager
     async def request_many(
@@ -230,9 +231,8 @@ class Client(BaseClient[NatsLink]):
         require_seconds("timeout", timeout)
         if max_replies is not None:
             require_count("max_replies", max_replies)
-        inbox, block, body = self.new_inbox(), header_block(headers), snapshot(data)
-        parts = frame_parts(route(subject, inbox), block, body)
-        survey = Survey(parts, subject, inbox, timeout, trio.current_time() + timeout)
+        inbox = self.new_inbox()
+        survey = Survey(subject, inbox, data, headers, timeout)
         replies = self.subscribe(inbox, max_messages=max_replies, resubscribe=False)
         survey.interest = replies._interest
         survey.interest.screen = survey.screen
@@ -242,10 +242,8 @@ class Client(BaseClient[NatsLink]):
                 link = await self._admission.wait_for_room(1, survey.size)
             if patience.cancelled_caught:
                 raise Timeout(f"could not ask {subject!r} in time", outcome=Outcome.NOT_SENT)
-            self._session.refuse_if_draining()
             if isinstance(ending := survey.interest.mailbox.ending, Disconnected):
                 raise restate(ending, Outcome.NOT_SENT)
-            link.require_payload_fits(len(block) + len(body))
             survey.send(link)
             yield replies
         finally:
@@ -260,7 +258,7 @@ class Client(BaseClient[NatsLink]):
         on publishing until it has seen that end. If the link is lost, this raises `Disconnected`.
 
         If it is cancelled the subscriptions still end, and the client stays ``DRAINING`` until
-        this is called again or the block is left.
+        this is called again or the block is left. In the final flush, it closes within 0.25 s.
         """
         connection, interests = self._connection, self._session.interests
         await checkpoint_if_cancelled()
@@ -272,29 +270,19 @@ class Client(BaseClient[NatsLink]):
         await link.replies.wait_briefly()
         await connection.finish_draining()
 
-    async def _send_request(
+    def _new_request(
         self, subject: str, data: Payload, headers: HeadersLike | None, timeout: float
     ) -> Request:
-        if type(timeout) is not float or not timeout > 0:
+        if type(timeout) is not float or not timeout > 0:  # The usual case needs no call.
             require_seconds("timeout", timeout)
-        session, deadline = self._session, trio.current_time() + timeout
-        block, body = header_block(headers), snapshot(data)
+        session = self._session
         if session.dedicated_inboxes:
-            inbox = session.new_inbox()
-        else:
-            inbox = f"{session.reply_prefix}{next(session.inbox_numbers)}"
-        parts = frame_parts(join_route(publish_subject(subject), inbox.encode()), block, body)
-        if session.dedicated_inboxes:
-            sid = next(session.sids)
-            request: Request = DedicatedRequest(parts, subject, inbox, timeout, deadline, sid)
-        else:
-            request = Request(parts, subject, inbox, timeout, deadline)
-        link = self._admission.try_now(1, request.size)
-        if link is None:
-            self._admission.raise_if_closed()
-            self._connection.link.require_payload_fits(len(block) + len(body))
-            link = await self._admission.wait_for_room(1, request.size, deadline)
-        session.refuse_if_draining()
-        link.require_payload_fits(len(block) + len(body))
-        request.send(link)
-        return request
+            inbox, sid = session.new_inbox(), next(session.sids)
+            return DedicatedRequest(subject, inbox, data, headers, timeout, sid)
+        inbox = f"{session.reply_prefix}{next(session.inbox_numbers)}"
+        return Request(subject, inbox, data, headers, timeout)
+
+    async def _room_for(self, request: Request) -> NatsLink:
+        self._admission.raise_if_closed()
+        self._connection.link.require_payload_fits(request.payload_size)
+        return await self._admission.wait_for_room(1, request.size, request.deadline)
