@@ -5,16 +5,20 @@ import tracemalloc
 
 import pytest
 import trio
-from trio.testing import assert_checkpoints, wait_all_tasks_blocked
+from hypothesis import given
+from hypothesis import strategies as st
+from trio.testing import MockClock, assert_checkpoints, wait_all_tasks_blocked
 
 from moonlink import (
     BudgetExceeded,
     Disconnected,
     MessageTooLarge,
     Outcome,
+    Reconnect,
     SendBudget,
     Unconfirmed,
 )
+from moonlink.nats import wire
 from tests.nats.scripted import msg, scripted
 
 
@@ -102,6 +106,53 @@ async def test_everything_is_written_in_the_order_of_admission(autojump_clock):
             *["PUB a 0", "PUB b r 0", "PING", "PUB a 200000"],
             *["PUB c 0", "PUB c 0", "HPUB a 18 18"],
         ]
+
+
+runs = st.tuples(
+    st.sampled_from(["a", "b%s"]),
+    st.sampled_from([None, None, {"A": "1"}]),
+    st.lists(st.sampled_from([0, 1, 1, 10, 3000, 40_000, 70_000]), min_size=1, max_size=12),
+)
+
+
+@given(st.lists(runs, max_size=6), st.integers(2, 40), st.sampled_from([150, 10_000, 10**6]))
+def test_any_mix_of_publishes_is_charged_exactly_and_written_as_it_was(runs, max_items, max_bytes):
+    async def main():
+        budget = SendBudget(max_items=max_items, max_bytes=max_bytes, when_full="reject")
+        async with scripted(buffer_size=64, budget=budget) as (nc, server):
+            await server.block_writer(nc)
+            admitted, used = [], nc.statistics().pending_send_bytes
+            for subject, headers, sizes in runs:
+                for size in sizes:
+                    body = bytes([len(admitted)]) * size
+                    cost = len(wire.encode_pub(subject, body, headers=headers))
+                    if len(admitted) + 1 < max_items and used + cost <= max_bytes:
+                        await nc.publish(subject, body, headers=headers)
+                        admitted.append((subject, bool(headers), body))
+                        used += cost
+                    else:
+                        with pytest.raises((BudgetExceeded, MessageTooLarge)):
+                            await nc.publish(subject, body, headers=headers)
+            statistics = nc.statistics()
+            assert statistics.pending_sends == len(admitted) + 1
+            assert statistics.pending_send_bytes == used
+            server.stream._incoming.capacity = 2**20  # Only to make reading quick.
+            _, *ops = [op for op in await server.read_available() if op.verb != "PING"]
+            assert [(op.args[0], bool(op.block), op.body) for op in ops] == admitted
+
+    trio.run(main, clock=MockClock(autojump_threshold=0))
+
+
+async def test_the_loss_of_an_untracked_message_is_for_its_ticket_alone_to_tell(autojump_clock):
+    async with scripted(reconnect=Reconnect()) as (nc, server):
+        tickets = [await nc.publish("a", tracked=False), nc.publish_nowait("a", tracked=False)]
+        await nc.publish("a")
+        await server.expect("PUB a 0", "PUB a 0", "PUB a 0")
+        server.cut()
+        with pytest.raises(Unconfirmed) as caught:
+            await nc.flush()
+        assert (caught.value.not_sent, caught.value.in_doubt) == (0, 1)
+        assert all(ticket.error.outcome_unknown for ticket in tickets)
 
 
 async def test_bad_input_puts_nothing_on_the_wire(autojump_clock):

@@ -1,5 +1,6 @@
 """The codec: any chunking, any bytes, and nothing of the caller's that can become a command."""
 
+import enum
 import json
 import tracemalloc
 from itertools import pairwise
@@ -316,6 +317,12 @@ def test_white_space_and_control_characters_are_refused_in_every_name(name):
 def test_a_subject_that_the_server_would_lose_or_choke_on_is_refused(subject, reason):
     with pytest.raises(ValueError, match=reason):
         wire.encode_pub(subject, b"")
+
+
+def test_a_member_of_a_string_enum_is_sent_as_its_value():
+    Word = enum.Enum("Word", {"RED": "red"}, type=str)
+    as_member = wire.encode_pub(Word.RED, b"", reply=Word.RED, headers={Word.RED: Word.RED})
+    assert as_member == wire.encode_pub("red", b"", reply="red", headers={"red": "red"})
 
 
 def test_the_rest_wildcard_must_come_last():
