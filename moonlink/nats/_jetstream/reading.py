@@ -133,6 +133,7 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
             held = len(puller.messages)
             if held * 2 <= puller.max_messages and puller.held_bytes * 2 <= puller.max_bytes:
                 puller.ask_nowait(puller.max_messages - held, puller.max_bytes - puller.held_bytes)
+                self._pacer = Pacer()  # a new one is due at once, which lets the pull out
 
     def _check_open(self) -> None:
         if self._end is not None:
