@@ -61,9 +61,9 @@ class Batch:
 
     def open(self, key: Hashable, frame: bytes, max_bytes: int, max_items: int) -> Parcel:
         # Its size is the most that it may grow to, until it is sealed.
-        parcel = self.parcel = Parcel([frame], max(len(frame), min(BATCH_BYTES, max_bytes)))
-        parcel.keys.append(key)
-        self._parts, self._keys, self._key = parcel.parts, parcel.keys, key
+        self._parts, self._keys, self._key = [frame], [key], key
+        parcel = self.parcel = Parcel(self._parts, max(len(frame), min(BATCH_BYTES, max_bytes)))
+        parcel.keys = self._keys
         self.room = parcel.size - len(frame)
         self.places = max_items - 1
         self.ticket = ParcelTicket(parcel, key)

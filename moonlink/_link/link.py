@@ -228,8 +228,7 @@ def _chunks(parcels: list[Parcel], trailer: bytes) -> list[bytes]:
     """Join a write's parts, except for any that is too large to be worth copying."""
     parts = parcels[0].parts
     if len(parcels) > 1 or trailer:
-        parts = [part for parcel in parcels for part in parcel.parts]
-        parts.append(trailer)
+        parts = [*[part for parcel in parcels for part in parcel.parts], trailer]
     if parcels[0].size <= 2 * BATCH_BYTES:
         return [b"".join(parts)]
     chunks, start = [], 0

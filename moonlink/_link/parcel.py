@@ -9,7 +9,7 @@ which is why no outcome can lie.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, ClassVar, Final
 
 import trio
@@ -43,8 +43,9 @@ class Parcel:
     """Protocols subclass this to say what answers a parcel, and what to clean up after it."""
 
     __slots__ = (
+        "_caller",
         "_timer",
-        "_waiters",
+        "_watchers",
         "awaits_answer",
         "budget",
         "deadline",
@@ -79,13 +80,13 @@ class Parcel:
         deadline: float = math.inf,
         awaits_answer: bool = True,
     ) -> None:
-        self.parts = parts
+        self.parts: Sequence[bytes] = parts
         self.size = size
         self.items = items
         self.deadline = deadline
         self.scope_deadline = math.inf
         self.awaits_answer = awaits_answer
-        self.keys: list[Hashable] = []  # One for each message: what a refusal would name.
+        self.keys: Sequence[Hashable] = ()  # One for each message: what a refusal would name.
         self.verdicts: dict[Hashable, MoonlinkError] | None = None
         self.stage = QUEUED
         self.outcome = _PENDING
@@ -96,7 +97,8 @@ class Parcel:
         self.link: Link | None = None
         self.budget: Budget | None = None
         self._timer: Timer | None = None
-        self._waiters: dict[trio.lowlevel.Task, bool] | None = None
+        self._caller: trio.lowlevel.Task | None = None
+        self._watchers: trio.lowlevel.ParkingLot | None = None
 
     def on_settled(self, link: Link) -> None:
         """Drop whatever refers to this parcel. Called once, if it was ever admitted."""
@@ -122,8 +124,8 @@ class Parcel:
             self.settle(_WRITTEN)
             return
         self.outcome = _WRITTEN
-        if self._waiters:
-            self._wake(settled=False)
+        if self._watchers is not None:
+            self._watchers.unpark_all()
 
     def confirm(self) -> None:
         """The broker has read it."""
@@ -137,7 +139,8 @@ class Parcel:
         # An answer can overtake the writer's return from the write, which it proves.
         if not self.done:
             self.written = True
-            self.release()
+            if self.stage != OUT:
+                self.release()
             self.settle(outcome, error)
 
     def judge(self, key: Hashable, error: MoonlinkError) -> None:
@@ -145,7 +148,8 @@ class Parcel:
         if self.verdicts is None:
             self.verdicts = {}
         self.verdicts.setdefault(key, error)
-        self._wake(settled=True)
+        if self._watchers is not None:
+            self._watchers.unpark_all()
 
     def undecided(self) -> int:
         """Count the messages that have no verdict of their own."""
@@ -185,12 +189,15 @@ class Parcel:
             if self._timer is not None:
                 link.timers.cancel(self._timer)
             self.on_settled(link)
-        if self._waiters:
-            self._wake(settled=True)
+        if self._caller is not None:
+            trio.lowlevel.reschedule(self._caller)
+            self._caller = None
+        if self._watchers is not None:
+            self._watchers.unpark_all()
 
     def release(self) -> None:
         """Give back its memory and its share of the budget."""
-        self.parts = []
+        self.parts = ()
         if self.budget is not None:
             self.budget.release(self.items, self.size)
             self.budget = None
@@ -202,47 +209,25 @@ class Parcel:
         """
         if not self.done:
             self.scope_deadline = trio.current_effective_deadline()
-            task = self._enlist(wants_write=False)
-
-            def abort(_: object) -> trio.lowlevel.Abort:
-                # Here and not under `except Cancelled`: the writer could run before this task.
-                self._delist(task)
-                self.abandon()
-                return trio.lowlevel.Abort.SUCCEEDED
-
-            await trio.lowlevel.wait_task_rescheduled(abort)
+            self._caller = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._abort)
         if self.error is not None:
             if isinstance(self.error, Timeout):
                 # A blocked loop may have carried the clock past a scope's deadline too.
                 await trio.lowlevel.checkpoint_if_cancelled()
             raise self.error
 
-    async def watch(self, *, wants_write: bool = False) -> None:
+    async def watch(self) -> None:
         """Wait for its next step. Cancelling this leaves the parcel alone."""
-        task = self._enlist(wants_write)
+        if self._watchers is None:
+            self._watchers = trio.lowlevel.ParkingLot()
+        await self._watchers.park()
 
-        def abort(_: object) -> trio.lowlevel.Abort:
-            self._delist(task)
-            return trio.lowlevel.Abort.SUCCEEDED
-
-        await trio.lowlevel.wait_task_rescheduled(abort)
-
-    def _enlist(self, wants_write: bool) -> trio.lowlevel.Task:
-        task = trio.lowlevel.current_task()
-        if self._waiters is None:
-            self._waiters = {}
-        self._waiters[task] = wants_write
-        return task
-
-    def _delist(self, task: trio.lowlevel.Task) -> None:
-        assert self._waiters is not None
-        del self._waiters[task]
-
-    def _wake(self, *, settled: bool) -> None:
-        for task, wants_write in list(self._waiters.items()) if self._waiters else ():
-            if settled or wants_write:
-                self._delist(task)
-                trio.lowlevel.reschedule(task)
+    def _abort(self, _: object) -> trio.lowlevel.Abort:
+        # Here and not under `except Cancelled`: the writer could run before the caller does.
+        self._caller = None
+        self.abandon()
+        return trio.lowlevel.Abort.SUCCEEDED
 
 
 class Control(Parcel):

@@ -115,7 +115,7 @@ class ParcelTicket(Ticket):
     async def written(self) -> None:
         await trio.lowlevel.checkpoint()
         while not (self.done or self.local_write_complete):
-            await self._parcel.watch(wants_write=True)
+            await self._parcel.watch()
         if not self.local_write_complete:
             self._raise_error()
 

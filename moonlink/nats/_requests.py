@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import trio
 
+from .._link.content import HeadersLike, Payload, snapshot
 from .._link.errors import MoonlinkError, NoResponders, Timeout
-from .._link.link import Link
 from .._link.outcome import Outcome
 from .._link.parcel import WITHDRAWN, Parcel
 from .._link.tickets import ParcelTicket
-from ._encoder import PING, encode_sub, encode_unsub
+from ._encoder import (
+    PING,
+    encode_sub,
+    encode_unsub,
+    frame_parts,
+    header_block,
+    join_route,
+    publish_subject,
+)
 from ._message import Msg
 from ._windows import Barrier, Pinging
 
@@ -29,14 +37,19 @@ def says_no_responders(message: Msg) -> bool:
 
 
 class Request(Parcel):
-    __slots__ = ("inbox", "reply", "subject", "timeout")
+    __slots__ = ("inbox", "payload_size", "reply", "subject", "timeout")
     fails_flush = False
 
     def __init__(
-        self, parts: list[bytes], subject: str, inbox: str, timeout: float, deadline: float
+        self, subject: str, inbox: str, data: Payload, headers: HeadersLike | None, timeout: float
     ) -> None:
-        Parcel.__init__(self, parts, sum(map(len, parts)), deadline=deadline)
-        self.keys.append(subject)
+        block = b"" if headers is None else header_block(headers)
+        body = data if type(data) is bytes else snapshot(data)
+        parts = frame_parts(join_route(publish_subject(subject), inbox.encode()), block, body)
+        size = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
+        Parcel.__init__(self, parts, size, deadline=trio.current_time() + timeout)
+        self.keys = (subject,)
+        self.payload_size = len(block) + len(body)
         self.subject = subject
         self.inbox = inbox
         self.timeout = timeout
@@ -44,6 +57,8 @@ class Request(Parcel):
 
     def send(self, link: NatsLink) -> None:
         """Put it on a link that has room for it."""
+        link.session.refuse_if_draining()
+        link.require_payload_fits(self.payload_size)
         self.listen(link)
         link.replies.pending[self.inbox] = self
         link.outbox.put(self)
@@ -70,8 +85,8 @@ class Request(Parcel):
     def timed_out(self) -> Timeout:
         return Timeout(f"no reply from {self.subject!r} within {self.timeout:g} s")
 
-    def on_settled(self, link: Link) -> None:
-        del cast("NatsLink", link).replies.pending[self.inbox]
+    def on_settled(self, link: NatsLink) -> None:  # type: ignore[override]
+        del link.replies.pending[self.inbox]
 
 
 class DedicatedRequest(Request, Pinging):
@@ -81,15 +96,17 @@ class DedicatedRequest(Request, Pinging):
 
     def __init__(
         self,
-        parts: list[bytes],
         subject: str,
         inbox: str,
+        data: Payload,
+        headers: HeadersLike | None,
         timeout: float,
-        deadline: float,
         sid: int,
     ) -> None:
+        super().__init__(subject, inbox, data, headers, timeout)
         subscribe = encode_sub(inbox, sid) + encode_unsub(sid, max_messages=1)
-        super().__init__([subscribe, *parts, PING], subject, inbox, timeout, deadline)
+        self.parts = [subscribe, *self.parts, PING]
+        self.size += len(subscribe) + len(PING)
         self.sid = str(sid)
 
     def listen(self, link: NatsLink) -> None:
@@ -100,12 +117,12 @@ class DedicatedRequest(Request, Pinging):
         # It is only the inbox that was refused. The request itself may well be served.
         self.give_up(error)
 
-    def on_settled(self, link: Link) -> None:
+    def on_settled(self, link: NatsLink) -> None:  # type: ignore[override]
         assert self.sid is not None
         super().on_settled(link)
         # The server ends the subscription by itself after a reply, but a 503 does not count.
         still_there = self.reply is None and self.stage != WITHDRAWN
-        cast("NatsLink", link).remove_route(self.sid, tell_server=still_there)
+        link.remove_route(self.sid, tell_server=still_there)
 
 
 class Survey(Request):
@@ -120,7 +137,7 @@ class Survey(Request):
     def screen(self, message: Msg) -> bool:
         return says_no_responders(message) and self.on_reply(message)
 
-    def on_settled(self, link: Link) -> None:
+    def on_settled(self, link: NatsLink) -> None:  # type: ignore[override]
         super().on_settled(link)
         ran_its_time = isinstance(self.error, Timeout) and self.outcome is Outcome.WRITTEN
         self.interest.end(None if ran_its_time else self.error)

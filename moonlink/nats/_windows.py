@@ -89,7 +89,7 @@ class Window:
                 self._judge(target, restate(error, Outcome.WRITTEN), reports)
         for parcel in self.parcels:
             parcel.confirm()
-            parcel.keys = []
+            parcel.keys = ()
 
     def _index(self) -> None:
         for parcel in self.parcels[self._indexed :]:

@@ -113,7 +113,7 @@ class Submission(Send):
 
     def mark_written(self) -> None:
         link, budget = self.link, self.budget
-        is_plain = self.receipt is None and self._timer is None and not self._waiters
+        is_plain = self.receipt is None and self._timer is None and self._watchers is None
         if link is None or budget is None or not is_plain or trio.current_time() > self.deadline:
             super().mark_written()
             return
@@ -121,7 +121,7 @@ class Submission(Send):
         self.stage, self.outcome = OUT, _WRITTEN
         self.done = self.written = True
         self.link = self.budget = None
-        self.parts.clear()
+        self.parts = ()
         budget.release(1, self.size)
         if not budget.items:
             Send.on_settled(self, link)  # type: ignore[arg-type]
