@@ -150,25 +150,30 @@ class Source:
         extra: Pairs,
         receipt: str | None,
         deadline: float,
-        last_check: Callable[[], None] = lambda: None,
+        last_check: Callable[[], None] | None = None,
     ) -> tuple[Command | None, list[Message]]:
         """Queue the frames that settle a message, and return them with all that they cover."""
         link = self.link
+        encode, room = link.session.encode_settlement, link.outbox.control
         while covered := self._covered_by(message, verdict):
-            named = [message] if link.dialect.cumulative_ack_is_safe else covered
-            heads = [link.session.identify(each._frame) + extra for each in named]
-            if receipt is not None:
-                heads[-1] += (("receipt", receipt),)
-            parcel = Command(b"".join([link.encode(verdict, head) for head in heads]), receipt)
-            # Prefetch bounds how many it covers, and the budget might never have room for all.
-            parcel.size = min(parcel.size, link.outbox.control.max_bytes)
-            await link.sender.wait_for_room_on(link, parcel, deadline)
-            last_check()
-            if covered == self._covered_by(message, verdict):  # No other task came between.
-                for each in covered:
-                    each._verdict = verdict
-                link.outbox.put(parcel)
-                return parcel, covered
+            frames = encode(
+                verdict, message._frame, (*extra, ("receipt", receipt)) if receipt else extra
+            )
+            if len(covered) > 1 and not link.dialect.cumulative_ack_is_safe:
+                frames = b"".join(encode(verdict, m._frame, extra) for m in covered[:-1]) + frames
+            parcel = Command(frames, receipt)
+            if not room.admits(1, parcel.size):
+                # Prefetch bounds how many it covers, and there might never be room for them all.
+                parcel.size = min(parcel.size, room.max_bytes)
+                await link.sender.wait_for_room_on(link, parcel, deadline)
+                if covered != self._covered_by(message, verdict):  # Another task came between.
+                    continue
+            if last_check is not None:
+                last_check()
+            for each in covered:
+                each._verdict = verdict
+            link.outbox.put(parcel)
+            return parcel, covered
         return None, []
 
     def forget(self, covered: list[Message]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -29,9 +28,6 @@ from ._receipts import Receipts
 if TYPE_CHECKING:
     from ._sender import Sender
     from ._subscription import Consumer, Feed
-
-# Our ids need no escaping, so the hot path can route a message without parsing its headers.
-_SUBSCRIPTION = re.compile(rb"\nsubscription:([^\r\n]*)")
 
 _LAST_WORDS_SECONDS = 2.0
 """An ERROR this shortly before the end of the connection is given as the reason for it."""
@@ -99,12 +95,13 @@ class StompLink(Link):
             consumer.restore(self)
 
     def receive(self, data: bytes) -> Iterator[Mailbox[Message]]:
-        feeds, reports, find_subscription = self.feeds, self.reports, _SUBSCRIPTION.search
+        feeds, reports, find_subscription = self.feeds, self.reports, wire._SUBSCRIPTION.search
         for frame in self._decoder.feed(data):
             if frame.command != "MESSAGE":
                 self._on_answer(frame)
                 continue
             reports.messages_received += 1
+            # Our ids need no escaping, so a message is routed without parsing its headers.
             named = find_subscription(frame._block)
             feed = feeds.get(named[1]) if named else None
             if feed is None:

@@ -34,6 +34,14 @@ _LONGEST_COMMAND_LINE = max(map(len, _COMMAND_LINES))
 _COMMAND_LINE = re.compile(rb"[\r\n]*([^\n]{0,%d})" % (_LONGEST_COMMAND_LINE + 1))
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _CONTENT_LENGTH = re.compile(rb"\ncontent-length:(?:([0-9]{1,18})\r?\n)?")
+_SUBSCRIPTION = re.compile(rb"\nsubscription:([^\r\n]*)")
+_NAMES_OF_A_MESSAGE = {
+    "1.2": [(b"id", re.compile(rb"\nack:([^\r\n]*)"))],
+    "1.1": [
+        (b"message-id", re.compile(rb"\nmessage-id:([^\r\n]*)")),
+        (b"subscription", _SUBSCRIPTION),
+    ],
+}
 
 _UNESCAPES = {r"\\": "\\", r"\n": "\n", r"\r": "\r", r"\c": ":"}
 _ESCAPES = {ord(character): escape for escape, character in _UNESCAPES.items()}
@@ -369,17 +377,20 @@ class Session:
             receive_interval=max(receive, can_send) if receive and can_send else 0.0,
         )
 
-    def identify(self, message: Frame) -> tuple[tuple[str, str], ...]:
-        """Return the headers by which an ACK or NACK names this MESSAGE.
+    def encode_settlement(
+        self, command: Literal["ACK", "NACK"], message: Frame, headers: HeadersLike = ()
+    ) -> bytes:
+        """Return the ACK or NACK for a MESSAGE, which it names in the broker's own bytes.
 
         Raises:
-            ValueError: The message lacks them.
+            ValueError: The message has no name to settle it by, or `encode` would refuse a header.
         """
-        if self.version == "1.2":
-            sources = {"id": "ack"}
-        else:
-            sources = {"message-id": "message-id", "subscription": "subscription"}
-        try:
-            return tuple((name, message.headers[source]) for name, source in sources.items())
-        except KeyError as missing:
-            raise ValueError(f"the message has no {missing} header to acknowledge by") from None
+        require_choice("command", command, "ACK", "NACK")
+        lines = b""
+        for name, source in _NAMES_OF_A_MESSAGE[self.version]:
+            if (value := source.search(message._block)) is None:
+                raise ValueError(f"the message lacks the headers that name it in {command}")
+            lines += b"%b:%b\n" % (name, value[1])
+        if headers:
+            lines += _escaped_lines(header_pairs(headers), self.version)
+        return b"%b\n%b\n\0" % (command.encode(), lines)

@@ -273,28 +273,28 @@ async def test_a_text_message_goes_without_a_length(broker, queue):
 
 
 async def test_ten_thousand_random_cancellations_never_close_the_link(broker, queue):
-    topic, rng, cancelled = queue.replace("queue", "topic"), random.Random(7), 0
+    topic, rng = queue.replace("queue", "topic"), random.Random(7)
+    scopes, cancelled = {}, 0
 
-    async def cancel_after(scope, passes):
-        for _ in range(passes):
-            await trio.lowlevel.checkpoint()
-        scope.cancel()
-
-    async def churn(client, nursery):
+    async def churn(client, number):
         nonlocal cancelled
         while cancelled < 10_000:
-            with trio.CancelScope() as scope:
-                nursery.start_soon(cancel_after, scope, rng.randrange(5))
+            with trio.CancelScope() as scopes[number]:
                 await client.send(topic, b"x" * rng.randrange(200), receipt=rng.random() < 0.2)
-            cancelled += scope.cancelled_caught
+            cancelled += scopes.pop(number).cancelled_caught
 
     async with connect(broker) as client:
         async with trio.open_nursery() as nursery:
-            for _ in range(20):
-                nursery.start_soon(churn, client, nursery)
+            for number in range(40):
+                nursery.start_soon(churn, client, number)
+            while nursery.child_tasks:
+                await trio.lowlevel.checkpoint()
+                for scope in rng.sample(list(scopes.values()), len(scopes) // 2):
+                    scope.cancel()
         await client.flush()
         assert client.state is State.CONNECTED
         assert (client.pending_sends, client.pending_send_bytes) == (0, 0)
+        assert client.statistics().messages_sent > 1000
 
 
 async def test_a_new_link_restores_subscriptions_and_nothing_else(broker, queue):

@@ -292,11 +292,11 @@ def test_a_bad_answer_to_connect_is_refused(headers, command, cause):
 
 
 def test_each_version_names_a_message_in_its_own_way():
-    message = decode(b"MESSAGE\nsubscription:s\nmessage-id:m\nack:a\n\n\0")
-    assert agree({"version": "1.2"}).identify(message) == (("id", "a"),)
-    assert agree({"version": "1.1"}).identify(message) == (
-        ("message-id", "m"),
-        ("subscription", "s"),
+    message = decode(b"MESSAGE\nsubscription:s\nmessage-id:m\nack:a\\cb\r\nack:forged\n\n\0")
+    new, old = agree({"version": "1.2"}), agree({"version": "1.1"})
+    assert new.encode_settlement("ACK", message) == b"ACK\nid:a\\cb\n\n\0"
+    assert old.encode_settlement("NACK", message, {"k": ":"}) == (
+        b"NACK\nmessage-id:m\nsubscription:s\nk:\\c\n\n\0"
     )
-    with pytest.raises(ValueError, match="'ack'"):
-        agree({"version": "1.2"}).identify(decode(b"MESSAGE\n\n\0"))
+    with pytest.raises(ValueError, match="lacks the headers"):
+        new.encode_settlement("ACK", decode(b"MESSAGE\n\n\0"))
