@@ -221,8 +221,11 @@ async def test_a_put_that_is_cut_off_removes_its_chunks_over_the_next_link(js, s
         proxy.cut()
         return b""
 
+    async def some_are_stored():
+        return len(await stored_chunks(js)) == 2
+
     async def pause_then_cut():
-        await eventually(lambda: stored)
+        await eventually(some_are_stored)
         proxy.pause()
         source.finale = cut
         return bytes(CHUNK)
@@ -234,10 +237,10 @@ async def test_a_put_that_is_cut_off_removes_its_chunks_over_the_next_link(js, s
             proxy.resume()
 
         nursery.start_soon(heal)
-        source, stored = Pieces(20, pause_then_cut), []
+        source = Pieces(3, pause_then_cut)  # too few to fill the window and wait for an ack
         theirs = await nats.JetStream(nc).object_store("files")
         with pytest.raises(Disconnected):
-            await theirs.put("a", source, progress=stored.append)
+            await theirs.put("a", source)
     assert await store.get("a") == b"earlier"
     assert await stored_chunks(js) == {earlier.nuid: 1}
 
