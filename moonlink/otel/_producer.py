@@ -1,0 +1,148 @@
+"""The span of an outbound message, which lasts exactly as long as the call that sends it."""
+
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar, cast
+
+from opentelemetry import trace
+from opentelemetry.trace import Span, SpanKind, TracerProvider
+
+from .._link.content import Headers
+from .._link.errors import MessageTooLarge, MoonlinkError
+from .._link.outcome import Outcome
+from ._propagation import extract, fields_for
+from ._protocols import describer_of
+from ._spans import open_span
+
+_Parameters = ParamSpec("_Parameters")
+_ResultT = TypeVar("_ResultT")
+
+_OUTCOME = "moonlink.outcome"
+
+_signature = functools.cache(inspect.signature)
+
+
+@dataclass(slots=True)
+class _Call:
+    """One call of a sending method, to be made with the trace headers or, failing that, without."""
+
+    span: Span
+    proves: Outcome | None
+    with_context: Callable[[], Any]
+    without_context: Callable[[], Any]
+
+    @contextmanager
+    def unless_too_large(self) -> Iterator[None]:
+        """Fall through if the trace headers may be all that keeps the message from being sent."""
+        try:
+            yield
+        except MessageTooLarge as error:
+            if error.outcome is not Outcome.NOT_SENT:
+                raise
+            self.span.set_attribute("moonlink.context_dropped", True)
+
+    def returned(self, result: Any) -> object:
+        self.span.set_attribute(_OUTCOME, (self.proves or result.outcome).name.lower())
+        return result
+
+
+def traced(
+    method: Callable[_Parameters, _ResultT],
+    *,
+    template: str | None = None,
+    tracer_provider: TracerProvider | None = None,
+) -> Callable[_Parameters, _ResultT]:
+    """Wrap a method that sends, so that each call makes a span and carries it in the headers.
+
+    ``otel.traced(nc.publish)`` takes, returns and raises what ``nc.publish`` does, and cancelling
+    it leaves the same behind. The span ends with the call, and its ``moonlink.outcome`` attribute
+    says how far the message had got by then. A message that the trace headers would make too
+    large for the client to send goes without them.
+
+    Args:
+        method: A bound method that publishes, sends, requests or responds, of a NATS or STOMP
+            client, a message, a service's request, JetStream, its publisher or a transaction.
+        template: Stands for the destination in the span's name, such as ``"orders.{id}"``.
+        tracer_provider: Where spans go, if not to the global provider.
+    """
+    owner, function = getattr(method, "__self__", None), getattr(method, "__func__", None)
+    describer = describer_of(owner)
+    if describer is None or function is None or function not in describer.SENDS:
+        raise TypeError(
+            "traced takes a bound method that sends a message, such as nc.publish, js.publish, "
+            f"msg.respond or client.send, not {getattr(method, '__qualname__', type(method))}"
+        )
+
+    @contextmanager
+    def begin(args: tuple[object, ...], kwargs: dict[str, object]) -> Iterator[_Call]:
+        arguments = _signature(function).bind(owner, *args, **kwargs).arguments
+        del arguments["self"]
+        # Headers and payloads may be iterators, and are needed more than once.
+        given = Headers(() if arguments.get("headers") is None else arguments["headers"])
+        if isinstance(arguments.get("payloads"), Iterator):
+            arguments["payloads"] = list(arguments["payloads"])
+        facts = describer.outbound(owner, arguments, given)
+        if isinstance(payloads := arguments.get("payloads"), list | tuple):
+            facts.more["messaging.batch.message_count"] = len(payloads)
+        # A message that is forwarded with its headers keeps the span that created it.
+        creator = trace.get_current_span(extract(given)[0]).get_span_context()
+        with open_span(
+            facts,
+            operation=_operation(function.__name__),
+            operation_type="send",
+            kind=SpanKind.CLIENT if creator.is_valid else SpanKind.PRODUCER,
+            parent=None,
+            links=[creator],
+            template=template,
+            tracer_provider=tracer_provider,
+        ) as span:
+            fields = given.items() + ([] if creator.is_valid else fields_for(span, given))
+            try:
+                yield _Call(
+                    span,
+                    describer.SENDS[function],
+                    functools.partial(function, owner, **arguments | {"headers": fields or None}),
+                    functools.partial(function, owner, **arguments | {"headers": given or None}),
+                )
+            except MoonlinkError as error:
+                if error.outcome is not None:
+                    span.set_attribute(_OUTCOME, error.outcome.name.lower())
+                raise
+
+    def call_now(*args: object, **kwargs: object) -> object:
+        with begin(args, kwargs) as call:
+            with call.unless_too_large():
+                return call.returned(call.with_context())
+            return call.returned(call.without_context())
+
+    async def call_and_wait(*args: object, **kwargs: object) -> object:
+        with begin(args, kwargs) as call:
+            with call.unless_too_large():
+                return call.returned(await call.with_context())
+            return call.returned(await call.without_context())
+
+    @asynccontextmanager
+    async def call_and_enter(*args: object, **kwargs: object) -> AsyncIterator[object]:
+        async def enter() -> object:
+            with begin(args, kwargs) as call:
+                with call.unless_too_large():
+                    return call.returned(await stack.enter_async_context(call.with_context()))
+                return call.returned(await stack.enter_async_context(call.without_context()))
+
+        async with AsyncExitStack() as stack:
+            yield await enter()
+
+    wrapper: Callable[..., object] = call_now
+    if inspect.iscoroutinefunction(function):
+        wrapper = call_and_wait
+    elif inspect.isasyncgenfunction(inspect.unwrap(function)):
+        wrapper = call_and_enter
+    return cast("Callable[_Parameters, _ResultT]", functools.wraps(method)(wrapper))
+
+
+def _operation(method_name: str) -> str:
+    """Variants such as ``publish_nowait`` differ in how they wait, which a span need not say."""
+    return next((verb for verb in ("publish", "request", "respond") if verb in method_name), "send")

@@ -1,0 +1,90 @@
+"""Spans as OpenTelemetry's messaging conventions name and describe them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode, TracerProvider
+
+from .._link.addresses import Address
+
+_SCHEMA = "https://opentelemetry.io/schemas/1.44.0"
+_GLOBAL_TRACER = trace.get_tracer("moonlink", schema_url=_SCHEMA)
+
+
+@dataclass(kw_only=True, slots=True)
+class Facts:
+    """What one protocol knows about a message, outbound or inbound."""
+
+    system: str
+    server: Address | None
+    destination: str | None
+    temporary: bool
+    more: dict[str, str | int | None] = field(default_factory=dict)
+    """Further attributes, of which those that are `None` are left out."""
+
+
+@contextmanager
+def open_span(
+    facts: Facts,
+    *,
+    operation: str,
+    operation_type: str,
+    kind: SpanKind,
+    parent: Context | None,
+    links: Sequence[SpanContext],
+    template: str | None,
+    tracer_provider: TracerProvider | None,
+) -> Iterator[Span]:
+    """Start a span that ends with the block and fails with it. It does not become current."""
+    attributes = {
+        "messaging.system": facts.system,
+        "messaging.operation.name": operation,
+        "messaging.operation.type": operation_type,
+        "messaging.destination.name": facts.destination,
+        "messaging.destination.template": template,
+        "messaging.destination.temporary": facts.temporary or None,
+        "server.address": facts.server.host if facts.server else None,
+        "server.port": facts.server.port if facts.server else None,
+        **facts.more,
+    }
+    target = template or (None if facts.temporary else facts.destination)
+    tracer = _GLOBAL_TRACER
+    if tracer_provider is not None:
+        tracer = tracer_provider.get_tracer("moonlink", schema_url=_SCHEMA)
+    span = tracer.start_span(
+        _exportable(f"{operation} {target}" if target else operation),
+        parent,
+        kind,
+        {
+            name: _exportable(value) if isinstance(value, str) else value
+            for name, value in attributes.items()
+            if value is not None
+        },
+        [Link(link) for link in links if link.is_valid],
+    )
+    try:
+        yield span
+    except BaseException as error:  # Cancelled too: work that was cut short did not succeed.
+        span.set_attribute("error.type", error_type(error))
+        span.set_status(StatusCode.ERROR, _exportable(str(error)))
+        raise
+    finally:
+        span.end()
+
+
+def error_type(error: BaseException) -> str:
+    """Return the name by which a program would import the error's class."""
+    kind = type(error)
+    path = kind.__module__.split(".")
+    if path[0] == "moonlink":
+        path = list(takewhile(lambda part: not part.startswith("_"), path))
+    return kind.__qualname__ if path == ["builtins"] else ".".join([*path, kind.__qualname__])
+
+
+def _exportable(text: str) -> str:
+    # Bytes that are not UTF-8 arrive as lone surrogates, which an exporter cannot encode.
+    return text.encode(errors="backslashreplace").decode()

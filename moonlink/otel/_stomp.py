@@ -1,0 +1,59 @@
+"""What spans say about STOMP messages."""
+
+from collections.abc import Mapping
+
+from .._link.content import Headers
+from .._link.outcome import Outcome
+from ..stomp import Client, Message, Transaction
+from ..stomp._session import StompLink
+from ._spans import Facts
+
+SENDS: Mapping[object, Outcome | None] = {
+    Client.send: None,
+    Client.submit: Outcome.PENDING,
+    Client.request: Outcome.CONFIRMED,
+    Message.respond: None,
+    Transaction.send: None,
+}
+
+# The conventions have no word for STOMP, and require these where they apply.
+_WELL_KNOWN_SYSTEMS = ("activemq", "rabbitmq")
+# The last three are what the brokers turn a temporary queue's name into.
+_TEMPORARY = (
+    "/temp-queue/",
+    "/temp-topic/",
+    "/remote-temp-queue/",
+    "/reply-queue/",
+    "/queue/amq.gen-",
+)
+
+
+def outbound(owner: object, arguments: Mapping[str, object], headers: Headers) -> Facts:
+    if isinstance(owner, Message):
+        return _facts(owner._source.link, owner.headers.get("reply-to"), owner.headers)
+    if isinstance(owner, Transaction):
+        facts = _facts(owner._link, arguments["destination"], headers)
+        facts.more["moonlink.in_transaction"] = True
+        return facts
+    assert isinstance(owner, Client)
+    return _facts(owner._connection.link, arguments["destination"], headers)
+
+
+def inbound(message: object) -> Facts | None:
+    if not isinstance(message, Message):
+        return None
+    facts = _facts(message._source.link, message.destination, message.headers)
+    facts.more["messaging.message.id"] = message.headers.get("message-id")
+    return facts
+
+
+def _facts(link: StompLink, destination: object, headers: Headers) -> Facts:
+    broker = link.dialect.name.lower()
+    name = destination if isinstance(destination, str) else None
+    return Facts(
+        system=broker if broker in _WELL_KNOWN_SYSTEMS else "stomp",
+        server=link.address if link.cause is None else None,
+        destination=name,
+        temporary=name is not None and name.startswith(_TEMPORARY),
+        more={"messaging.message.conversation_id": headers.get("correlation-id")},
+    )
