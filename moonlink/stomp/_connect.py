@@ -1,5 +1,6 @@
 """Options in, client out: the handshake, and the wiring of the engine."""
 
+import re
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -30,6 +31,7 @@ _SUBPROTOCOLS = ("v12.stomp", "v11.stomp")
 _SET_BY_THE_CLIENT = frozenset(
     ("accept-version", "host", "heart-beat", "login", "passcode", "receipt", "content-length")
 )
+_UNSENDABLE = re.compile(r"[\r\n\0\ud800-\udfff]")
 _READ_BYTES = 2**16
 
 _DEFAULT_BUDGET = SendBudget(max_items=64, max_bytes=4 * 2**20)
@@ -52,7 +54,7 @@ class _Greeting:
         if from_url is not None:
             if user is not None or (password is not None and from_url.password is not None):
                 raise ValueError("give the login in the address or as options, not both")
-            user, password = from_url.user, password or from_url.password
+            user, password = from_url.user, from_url.password if password is None else password
         if user is None and password is not None:
             raise ValueError("password needs user")
         self._options = {"vhost": vhost, "user": user, "password": password}
@@ -70,8 +72,8 @@ class _Greeting:
     def _encode(self, options: dict[str, object]) -> bytes:
         names, login = {"vhost": "host", "user": "login", "password": "passcode"}, []
         for option, value in options.items():
-            if not isinstance(value, str) or not value.isprintable():
-                raise ValueError(f"{option} must be a str with no line end or control character")
+            if not isinstance(value, str) or _UNSENDABLE.search(value):
+                raise ValueError(f"{option} must be a str of valid text, with no CR, LF or NUL")
             login.append((names[option], value))
         return wire.encode("CONNECT", [(n, for_connect(v)) for n, v in login + self._headers])
 

@@ -14,7 +14,7 @@ from .._link.errors import Disconnected, MoonlinkError, ProtocolError, restate
 from .._link.events import BrokerComplaint
 from .._link.link import Link
 from .._link.mailbox import Mailbox
-from .._link.parcel import Parcel
+from .._link.parcel import QUEUED, Parcel
 from .._link.reports import Losses
 from .._link.timers import Timer
 from .._link.transport import Transport
@@ -121,7 +121,7 @@ class StompLink(Link):
         # Anything else was on its way when its subscription or request ended.
         if self._replies is not None and frame.headers.get("subscription") == REPLY_QUEUE:
             request = self.requests.get(frame.headers.get("correlation-id", ""))
-            if request is not None:
+            if request is not None and request.stage != QUEUED:
                 request.reply = Message(frame, self._replies)
                 request.confirm()
 

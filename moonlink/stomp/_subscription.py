@@ -77,8 +77,9 @@ class Feed(Source):
         """The SUBSCRIBE, until it is settled."""
 
     def close(self) -> None:
+        if self.is_open:  # Or its id may be another's by now.
+            del self.link.feeds[self.consumer.id.encode()]
         self.is_open = False
-        self.link.feeds.pop(self.consumer.id.encode(), None)
         if self.unsettled is not None:
             self.unsettled.clear()
 

@@ -35,14 +35,16 @@ async def take(subscription, count):
 
 
 async def leftovers(broker, queue, expected=0):
-    """Return the bodies on a queue, up to a sentinel that is sent after the first ``expected``.
+    """Empty a queue, up to a sentinel that is sent after the first ``expected``, and return it.
 
     A broker takes a moment to put back what a consumer left, so those are waited for.
     """
-    async with connect(broker) as client, client.subscribe(queue, prefetch=1000) as subscription:
-        found = [message.body for message in await take(subscription, expected)]
-        await client.send(queue, b"sentinel")
-        while (message := await subscription.receive()).body != b"sentinel":
+    found = []
+    async with connect(broker) as client, client.subscribe(queue) as subscription:
+        while b"sentinel" not in found[-1:]:
+            if len(found) == expected:
+                await client.send(queue, b"sentinel")
+            message = await subscription.receive()
             found.append(message.body)
-        await message.ack(receipt=True)
-    return found
+            await message.ack()
+    return found[:-1]

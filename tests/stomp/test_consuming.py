@@ -290,3 +290,31 @@ async def test_a_resubscribe_outlives_a_second_loss_but_not_a_refusal(script, cl
         script.line.deliver(kept, b"1")
         assert ((await kept.receive()).body, len(script.lines)) == (b"1", 3)
         assert client.state is State.CONNECTED
+
+
+async def test_a_late_refusal_spares_the_next_subscription_with_that_id(script, clock):
+    async with script.connect(reconnect=Reconnect()) as client:
+        async with client.subscribe(Q, id="same"):
+            script.ignored = {"SUBSCRIBE"}
+            script.line.hang_up()
+            await trio.sleep(1)
+        script.ignored = set()
+        async with client.subscribe(Q, id="same") as subscription:
+            script.line.refuse(script.line.of("SUBSCRIBE")[0])
+            script.line.deliver(subscription, b"1")
+            assert (await subscription.receive()).body == b"1"
+
+
+async def test_an_ack_that_is_stuck_in_the_queue_still_goes_out(script, clock):
+    async with script.connect() as client, client.subscribe(Q) as subscription:
+        script.line.deliver(subscription, b"1")
+        message = await subscription.receive()
+        script.line.allow(0)
+        await client.submit(Q, b"", timeout=100)
+        await wait_all_tasks_blocked()
+        for _ in ("queues it", "waits for it"):
+            with pytest.raises(Timeout) as caught:
+                await message.ack(receipt=True)
+            assert caught.value.outcome_unknown
+        script.line.allow()
+    assert settled(script.line) == [("ACK", "1")]

@@ -17,6 +17,7 @@ from moonlink import (
     ProtocolError,
     Reconnect,
     State,
+    Timeout,
     Unconfirmed,
 )
 
@@ -300,3 +301,23 @@ async def test_calls_may_be_rejected_while_there_is_no_link(script, clock):
         with pytest.raises(Disconnected) as caught:
             await client.submit(Q, b"")
         assert caught.value.outcome is Outcome.NOT_SENT
+
+
+async def test_a_reply_cannot_answer_a_request_that_has_not_left(script, clock):
+    async def guess_the_next_ids(request):
+        await trio.sleep(1)
+        for number in range(20):
+            guess = {"subscription": request.headers["reply-to"], "correlation-id": str(number)}
+            script.line.say("MESSAGE", guess)
+
+    async with script.connect() as client, trio.open_nursery() as nursery:
+        with pytest.raises(Timeout):
+            await client.request(Q, b"")
+        script.line.allow(0)
+        await client.submit(Q, b"", timeout=100)
+        await wait_all_tasks_blocked()
+        nursery.start_soon(guess_the_next_ids, script.line.of("SEND")[0])
+        with pytest.raises(Timeout) as caught:
+            await client.request(Q, b"")
+        assert caught.value.outcome is Outcome.NOT_SENT
+        script.line.allow()
