@@ -176,6 +176,15 @@ async def test_aclose_ends_queued_sends_as_not_sent_and_the_exit_is_quiet(autoju
     assert trio.current_time() <= 0.25
 
 
+async def test_aclose_sends_nothing_more_though_the_server_would_read_it(autojump_clock):
+    async with scripted() as (nc, server):
+        server.serve()
+        ticket = nc.publish_nowait("a")
+        await nc.aclose()
+    assert ticket.outcome is Outcome.NOT_SENT
+    assert [op.line for op in server.seen] == ["PING"]
+
+
 async def test_aclose_confirms_what_was_written_and_ends_subscriptions_cleanly(autojump_clock):
     async with scripted() as (nc, server), server.entering(nc.subscribe("a")) as (sub, sid):
         await server.send(msg("a", sid, b"1"))
