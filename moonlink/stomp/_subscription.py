@@ -237,7 +237,7 @@ class Subscription(Receiver[Message]):
             await trio.lowlevel.checkpoint()
 
     async def aclose(self) -> None:
-        """The same as `unsubscribe`."""
+        """The same as `unsubscribe`. It ends even if this is cancelled."""
         await self.unsubscribe()
 
     async def __aenter__(self) -> Self:

@@ -322,6 +322,8 @@ async def stomp_peer(*, buffer_size: int = DEFAULT_BUFFER_SIZE) -> AsyncIterator
     a silent client, and keeps nothing after the block. Selectors, wildcards, durable subscriptions
     and other kinds of destination get an ERROR that says so.
 
+    Leaving the block, also by cancellation, drops every connection.
+
     Args:
         buffer_size: How many bytes a dialled connection holds before its writer blocks.
     """

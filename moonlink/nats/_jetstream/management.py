@@ -27,13 +27,15 @@ class Management:
     _api: Api
 
     async def account_info(self) -> AccountInfo:
-        """Return the account's usage and limits."""
+        """Return the account's usage and limits. Safe to cancel."""
         return load(await self._api.call("INFO"), AccountInfo)
 
     async def create_stream(self, config: StreamConfig) -> StreamInfo:
         """Create a stream. If it exists, that is fine provided that it is configured alike.
 
         Raises `AlreadyExists` if it is not, and `NotSupported` if the server ignored a field.
+
+        If it is cancelled, it is carried out whole or not at all.
         """
         require_instance("config", config, StreamConfig)
         reply = await self._api.call(endpoint("STREAM.CREATE", config.name), **dump(config))
@@ -45,6 +47,8 @@ class Management:
 
         All others stay, also those that moonlink does not know. The stream is read and then
         written, so of two updates at once, one may undo the other.
+
+        If it is cancelled, it is carried out whole or not at all.
         """
         require_instance("config", config, StreamConfig)
         reset = _checked_reset(config, reset)
@@ -55,7 +59,10 @@ class Management:
         return load(reply, StreamInfo)
 
     async def stream_info(self, stream: str, *, subjects_filter: str | None = None) -> StreamInfo:
-        """Look a stream up, counting its messages per subject if given a ``subjects_filter``."""
+        """Look a stream up, counting its messages per subject if given a ``subjects_filter``.
+
+        Safe to cancel.
+        """
         path = endpoint("STREAM.INFO", stream)
         subjects: dict[str, int] = {}
         offset = 0
@@ -69,11 +76,11 @@ class Management:
                 return load(reply, StreamInfo)
 
     async def stream_names(self, *, subject: str | None = None) -> list[str]:
-        """Return the name of every stream, or of those that store ``subject``."""
+        """Return the name of every stream, or of those that store ``subject``. Safe to cancel."""
         return await self._api.collect("STREAM.NAMES", "streams", subject=subject)
 
     async def list_streams(self, *, subject: str | None = None) -> list[StreamInfo]:
-        """Return every stream, or those that store ``subject``."""
+        """Return every stream, or those that store ``subject``. Safe to cancel."""
         streams = await self._api.collect("STREAM.LIST", "streams", subject=subject)
         return [load(stream, StreamInfo) for stream in streams]
 
@@ -89,6 +96,8 @@ class Management:
 
         ``subject`` limits that to one filter. ``before_seq`` spares that sequence and all
         later ones; ``keep`` spares that many of the newest.
+
+        If it is cancelled, it is carried out whole or not at all.
         """
         # To the server, an empty filter and a sequence of 0 both mean "everything".
         if subject == "":
@@ -106,7 +115,10 @@ class Management:
         )
 
     async def delete_stream(self, stream: str) -> None:
-        """Delete a stream with its messages and consumers."""
+        """Delete a stream with its messages and consumers.
+
+        If it is cancelled, it is carried out whole or not at all.
+        """
         await self._api.call(endpoint("STREAM.DELETE", stream))
 
     async def get_message(
@@ -122,6 +134,8 @@ class Management:
         That is the one at ``seq``, or the last on ``subject``, or with both the first on
         ``subject`` from ``seq`` on. ``direct`` is faster and needs a stream with
         ``allow_direct``; any replica may answer it, so a recent write may be missing.
+
+        Safe to cancel.
         """
         if seq is not None:
             require_count("seq", seq)
@@ -173,7 +187,10 @@ class Management:
         )
 
     async def delete_message(self, stream: str, seq: int, *, erase: bool = False) -> None:
-        """Remove one message. ``erase`` also overwrites it on disk, which is slower."""
+        """Remove one message. ``erase`` also overwrites it on disk, which is slower.
+
+        If it is cancelled, it is carried out whole or not at all.
+        """
         require_count("seq", seq)
         await self._api.call(endpoint("STREAM.MSG.DELETE", stream), seq=seq, no_erase=not erase)
 
@@ -181,6 +198,8 @@ class Management:
         """Create a pull consumer. If it exists, that is fine provided that it is configured alike.
 
         Raises `AlreadyExists` if it is not, and `NotSupported` if the server ignored a field.
+
+        If it is cancelled, it is carried out whole or not at all.
         """
         require_instance("config", config, ConsumerConfig)
         name = config.durable_name or config.name or secrets.token_hex(8)
@@ -191,7 +210,10 @@ class Management:
     async def update_consumer(
         self, stream: str, config: ConsumerConfig, *, reset: Sequence[str] = ()
     ) -> Consumer:
-        """Change the consumer that ``config`` names, in the way of `update_stream`."""
+        """Change the consumer that ``config`` names, in the way of `update_stream`.
+
+        If it is cancelled, it is carried out whole or not at all.
+        """
         require_instance("config", config, ConsumerConfig)
         name = config.durable_name or config.name
         if name is None:
@@ -212,39 +234,51 @@ class Management:
         return Consumer(self._api, load(reply, ConsumerInfo))
 
     async def consumer(self, stream: str, name: str) -> Consumer:
-        """Open an existing consumer, or raise `ConsumerNotFound`."""
+        """Open an existing consumer, or raise `ConsumerNotFound`. Safe to cancel."""
         return Consumer(self._api, await self.consumer_info(stream, name))
 
     async def consumer_info(self, stream: str, name: str) -> ConsumerInfo:
-        """Look a consumer up."""
+        """Look a consumer up. Safe to cancel."""
         return load(await self._api.call(endpoint("CONSUMER.INFO", stream, name)), ConsumerInfo)
 
     async def consumer_names(self, stream: str) -> list[str]:
-        """Return the name of each of a stream's consumers."""
+        """Return the name of each of a stream's consumers. Safe to cancel."""
         return await self._api.collect(endpoint("CONSUMER.NAMES", stream), "consumers")
 
     async def list_consumers(self, stream: str) -> list[ConsumerInfo]:
-        """Return each of a stream's consumers."""
+        """Return each of a stream's consumers. Safe to cancel."""
         consumers = await self._api.collect(endpoint("CONSUMER.LIST", stream), "consumers")
         return [load(consumer, ConsumerInfo) for consumer in consumers]
 
     async def delete_consumer(self, stream: str, name: str) -> None:
-        """Delete a consumer. Those who read from it get `ConsumerNotFound`."""
+        """Delete a consumer. Those who read from it get `ConsumerNotFound`.
+
+        If it is cancelled, it is carried out whole or not at all.
+        """
         await self._api.call(endpoint("CONSUMER.DELETE", stream, name))
 
     async def pause_consumer(self, stream: str, name: str, *, until: datetime) -> None:
-        """Stop a consumer's deliveries until then. Its readers just wait. From server 2.11."""
+        """Stop a consumer's deliveries until then. Its readers just wait. From server 2.11.
+
+        If it is cancelled, it is carried out whole or not at all.
+        """
         require_aware("until", until)
         self._api.require_2_11("pausing a consumer")
         await self._api.call(endpoint("CONSUMER.PAUSE", stream, name), pause_until=timestamp(until))
 
     async def resume_consumer(self, stream: str, name: str) -> None:
-        """End a consumer's pause. From server 2.11."""
+        """End a consumer's pause. From server 2.11.
+
+        If it is cancelled, it is carried out whole or not at all.
+        """
         self._api.require_2_11("resuming a consumer")
         await self._api.call(endpoint("CONSUMER.PAUSE", stream, name))
 
     async def unpin_consumer(self, stream: str, name: str, *, group: str) -> None:
-        """Take a priority group's pin from its holder, for the next to pull. From server 2.11."""
+        """Take a priority group's pin from its holder, for the next to pull. From server 2.11.
+
+        If it is cancelled, it is carried out whole or not at all.
+        """
         self._api.require_2_11("unpinning a consumer")
         await self._api.call(endpoint("CONSUMER.UNPIN", stream, name), group=group)
 

@@ -73,7 +73,7 @@ class KeyValue:
         return self._stream.removeprefix(STREAM_PREFIX)
 
     async def status(self) -> KeyValueStatus:
-        """Ask the server for the bucket's settings and size."""
+        """Ask the server for the bucket's settings and size. Safe to cancel."""
         return KeyValueStatus(await self._js.stream_info(self._stream))
 
     async def get(self, key: str, *, revision: int | None = None) -> KeyValueEntry | None:
@@ -81,6 +81,8 @@ class KeyValue:
 
         That is `None` if the key is absent, deleted or expired, or if the bucket does not hold that
         revision of it. In a cluster any replica may answer, so a very recent write may be missing.
+
+        Safe to cancel.
         """
         if revision is not None:
             require_count("revision", revision)
@@ -88,14 +90,17 @@ class KeyValue:
         return entry if entry is not None and entry.operation is KeyOperation.PUT else None
 
     async def put(self, key: str, value: Payload) -> int:
-        """Set the key, and return its new revision."""
+        """Set the key, and return its new revision.
+
+        If it is cancelled, it may have been stored all the same.
+        """
         return await self._write(key, value)
 
     async def create(self, key: str, value: Payload, *, ttl: float | None = None) -> int:
         """Set a key that has no value, and return its revision. Raises `KeyExists` if it has one.
 
         With ``ttl`` the value expires after so many seconds, rounded up. That needs a bucket with
-        a ``marker_ttl``.
+        a ``marker_ttl``. If it is cancelled, it may have been stored all the same.
         """
         value, revision = snapshot(value), 0
         while True:
@@ -117,6 +122,8 @@ class KeyValue:
         """Set the key if it is still at ``revision``, and return its new revision.
 
         Raises `WrongLastSequence` if it is not.
+
+        If it is cancelled, it may have been stored all the same.
         """
         require_count("revision", revision)
         return await self._write(key, value, revision=revision)
@@ -125,6 +132,8 @@ class KeyValue:
         """Remove the key's value and keep its history. Return the revision of the deletion.
 
         With ``revision``, this raises `WrongLastSequence` unless the key is still at it.
+
+        If it is cancelled, it may have been stored all the same.
         """
         return await self._write(key, b"", [(OPERATION_HEADER, "DEL")], revision=revision)
 
@@ -134,12 +143,17 @@ class KeyValue:
         """Like `delete`, but remove the key's history too.
 
         One entry stays, to tell watchers. With ``ttl``, as in `create`, that expires in its turn.
+
+        If it is cancelled, it may have been stored all the same.
         """
         headers = [(OPERATION_HEADER, "PURGE"), ROLLUP]
         return await self._write(key, b"", headers, revision=revision, ttl=ttl)
 
     async def history(self, key: str) -> list[KeyValueEntry]:
-        """Return the entries that the bucket holds for a key, oldest first, deletions included."""
+        """Return the entries that the bucket holds for a key, oldest first, deletions included.
+
+        Safe to cancel.
+        """
         async with self.watch(checked_key(key), include_history=True) as watcher:
             return [entry async for entry in watcher.initial()]
 
@@ -147,6 +161,8 @@ class KeyValue:
         """Return the keys that have a value, sorted: all, or those that match a pattern.
 
         No key that has a value throughout the call is missing, whatever is written meanwhile.
+
+        Safe to cancel.
         """
         async with self.watch(*patterns, keys_only=True) as watcher:
             last = {entry.key: entry.operation async for entry in watcher.initial()}

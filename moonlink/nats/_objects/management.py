@@ -30,7 +30,10 @@ class ObjectStoreManagement:
         description: str | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> ObjectStore:
-        """Create an object store, in the way and with the options of `create_key_value`."""
+        """Create an object store, in the way and with the options of `create_key_value`.
+
+        If it is cancelled, the store may exist.
+        """
         index = Index(cast("JetStream", self), bucket)
         config = bucket_config(
             index.stream,

@@ -47,7 +47,7 @@ class ObjectStore:
         return self._index.bucket
 
     async def status(self) -> BucketStatus:
-        """Ask the server for the store's settings and size."""
+        """Ask the server for the store's settings and size. Safe to cancel."""
         return BucketStatus(await self._index.js.stream_info(self._index.stream))
 
     async def put(
@@ -104,7 +104,7 @@ class ObjectStore:
         """Return an object's contents, checked against its digest, or raise `ObjectNotFound`.
 
         If the object is overwritten meanwhile this starts again, and the third time raises
-        `ObjectReplaced`.
+        `ObjectReplaced`. Safe to cancel.
         """
         for _ in range(_REREADS):
             with suppress(ObjectReplaced):
@@ -112,13 +112,15 @@ class ObjectStore:
         return await self._read_whole(name, progress)
 
     async def info(self, name: str) -> ObjectInfo:
-        """Describe an object, or a link itself, or raise `ObjectNotFound`."""
+        """Describe an object, or a link itself, or raise `ObjectNotFound`. Safe to cancel."""
         return self._index.require(name, await self._index.find(name))
 
     async def list(self) -> builtins.list[ObjectInfo]:
         """Describe every object and link, sorted by name.
 
         None that exists throughout the call is missing, whatever is written meanwhile.
+
+        Safe to cancel.
         """
         async with self.watch() as watcher:
             latest = {info.name: info async for info in watcher.initial()}
@@ -147,7 +149,10 @@ class ObjectStore:
         )
 
     async def delete(self, name: str) -> None:
-        """Remove an object, or a link itself, or raise `ObjectNotFound`."""
+        """Remove an object, or a link itself, or raise `ObjectNotFound`.
+
+        A cancelled call has changed nothing.
+        """
 
         def deletion(earlier: ObjectInfo | None) -> ObjectInfo:
             info = self._index.require(name, earlier)
@@ -159,14 +164,17 @@ class ObjectStore:
         """Make ``name`` stand for the object ``target``, of this store or of ``bucket``.
 
         The target must exist and not be a link. A link may replace a link, but replacing an object
-        raises `AlreadyExists`.
+        raises `AlreadyExists`. A cancelled call has changed nothing.
         """
         there = self._index if bucket is None else Index(self._index.js, bucket)
         await there.link_target(target)
         return await self._link(name, ObjectLink(bucket=there.bucket, name=target))
 
     async def link_store(self, name: str, bucket: str) -> ObjectInfo:
-        """Make ``name`` point to a whole store. `info` shows such a link, but it cannot be read."""
+        """Make ``name`` point to a whole store. `info` shows such a link, but it cannot be read.
+
+        A cancelled call has changed nothing.
+        """
         await self._index.js.object_store(bucket)
         return await self._link(name, ObjectLink(bucket=bucket))
 

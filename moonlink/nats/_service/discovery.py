@@ -41,19 +41,19 @@ class ServiceDirectory:
     async def ping(
         self, name: str | None = None, id: str | None = None, *, timeout: float = 1.0
     ) -> list[ServiceIdentity]:
-        """Return which instances are running."""
+        """Return which instances are running. Safe to cancel."""
         return await self._ask(ServiceIdentity, name, id, timeout)
 
     async def info(
         self, name: str | None = None, id: str | None = None, *, timeout: float = 1.0
     ) -> list[ServiceInfo]:
-        """Return what each instance offers."""
+        """Return what each instance offers. Safe to cancel."""
         return await self._ask(ServiceInfo, name, id, timeout)
 
     async def stats(
         self, name: str | None = None, id: str | None = None, *, timeout: float = 1.0
     ) -> list[ServiceStats]:
-        """Return what each instance has done."""
+        """Return what each instance has done. Safe to cancel."""
         return await self._ask(ServiceStats, name, id, timeout)
 
     async def _ask(
