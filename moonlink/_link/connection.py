@@ -116,6 +116,7 @@ class Connection(Generic[LinkT]):
 
     async def aclose(self) -> None:
         self._quiet_exit = True
+        self._body.deadline = math.inf  # With a quiet exit, nothing would explain a cancellation.
         try:
             if self._begin_closing():
                 self._discard_queued_messages()

@@ -7,6 +7,7 @@ closed, and would cost several times as much for each message.
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, Self, TypeVar
+from weakref import WeakSet
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
@@ -39,6 +40,7 @@ class Mailbox(Generic[MessageT]):
         "_reports",
         "_room",
         "_wanted",
+        "consumers",
         "dropped",
         "ending",
         "free_bytes",
@@ -59,6 +61,8 @@ class Mailbox(Generic[MessageT]):
         """Whether the next message accepted follows a drop or a reconnect."""
         self.ending: MoonlinkError | None = None
         """What consumers get after the last message, once no more are accepted."""
+        self.consumers: WeakSet[trio.lowlevel.Task] = WeakSet()
+        """The tasks that have waited or yielded in a receive, and have yet to see the end."""
         self.on_end_seen: Callable[[], None] | None = None
         self._reports = reports
         self._max_messages = limits.max_messages
@@ -149,6 +153,7 @@ class Mailbox(Generic[MessageT]):
     def show_ending(self) -> MoonlinkError:
         """Return the ending, for a consumer that is about to see it."""
         assert self.ending is not None
+        self.consumers.discard(trio.lowlevel.current_task())
         if self.on_end_seen is not None:
             self.on_end_seen()
         return restate(self.ending)
@@ -232,6 +237,7 @@ class Receiver(trio.abc.ReceiveChannel[MessageT]):
 
     async def _ready(self, *, always_yield: bool = False) -> None:
         mailbox = self._mailbox
+        mailbox.consumers.add(trio.lowlevel.current_task())
         if mailbox.messages or mailbox.ending is not None:
             must_yield = always_yield or self._pacer.due()
             await (self._pacer.rest() if must_yield else checkpoint_if_cancelled())

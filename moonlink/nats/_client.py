@@ -255,7 +255,8 @@ class Client(BaseClient[NatsLink]):
 
         New subscriptions and requests are refused from the start. Each subscription gets what was
         already on its way and then ends, and its consumer, which has to be another task, may go
-        on publishing until it has seen that end. If the link is lost, this raises `Disconnected`.
+        on publishing until it has seen that end. Where tasks share a subscription, the others
+        have ``close_timeout`` more after the first. A lost link raises `Disconnected`.
 
         If it is cancelled the subscriptions still end, and the client stays ``DRAINING`` until
         this is called again or the block is left. In the final flush, it closes within 0.25 s.
@@ -265,8 +266,10 @@ class Client(BaseClient[NatsLink]):
         link = await self._admission.wait_for_link()
         connection.begin_draining()
         interests.drain(link, interests.live.values())
+        unfinished = list(interests.unfinished)
         while interests.unfinished and connection.refusal is None:
             await interests.progress.park()
+        await interests.wait_for_stragglers(unfinished, connection.close_timeout)
         await link.replies.wait_briefly()
         await connection.finish_draining()
 

@@ -102,6 +102,8 @@ class Interest:
         """End it, for a consumer that wants nothing more."""
         self.end()
         self.mailbox.discard()
+        self.mailbox.consumers.clear()
+        self.mailbox.on_end_seen = None
         self._finish()
 
     def link_lost(self, cause: MoonlinkError) -> None:
@@ -136,7 +138,6 @@ class Interest:
         self.end(error, tell_server=False)
 
     def _finish(self) -> None:
-        self.mailbox.on_end_seen = None
         self._interests.unfinished.discard(self)
         self._interests.progress.unpark_all()
 
@@ -151,6 +152,7 @@ class Interests:
         """Those whose consumer has neither seen the end nor left its block."""
         self.progress = trio.lowlevel.ParkingLot()
         """Where drains wait for consumers to finish."""
+        self._closed = False
 
     def restore(self, link: NatsLink) -> None:
         for interest in self.live.values():
@@ -163,6 +165,7 @@ class Interests:
     def end_all(self, error: MoonlinkError | None) -> None:
         for interest in list(self.live.values()):
             interest.end(error)
+        self._closed = True
         self.progress.unpark_all()
 
     def drain(self, link: NatsLink, interests: Iterable[Interest]) -> None:
@@ -181,6 +184,17 @@ class Interests:
             finish(barrier)  # With no link, nothing is in flight.
         elif batch:
             link.outbox.put(barrier, charge=False)
+
+    async def wait_for_stragglers(self, interests: Iterable[Interest], patience: float) -> None:
+        """Let the other tasks that share a subscription finish the messages that they hold.
+
+        The wait is bounded, since a task that has stopped reading looks like one that is busy.
+        """
+        me = trio.lowlevel.current_task()
+        with trio.move_on_after(patience):
+            for interest in interests:
+                while not self._closed and set(interest.mailbox.consumers) - {me}:
+                    await self.progress.park()
 
     async def wait_drained(self, interest: Interest) -> None:
         """Wait for a consumer to finish, but raise at once if the drain itself has failed."""

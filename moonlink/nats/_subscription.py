@@ -82,7 +82,8 @@ class Subscription(Receiver[Msg]):
         """Unsubscribe without losing a message, and wait until the consumer has had them all.
 
         That is when a receive has reported the end, or the block has been left; so the consumer
-        has to be another task. If the subscription ends with an error, this raises it too.
+        has to be another task. Other tasks that share it then have ``close_timeout`` to finish
+        theirs. If the subscription ends with an error, this raises it too.
 
         Cancelling it stops only the waiting: the drain goes on.
         """
@@ -93,6 +94,8 @@ class Subscription(Receiver[Msg]):
         ending = self._mailbox.ending
         if ending is not None and not isinstance(ending, SubscriptionClosed):
             raise restate(ending)
+        patience = self._session.connection.close_timeout
+        await self._session.interests.wait_for_stragglers([self._interest], patience)
 
     async def _install(self) -> None:
         session, interest = self._session, self._interest

@@ -13,6 +13,8 @@ from moonlink import (
     SlowConsumer,
     State,
     SubscriptionClosed,
+    nats,
+    testing,
 )
 from tests.nats.scripted import msg, scripted
 
@@ -236,3 +238,46 @@ async def test_a_service_whose_handlers_make_requests_drains_its_subscription_fi
         assert (await server.expect("PUB r 9")).body == b"looked up"
         server.serve()
         await shutdown.result()
+
+
+async def test_a_drain_waits_for_every_task_that_shares_a_subscription(autojump_clock):
+    answers = []
+
+    async def work(sub):
+        async for job in sub:
+            await trio.sleep(int(job.data))
+            answers.append(await job.respond(b"done"))
+
+    async with (
+        testing.nats_peer() as peer,
+        nats.connect(dial=peer.dial) as nc,
+        nc.subscribe("jobs") as sub,
+        trio.open_nursery() as nursery,
+    ):
+        for _ in range(3):
+            nursery.start_soon(work, sub)
+        for seconds in (b"1", b"3"):
+            await nc.publish("jobs", seconds, reply="answers")
+        await nc.drain()
+        assert trio.current_time() == 3
+    assert [ticket.outcome for ticket in answers] == [Outcome.CONFIRMED] * 2
+
+
+async def test_a_task_that_stopped_reading_delays_a_drain_by_close_timeout_only(autojump_clock):
+    async def read_one(sub):
+        await sub.receive()
+        await trio.sleep_forever()
+
+    async with (
+        testing.nats_peer() as peer,
+        nats.connect(dial=peer.dial, close_timeout=2) as nc,
+        nc.subscribe("jobs") as sub,
+        trio.open_nursery() as nursery,
+    ):
+        await nc.publish("jobs")
+        nursery.start_soon(read_one, sub)
+        await wait_all_tasks_blocked()
+        nursery.start_soon(bodies, sub)
+        await sub.drain()
+        assert trio.current_time() == 2
+        nursery.cancel_scope.cancel()

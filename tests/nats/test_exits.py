@@ -13,6 +13,8 @@ from moonlink import (
     State,
     SubscriptionClosed,
     Unconfirmed,
+    nats,
+    testing,
 )
 from tests.nats.scripted import msg, scripted
 
@@ -318,3 +320,14 @@ async def test_wait_state_takes_several_states_and_says_which_came(autojump_cloc
         await nc.aclose()
         with pytest.raises(ClientClosed):
             await never.result()
+
+
+async def test_a_body_that_closes_a_lost_client_runs_to_its_end(autojump_clock):
+    finished = False
+    async with testing.nats_peer() as peer, nats.connect(dial=peer.dial, reconnect=None) as nc:
+        peer.cut()
+        await nc.wait_state(State.CLOSED)
+        await nc.aclose()
+        await trio.sleep(3600)
+        finished = True
+    assert finished
