@@ -1,0 +1,149 @@
+"""Builds the manual, and the API reference from the docstrings of every public module."""
+
+import dataclasses
+import importlib.metadata
+import inspect
+import pkgutil
+import re
+import typing
+
+from docutils import nodes
+from sphinx.util import logging
+
+import moonlink
+
+logger = logging.getLogger(__name__)
+
+project = "moonlink"
+release = importlib.metadata.version("moonlink")
+
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+myst_heading_anchors = 3
+default_role = "py:obj"
+add_module_names = False
+toc_object_entries_show_parents = "hide"
+python_use_unqualified_type_names = True
+maximum_signature_line_length = 90
+html_show_copyright = False
+html_theme_options = {"page_width": "1200px", "sidebar_width": "240px"}
+
+autodoc_member_order = "groupwise"
+autodoc_default_options = {
+    "members": True,
+    "undoc-members": True,
+    "show-inheritance": True,
+    # Members are inherited from every base but these.
+    "inherited-members": "object, BaseException, OSError, Enum, MoonlinkError, JetStreamError",
+}
+
+MODULES = [moonlink] + [
+    importlib.import_module(module.name)
+    for module in pkgutil.walk_packages(moonlink.__path__, "moonlink.")
+    if "._" not in module.name
+]
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in MODULES
+    for name in module.__all__
+}
+BUILT_BY_USERS = {"Decoder", "Headers", "JetStream", "Service", "ServiceDirectory", "ServiceError"}
+
+
+def section(module):
+    lines = [f".. automodule:: {module.__name__}"]
+    # autodoc leaves out the constants and aliases that a module imports.
+    for name in module.__all__:
+        value = getattr(module, name)
+        if isinstance(value, bytes):
+            lines.append(f".. py:data:: {name}\n   :value: {value!r}")
+        elif typing.get_origin(value) is not None:
+            alias = re.sub(r"([a-z_]+\.)+", "", repr(value))
+            lines.append(f".. py:type:: {name}\n   :canonical: {alias}")
+    return f"## {module.__name__}\n\n```{{eval-rst}}\n" + "\n\n".join(lines) + "\n```\n"
+
+
+def add_modules(app, page, source):
+    """Expand the marker in reference.md."""
+    source[0] = source[0].replace("<!-- modules -->", "\n".join(map(section, MODULES)))
+
+
+def is_generator(function):
+    return inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function)
+
+
+def inherit_annotations(app):
+    """Without this, autodoc shows an inherited slot with no type."""
+    for cls in filter(inspect.isclass, PUBLIC.values()):
+        for base in cls.__mro__[1:]:
+            if base.__module__.startswith("moonlink."):
+                cls.__annotations__ = inspect.get_annotations(base) | inspect.get_annotations(cls)
+
+
+def tidy_signature(app, what, name, thing, options, arguments, result):
+    if inspect.isclass(thing):
+        if not (dataclasses.is_dataclass(thing) or thing.__name__ in BUILT_BY_USERS):
+            return "", None
+    elif result and is_generator(getattr(thing, "__wrapped__", None)):
+        # The annotation is the generator's, and the caller gets what the decorator makes of it.
+        result = re.sub(r"[~\w.]*?(Async)?Iterator", r"Abstract\1ContextManager", result, count=1)
+    arguments = arguments and re.sub(r"<(function .*?|factory)>", "...", arguments)
+    return tuple(text and name_private_types(text, name) for text in (arguments, result))
+
+
+def name_private_types(text, member):
+    """Replace type variables, and the one structural type, with what a user would call them."""
+    message = "~moonlink.stomp.Message" if ".stomp." in member else "~moonlink.nats.Msg"
+    text = re.sub(r"[~\w.]*\bMessageT\b", message, text)
+    text = re.sub(r"[~\w.]*\bAsyncFile\b", "AsyncFile", text)
+    text = re.sub(r"\[[~\w.]*\b_Parameters\]", "P", text)
+    return re.sub(r"[~\w.]*\b_(\w*T)\b", r"\1", text)
+
+
+def public_bases(cls):
+    for base in cls.__bases__:
+        if base.__module__.startswith("moonlink.") and base not in PUBLIC.values():
+            yield from public_bases(base)
+        elif base.__name__ not in ("object", "ABC", "Generic"):
+            yield base
+
+
+def hide_private_bases(app, name, cls, options, bases):
+    bases[:] = list(dict.fromkeys(public_bases(cls))) or [object]
+
+
+def find_in_other_modules(app, environment, node, text):
+    """Link a bare name to the shared vocabulary, and refuse a private type."""
+    target, python = node["reftarget"], environment.get_domain("py")
+    if node.get("refdomain") != "py":
+        return None
+    for module in ("moonlink", "moonlink.nats"):
+        if (name := f"{module}.{target}") in python.objects:
+            return python.resolve_xref(
+                environment, node["refdoc"], app.builder, "obj", name, node, text
+            )
+    if variable := re.search(r"\._(\w*T)$", target):  # Overloads bypass tidy_signature.
+        return nodes.Text(variable[1])
+    if target.startswith("moonlink.") and "._" in target:
+        logger.warning("%s is private", target, location=node)
+    return None
+
+
+def drop_empty_bases(app, document):
+    for paragraph in list(document.findall(nodes.paragraph)):
+        if paragraph.astext() == "Bases: object":
+            paragraph.parent.remove(paragraph)
+
+
+def require_every_export(app, environment):
+    for name in PUBLIC.keys() - environment.get_domain("py").objects.keys():
+        logger.warning("%s is missing from the reference", name)
+
+
+def setup(app):
+    app.connect("builder-inited", inherit_annotations)
+    app.connect("doctree-read", drop_empty_bases)
+    app.connect("env-check-consistency", require_every_export)
+    app.connect("source-read", add_modules)
+    app.connect("autodoc-process-signature", tidy_signature)
+    app.connect("autodoc-process-bases", hide_private_bases)
+    app.connect("missing-reference", find_in_other_modules)
