@@ -1,0 +1,239 @@
+"""The manual is true: its programs run, its links lead somewhere, and its limits are the code's."""
+
+import ast
+import dataclasses
+import inspect
+import os
+import pkgutil
+import re
+import sys
+from contextlib import AsyncExitStack
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+import trio
+
+import moonlink
+from moonlink import testing
+from tests import public_api
+from tests.stomp import brokers
+from tests.support import port_of, real_nats_server
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+FENCE = re.compile(r"^```(?P<language>.*)\n(?P<code>(?:.*\n)*?)```$", re.M)
+NATS_ADDRESS, STOMP_ADDRESS = "127.0.0.1:4222", "127.0.0.1:61613"
+DEFAULT_PORTS = (80, 443, 4222, 61613, 61614)
+
+# Runs a file as __main__. Whatever the file says, it can dial only loopback, and no barred port.
+RUNNER = """
+import runpy, sys
+
+def guard(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] not in ("127.0.0.1", b"127.0.0.1", None):
+        raise SystemExit(f"the program looked up {arguments[0]}")
+    if event == "socket.connect" and (arguments[1][0] != "127.0.0.1" or arguments[1][1] in barred):
+        raise SystemExit(f"the program dialled {arguments[1]}")
+
+path, barred = sys.argv[1], set(map(int, sys.argv[2:]))
+del sys.argv[1:]
+sys.addaudithook(guard)
+runpy.run_path(path, run_name="__main__")
+"""
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text())
+
+
+def needs_real_stomp_broker(code):
+    return STOMP_ADDRESS in code and re.search("durable|selector", code)
+
+
+def programs():
+    for page in PAGES:
+        blocks = (each for each in FENCE.finditer(page.read_text()) if each[1] == "python")
+        for number, block in enumerate(blocks, 1):
+            code = block["code"]
+            marks = pytest.mark.xdist_group("activemq") if needs_real_stomp_broker(code) else ()
+            yield pytest.param(code, id=f"{page.name}-{number}", marks=marks)
+
+
+async def run(code, directory, barred_ports=DEFAULT_PORTS):
+    (directory / "program.py").write_text(code)
+    finished = await trio.run_process(
+        [sys.executable, "-Werror", "-c", RUNNER, "program.py", *map(str, barred_ports)],
+        cwd=directory,
+        env={name: value for name, value in os.environ.items() if not name.endswith("_URL")},
+        capture_stdout=True,
+        capture_stderr=True,
+        check=False,
+    )
+    return finished.returncode, (finished.stdout + finished.stderr).decode()
+
+
+@pytest.fixture
+def real_stomp_broker(code):
+    try:
+        return brokers.shared("activemq") if needs_real_stomp_broker(code) else None
+    except brokers.BrokerMissing as missing:
+        pytest.skip(str(missing))
+
+
+@pytest.mark.parametrize("code", list(programs()))
+async def test_a_program_runs(code, real_stomp_broker, tmp_path):
+    tree = ast.parse(code)
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    never_called = [
+        node.name
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        and not (node.name in used or node.decorator_list)
+        and not (node.name.startswith("test_") and "pytest.main(" in code)
+    ]
+    assert never_called == []
+
+    async with AsyncExitStack() as stack:
+        if NATS_ADDRESS in code:
+            server = await stack.enter_async_context(real_nats_server(jetstream=True))
+            code = code.replace(NATS_ADDRESS, f"127.0.0.1:{port_of(server.url)}")
+        if STOMP_ADDRESS in code:
+            broker = real_stomp_broker or await stack.enter_async_context(testing.stomp_peer())
+            code = code.replace(STOMP_ADDRESS, f"127.0.0.1:{port_of(broker.url)}")
+        status, output = await run(code, tmp_path)
+    assert status == 0, output
+    assert "Exception ignored" not in output
+
+
+async def test_a_program_cannot_dial_a_barred_port(nats_peer, tmp_path):
+    port = port_of(nats_peer.url)
+    code = f"import socket\nwith socket.socket() as s:\n    s.connect(('127.0.0.1', {port}))\n"
+    assert await run(code, tmp_path) == (0, "")
+    refusal = f"the program dialled ('127.0.0.1', {port})\n"
+    assert await run(code, tmp_path, barred_ports=[port]) == (1, refusal)
+
+
+@each_page
+def test_no_python_block_escapes_the_run(page):
+    assert not re.search("```|~~~", prose(page)), "a fence is indented, unclosed or of tildes"
+    for block in FENCE.finditer(page.read_text()):
+        if block["language"] != "python":
+            assert not block["language"].lower().startswith("py")
+            assert not re.search(r"^\s*(async (def|with)|from moonlink|import )", block[2], re.M)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_relative_links_resolve(page):
+    text = prose(page)
+    broken = []
+    for link in re.findall(r"\]\(([^)\s]+)\)", text) + re.findall(r"^\[.+\]: (\S+)", text, re.M):
+        if "://" not in link:
+            path, _, anchor = unquote(link).partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"^\| \[.*\]\(docs/(.*?)\)", PAGES[0].read_text(), re.M))
+    assert listed == {page.name for page in PAGES[1:]} - {"index.md", "reference.md"}
+
+
+def rows_of_limits(width):
+    lines = (ROOT / "docs" / "limits.md").read_text().splitlines()
+    rows = [line[2:-2].split(" | ") for line in lines if line.startswith("| ")]
+    return [row for row in rows if len(row) == width and row[-1] != "At the limit"]
+
+
+def quantities(cell):
+    units = {"KiB": 2**10, "MiB": 2**20, "ms": 0.001}
+    found = re.findall(r"(\d+(?:[,.]\d+)*) ?(KiB|MiB|ms)?", cell)
+    return [float(number.replace(",", "")) * units.get(unit, 1) for number, unit in found]
+
+
+def real_defaults():
+    """Map each call's name and option to its default. An option object gives its fields too."""
+    defaults = {}
+    for name, function in public_api.callables():
+        for option, parameter in inspect.signature(function).parameters.items():
+            call, default = name.removeprefix("moonlink."), parameter.default
+            defaults[call, option] = default
+            if isinstance(default, moonlink.SendBudget):
+                defaults[call, f"{option}.max_items"] = default.max_items
+                defaults[call, f"{option}.max_bytes"] = default.max_bytes
+            elif dataclasses.is_dataclass(default):
+                assert default == type(default)(), "the page gives the class's own defaults"
+    return defaults
+
+
+def test_the_table_of_defaults_is_right_and_whole():
+    documented = {}
+    for calls, option, cell, _ in rows_of_limits(4):
+        [value] = [eval(cell.strip("`"), vars(moonlink))] if "`" in cell else quantities(cell)
+        documented |= {(call.strip("`"), option.strip("`")): value for call in calls.split(", ")}
+    real = real_defaults()
+    assert documented == {key: real[key] for key in documented}
+    numbers = {key for key, value in real.items() if type(value) in (int, float) and value > 0}
+    # That one describes a server, and limits nothing.
+    assert numbers - documented.keys() <= {("nats.ServerInfo", "max_payload")}
+
+
+FIXED_LIMITS = {
+    "Queued subscribe": ("_link.outbox", "_CONTROL_ITEMS, _CONTROL_BYTES"),
+    "Frames joined": ("_link.batch", "BATCH_BYTES"),
+    "The reader's wait": ("_link.mailbox", "_NAP * _NAPS"),
+    "A task's turn": ("_link.pacing", "TURN, _CALLS_PER_TURN"),
+    "The flush after": ("_link.connection", "GRACE"),
+    "Unread events": ("_link.reports", "_EVENTS_KEPT"),
+    "Log lines": ("_link.reports", "_LOG_LINES, _LOG_PERIOD"),
+    "HTTP headers": ("_link.websocket", "_MAX_RESPONSE_BYTES"),
+    "TLS replies": ("_link.tls", "_MAX_REPLY_BYTES"),
+    "A subject with": ("nats._encoder", "_MAX_NAME_BYTES"),
+    "A client's name": ("nats._handshake", "_MAX_NAME_BYTES"),
+    "Written with no PING": ("nats._link", "_CONFIRM_WITHIN, _WINDOW_WEIGHT"),
+    "Written and not yet": ("nats._link", "_MAX_UNCONFIRMED_WEIGHT"),
+    "PONGs owed": ("nats._link", "_MAX_PONGS_OWED"),
+    "A control line": ("nats._decoder", "MAX_LINE_BYTES"),
+    "Servers learnt": ("_link.dialer", "_MAX_DISCOVERED"),
+    "The wait for replies": ("nats._requests", "_LAST_CALL"),
+    "Subjects remembered": ("nats._encoder", "_CACHED_SUBJECTS"),
+    "Message lines": ("nats._decoder", "_CACHED_LINES"),
+    "Retries of a publish": ("nats._jetstream.context", "_RETRIES, _RETRY_PAUSE"),
+    "A reader's room": ("nats._jetstream.pulling", "_LARGEST_MESSAGE"),
+    "The pause before": ("nats._jetstream.reading", "_FIRST_PAUSE, _LONGEST_PAUSE"),
+    "The server's memory": ("nats._jetstream.ordered", "_INACTIVE_THRESHOLD"),
+    "A bucket's history": ("nats._kv.management", "_MAX_HISTORY"),
+    "An object's unacknowledged": ("nats._objects.upload", "_WINDOW_CHUNKS, _WINDOW_BYTES"),
+    "An object's chunk": ("nats._objects.store", "_CHUNK_SIZE"),
+    "Unread discovery": (
+        "nats._service.service",
+        "_DISCOVERY_LIMITS.max_messages, _DISCOVERY_LIMITS.max_bytes",
+    ),
+    "Your own headers": ("stomp._sender", "MAX_CUSTOM_HEADERS"),
+    "Prefetch": ("stomp._dialects", "MAX_PREFETCH"),
+    "Receipts outstanding": ("stomp._receipts", "MAX_PENDING"),
+    "A write whose caller": ("_link.parcel", "GRACE"),
+    "Failed submits": ("stomp._receipts", "_MAX_FAILURES_KEPT"),
+    "Text quoted": ("stomp._dialects", "_MAX_REASON_CHARACTERS"),
+    "Destinations remembered": ("stomp._sender", "_OPENINGS_KEPT"),
+    "A peer's backlog": ("testing._peer", "_MAX_BACKLOG_BYTES"),
+    "The wait for a real server": ("testing._nats_server", "_PATIENCE_SECONDS"),
+}
+
+
+def test_the_table_of_fixed_limits_is_right():
+    rows = rows_of_limits(3)
+    assert len(rows) == len(FIXED_LIMITS)
+    for limit, cell, _ in rows:
+        [(module, constants)] = [v for start, v in FIXED_LIMITS.items() if limit.startswith(start)]
+        real = eval(f"[{constants}]", vars(pkgutil.resolve_name(f"moonlink.{module}")))
+        assert quantities(cell) == pytest.approx(real), limit
