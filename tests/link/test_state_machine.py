@@ -52,7 +52,8 @@ class Engine(RuleBasedStateMachine):
         self.calls = []
         self.tickets = {}  # By body, in the order of admission.
         self.published = []  # The tickets that a flush answers for.
-        self.reported = set()
+        self.reported = set()  # Those whose failure a flush may have raised, and must have.
+        self.surely_reported = set()
         self.denied = set()
         self.claims = {}  # What calls that have no ticket said about their messages.
         self.final = {}
@@ -288,14 +289,18 @@ class Engine(RuleBasedStateMachine):
 
     async def _flush(self):
         before, reported = list(self.published), set(self.reported)
+        old_news, failed_before = set(self.surely_reported), self._failed()
         try:
             await self.nc.flush()
         except (Unconfirmed, PermissionDenied):
-            failed = {ticket for ticket in self.published if ticket.error is not None}
-            assert failed - reported, "a failure was reported twice"
-            self.reported |= failed
+            assert self._failed() - old_news, "a failure was reported twice"
+            self.reported |= self._failed()
+            self.surely_reported |= failed_before
             raise
         assert self._unreported(before, reported) == []
+
+    def _failed(self):
+        return {ticket for ticket in self.published if ticket.error is not None}
 
     @staticmethod
     def _unreported(tickets, reported):
@@ -367,9 +372,12 @@ def _lost_draining(ending):
 
 
 @pytest.fixture(autouse=True)
-def _quiet_log(caplog):
+def _quiet_and_repeatable(caplog, monkeypatch):
     caplog.set_level(logging.ERROR, logger="moonlink")
+    # Turns are timed by the real clock, so a failing example would not fail twice alike.
+    for module in ("pacing", "budget"):
+        monkeypatch.setattr(f"moonlink._link.{module}.perf_counter", trio.current_time)
 
 
-TestEngine = Engine.TestCase
+TestEngine = pytest.mark.timeout(900)(Engine.TestCase)  # For the thorough profile.
 TestEngine.settings = settings(max_examples=3 * settings().max_examples, stateful_step_count=40)
