@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from moonlink import nats, testing
-from tests.jetstream.helpers import read, sequences
+from tests.jetstream.helpers import read, sequences, span
 
 INFO = {
     "stream_name": "S",
@@ -100,3 +100,43 @@ async def test_a_long_outage_is_paced_and_warned_of_once(scripted, nursery, auto
         assert await read(messages, 1) == [1]
     assert 55 < trio.current_time() - start < 65
     assert caplog.messages == ["waiting for consumer c of S: 503"]
+
+
+async def test_a_look_at_pending_does_not_leave_a_waiting_worker_asleep(scripted, autojump_clock):
+    async def work(messages):
+        assert await read(messages, 20) == span(1, 20)
+        finished.set()
+
+    finished = trio.Event()
+    start = trio.current_time()
+    async with (
+        scripted.consumer.consume(max_messages=1) as messages,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(work, messages)
+        for seq in span(1, 20):
+            await scripted.deliver(await scripted.pulls.receive(), seq)
+            for _ in range(20):
+                assert messages.pending <= 1
+                await trio.lowlevel.checkpoint()
+            assert trio.current_time() == start
+        await finished.wait()
+    assert trio.current_time() == start
+
+
+@pytest.mark.parametrize("kind", ["streams", "consumers"])
+async def test_a_listing_with_holes_is_an_error(nursery, kind):
+    async def answer(requests):
+        async for request in requests:
+            page = {"total": 1, kind: None, "missing": ["away"]}
+            await request.respond(json.dumps(page).encode())
+
+    async with (
+        testing.nats_peer() as peer,
+        nats.connect(dial=peer.dial) as nc,
+        nc.subscribe("$JS.API.>") as requests,
+    ):
+        nursery.start_soon(answer, requests)
+        js = nats.JetStream(nc)
+        with pytest.raises(nats.JetStreamError, match="away"):
+            await (js.list_streams() if kind == "streams" else js.list_consumers("S"))

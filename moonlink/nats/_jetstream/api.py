@@ -72,6 +72,11 @@ class Api:
         items: list[Any] = []
         while True:
             page = await self.call(path, offset=len(items), **fields)
+            if missing := page.get("missing"):
+                raise JetStreamError(
+                    f"{path}: the list would lack {', '.join(missing)}, which cannot be reached",
+                    code=503,
+                )
             items += page[key] or ()
             if not page[key] or len(items) >= page["total"]:
                 return items

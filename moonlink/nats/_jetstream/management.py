@@ -80,7 +80,10 @@ class Management:
         return await self._api.collect("STREAM.NAMES", "streams", subject=subject)
 
     async def list_streams(self, *, subject: str | None = None) -> list[StreamInfo]:
-        """Return every stream, or those that store ``subject``. Safe to cancel."""
+        """Return every stream, or those that store ``subject``. Safe to cancel.
+
+        If one is offline this raises `JetStreamError`, where `stream_names` still works.
+        """
         streams = await self._api.collect("STREAM.LIST", "streams", subject=subject)
         return [load(stream, StreamInfo) for stream in streams]
 
@@ -246,7 +249,10 @@ class Management:
         return await self._api.collect(endpoint("CONSUMER.NAMES", stream), "consumers")
 
     async def list_consumers(self, stream: str) -> list[ConsumerInfo]:
-        """Return each of a stream's consumers. Safe to cancel."""
+        """Return each of a stream's consumers. Safe to cancel.
+
+        If one is offline this raises `JetStreamError`, where `consumer_names` still works.
+        """
         consumers = await self._api.collect(endpoint("CONSUMER.LIST", stream), "consumers")
         return [load(consumer, ConsumerInfo) for consumer in consumers]
 

@@ -74,7 +74,8 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         """How many messages have arrived and are not yet read."""
         if not self._reading:
             return 0
-        self._puller.poll()
+        if not self._turn.locked():  # or its holder would sleep on, waiting for what was taken
+            self._puller.poll()
         return len(self._puller.messages)
 
     async def receive(self) -> JetStreamMsg:
@@ -90,7 +91,11 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         return self._take()
 
     def receive_nowait(self) -> JetStreamMsg:
-        """Return a message that has already arrived, or raise `trio.WouldBlock`."""
+        """Return a message that has already arrived, or raise `trio.WouldBlock`.
+
+        It cannot stand in for `receive` for good: only a call that may wait resumes after a
+        reconnect, or finds that the consumer is gone.
+        """
         if self.pending:
             return self._take()
         self._check_open()
