@@ -183,3 +183,23 @@ async def test_the_bodys_exception_wins_and_acks_still_arrive(js):
             raise KeyError
     assert ticket.done
     assert ticket.ack.seq == 1
+
+
+async def test_every_flush_under_way_reports_a_failure(scripted, autojump_clock):
+    async def flush():
+        with pytest.raises(nats.PublishFailed, match="1 in doubt"):
+            await publisher.flush()
+
+    async with scripted.subscribe("s"), JetStream(scripted).publisher() as publisher:
+        await publisher.publish("s")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(flush)
+            nursery.start_soon(flush)
+        await publisher.flush()
+
+
+@pytest.mark.parametrize("option", ["msg_id", "expected_stream", "expected_last_msg_id"])
+@pytest.mark.parametrize("blank", ["", " "])
+async def test_a_check_that_the_server_would_skip_is_refused(scripted, option, blank):
+    with pytest.raises(ValueError, match=option):
+        await JetStream(scripted).publish("s", **{option: blank})

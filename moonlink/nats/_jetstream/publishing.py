@@ -74,25 +74,29 @@ def publish_headers(
     """Put JetStream's headers before the user's, since the server reads a name's first value."""
     pairs = []
     if msg_id is not None:
-        if msg_id == "":
-            raise ValueError("msg_id must not be empty: the server would not deduplicate it")
-        pairs.append(("Nats-Msg-Id", msg_id))
+        pairs.append(("Nats-Msg-Id", _text("msg_id", msg_id)))
     if ttl is not None:
         require_seconds("ttl", ttl)
         api.require_2_11("a message's ttl")
         pairs.append(("Nats-TTL", "never" if ttl == math.inf else f"{math.ceil(ttl)}s"))
     if stream is not None:
-        pairs.append(("Nats-Expected-Stream", stream))
+        pairs.append(("Nats-Expected-Stream", _text("expected_stream", stream)))
     if last_seq is not None:
         pairs.append(("Nats-Expected-Last-Sequence", _sequence("expected_last_seq", last_seq)))
     if last_subject_seq is not None:
         sequence = _sequence("expected_last_subject_seq", last_subject_seq)
         pairs.append(("Nats-Expected-Last-Subject-Sequence", sequence))
     if last_msg_id is not None:
-        pairs.append(("Nats-Expected-Last-Msg-Id", last_msg_id))
+        pairs.append(("Nats-Expected-Last-Msg-Id", _text("expected_last_msg_id", last_msg_id)))
     if headers is not None:
         pairs += header_pairs(headers)
     return pairs or None
+
+
+def _text(name: str, value: str) -> str:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError(f"{name} must not be blank: the server would ignore it")
+    return value
 
 
 def _sequence(name: str, value: int) -> str:
@@ -176,6 +180,7 @@ class Publisher:
         self._admitted = trio.lowlevel.ParkingLot()
         self._failures: Counter[Outcome] = Counter()
         self._first_failure: MoonlinkError | None = None
+        self._last_report: PublishFailed | None = None
         self._entered = False
 
     @property
@@ -235,16 +240,19 @@ class Publisher:
     async def flush(self) -> None:
         """Wait until every ticket given out so far is done.
 
-        Raises `PublishFailed` if any failed that no earlier `flush` has reported. Cancelling
-        it changes nothing.
+        A failure raises `PublishFailed` in every `flush` under way, and then not again.
+        Cancelling it changes nothing.
         """
+        known = self._last_report
         await trio.lowlevel.checkpoint()
         for ticket in list(self._open):
             if not ticket.done:
                 await ticket.wait()
         self._retire()
         if self._first_failure is not None:
-            raise self._report(self._first_failure)
+            self._last_report = self._report(self._first_failure)
+        if self._last_report is not None and self._last_report is not known:
+            raise restate(self._last_report)
 
     async def _advance(self) -> None:
         if not self._open:
