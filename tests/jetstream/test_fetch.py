@@ -1,4 +1,5 @@
 import json
+import math
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -226,3 +227,36 @@ async def test_the_longer_ack_subject(series, tmp_path):
         [msg] = await (await durable(js)).fetch()
         meta = msg.metadata
         assert (meta.domain, meta.stream, meta.consumer, meta.num_pending) == ("hub", "S", "c", 1)
+
+
+@newest
+async def test_a_link_lost_for_good_is_not_an_empty_batch(js, proxy, nursery):
+    async def cut():
+        await reaches(observer, num_waiting=1)
+        proxy.cut()
+
+    observer = await durable(js)
+    async with nats.connect(proxy.url, reconnect=None) as nc:
+        consumer = await JetStream(nc).consumer("S", "c")
+        nursery.start_soon(cut)
+        with pytest.raises(moonlink.Disconnected):
+            await consumer.fetch(timeout=1000)
+        await nc.aclose()
+
+
+@newest
+async def test_an_ack_that_is_cut_off_is_reported_by_flush(js, proxy):
+    await durable(js)
+    await store(js, 1)
+    async with nats.connect(proxy.url) as nc:
+        [msg] = await (await JetStream(nc).consumer("S", "c")).fetch()
+        with pytest.raises(ValueError, match="delay"):
+            await msg.nak(delay=math.inf)
+        proxy.pause()
+        await msg.ack()
+        proxy.cut()
+        proxy.resume()
+        with pytest.raises(moonlink.Unconfirmed):
+            await nc.flush()
+        await msg.ack(confirm=True)
+    assert (await js.consumer_info("S", "c")).num_ack_pending == 0

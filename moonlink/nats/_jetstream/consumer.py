@@ -6,6 +6,7 @@ from collections import deque
 import trio
 
 from ..._link.errors import Disconnected, MessageTooLarge, MoonlinkError, SubscriptionClosed
+from ..._link.events import State
 from ..._link.options import require_count, require_seconds
 from .api import Api, endpoint
 from .info import ConsumerInfo
@@ -94,8 +95,8 @@ class Consumer:
 
         ``max_bytes`` limits their subjects, headers and bodies together; if not even the first
         fits, that is `MessageTooLarge`. With ``no_wait``, only what is there now is returned.
-        Losing the link ends the batch early. An error that follows some messages is left for the
-        next call to meet.
+        A reconnect ends the batch early, and a call that finds no link within ``timeout`` raises
+        `Timeout`. An error that follows some messages is left for the next call to meet.
 
         Cancelling it hands the messages that had arrived back to the server. Any that the server
         would not deliver again are kept for the next `fetch` or `consume` on this object.
@@ -126,7 +127,10 @@ class Consumer:
                 with trio.move_on_at(deadline + 2 * GRACE):
                     await _fill(puller, deadline, max_bytes, wait=not no_wait)
             except MoonlinkError as error:
-                if not (puller.messages or isinstance(error, Disconnected | SubscriptionClosed)):
+                may_mend = (
+                    isinstance(error, Disconnected) and self._api.nc.state is not State.CLOSED
+                )
+                if not (puller.messages or may_mend or isinstance(error, SubscriptionClosed)):
                     raise
             finally:
                 await puller.finish()
