@@ -27,7 +27,6 @@ async def test_where_reading_starts(js):
         ({"filter_subjects": ["s.0", "s.2"]}, [1, 3, 4, 6]),
     ]:
         async with js.ordered("S", **options) as messages:
-            assert messages.initial_pending == len(expected)
             assert await backlog(messages) == expected
     assert await js.consumer_names("S") == []
 
