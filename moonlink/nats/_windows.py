@@ -57,7 +57,16 @@ class Barrier(Control, Pinging):
 
 
 class Window:
-    __slots__ = ("_denials", "_indexed", "_senders", "_totals", "parcels", "sid", "weight")
+    __slots__ = (
+        "_denials",
+        "_indexed",
+        "_senders",
+        "_strays",
+        "_totals",
+        "parcels",
+        "sid",
+        "weight",
+    )
 
     def __init__(self) -> None:
         self.parcels: list[Parcel] = []
@@ -72,29 +81,47 @@ class Window:
             # Most windows see no refusal, so only these pay for an index.
             self._denials = {}
             self._indexed = 0
+            self._strays: tuple[int, MoonlinkError] = 0, error
             self._totals: Counter[Target] = Counter()
             self._senders: defaultdict[Target, list[tuple[Parcel, Hashable]]] = defaultdict(list)
         self._index()
-        if target in self._totals:
-            count = self._denials.get(target, (0, error))[0] + 1
-            self._denials[target] = count, error
-            if count >= self._totals[target]:
-                self._judge(target, restate(error, Outcome.REJECTED), reports)
+        count = self._denials.get(target, (0, error))[0] + 1
+        if count > self._totals[target]:
+            # A server that maps subjects names the new one, which no message here need bear.
+            self._strays = self._strays[0] + 1, error
+            return
+        self._denials[target] = count, error
+        if count == self._totals[target]:
+            self._judge(target, restate(error, Outcome.REJECTED), reports)
 
     def confirm(self, reports: Reports) -> None:
-        if self._denials:
-            # Permissions changed within the window, and nothing says which messages got through.
+        if self._denials is not None:
             self._index()
+            self._judge_strays(reports)
+            # Permissions changed within the window, and nothing says which messages got through.
             for target, (_, error) in self._denials.items():
                 self._judge(target, restate(error, Outcome.WRITTEN), reports)
         for parcel in self.parcels:
             parcel.confirm()
             parcel.keys = ()
 
+    def _suspects(self, start: int = 0) -> list[Parcel]:
+        # A request that has had its reply, or its 503, was not denied.
+        answered = (Outcome.CONFIRMED, Outcome.REJECTED)
+        rest = self.parcels[start:]
+        return [parcel for parcel in rest if parcel.is_message and parcel.outcome not in answered]
+
+    def _judge_strays(self, reports: Reports) -> None:
+        """Any message without a verdict may be one that a stray refusal was about."""
+        count, error = self._strays
+        if count:
+            undecided = sum(parcel.undecided() for parcel in self._suspects())
+            error = restate(error, Outcome.REJECTED if count >= undecided else Outcome.WRITTEN)
+            for target in list(self._senders):
+                self._judge(target, error, reports)
+
     def _index(self) -> None:
-        for parcel in self.parcels[self._indexed :]:
-            if parcel.outcome in (Outcome.CONFIRMED, Outcome.REJECTED):
-                continue  # A request that has had its reply, or its 503, was not denied.
+        for parcel in self._suspects(self._indexed):
             for key, count in Counter(parcel.keys).items():
                 for target in _targets(key):
                     self._totals[target] += count
@@ -145,4 +172,5 @@ def _targets(key: Hashable) -> list[Target]:
     """A message's key is its subject, or its subject and reply subject."""
     if isinstance(key, tuple):
         return [("subject", key[0]), ("reply", key[1])]
-    return [("subject", str(key))]
+    assert isinstance(key, str)  # Not str(key), which is another text for a member of an enum.
+    return [("subject", key)]

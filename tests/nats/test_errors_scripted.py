@@ -1,5 +1,7 @@
 """The -ERRs that a real server cannot be made to send on cue, and the timing of the others."""
 
+import enum
+
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
@@ -151,3 +153,38 @@ async def test_a_rejection_outlasts_the_link_and_is_not_counted_as_in_doubt(auto
         assert caught.value.in_doubt == 1
         assert "Permissions Violation" in caught.value.__notes__[0]
         assert (denied.outcome, other.outcome) == (Outcome.REJECTED, Outcome.WRITTEN)
+
+
+async def test_a_denial_finds_a_subject_that_is_a_member_of_an_enum(autojump_clock):
+    subjects = enum.Enum("Subjects", {"SECRET": "no"}, type=str)
+    async with scripted() as (nc, server):
+        denied, other = nc.publish_nowait(subjects.SECRET), nc.publish_nowait("a")
+        await server.expect("PUB no 0", "PUB a 0")
+        await server.send(denial("no"))
+        server.serve()
+        with pytest.raises(PermissionDenied):
+            await nc.flush()
+        assert (denied.outcome, other.outcome) == (Outcome.REJECTED, Outcome.CONFIRMED)
+
+
+@pytest.mark.parametrize(
+    ("denied", "outcomes"),
+    [
+        (["x"], [Outcome.WRITTEN, Outcome.WRITTEN]),
+        (["x", "y"], [Outcome.REJECTED, Outcome.REJECTED]),
+        (["a", "x"], [Outcome.REJECTED, Outcome.REJECTED]),
+        (["a", "a"], [Outcome.REJECTED, Outcome.REJECTED]),
+    ],
+)
+async def test_a_denial_that_fits_no_message_lets_none_be_confirmed(
+    autojump_clock, denied, outcomes
+):
+    async with scripted() as (nc, server):
+        tickets = [nc.publish_nowait("a"), nc.publish_nowait("b")]
+        await server.expect("PUB a 0", "PUB b 0")
+        await server.send(*map(denial, denied))
+        server.serve()
+        with pytest.raises(PermissionDenied):
+            await nc.flush()
+        assert [ticket.outcome for ticket in tickets] == outcomes
+        assert await nc.publish_nowait("b").wait() is Outcome.CONFIRMED
