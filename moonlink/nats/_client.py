@@ -10,7 +10,7 @@ from trio.lowlevel import checkpoint_if_cancelled
 from .._link.batch import BATCH_BYTES
 from .._link.client import BaseClient
 from .._link.content import HeadersLike, Payload, snapshot
-from .._link.errors import Disconnected, Timeout, restate
+from .._link.errors import Disconnected, MoonlinkError, Timeout, restate
 from .._link.mailbox import Mailbox
 from .._link.options import MailboxLimits, require_count, require_instance, require_seconds
 from .._link.outcome import Outcome
@@ -238,7 +238,11 @@ class Client(BaseClient[NatsLink]):
         survey.interest.screen = survey.screen
         try:
             with trio.move_on_at(survey.deadline) as patience:
-                await replies.__aenter__()
+                try:
+                    await replies.__aenter__()
+                except MoonlinkError as error:
+                    error.outcome = Outcome.NOT_SENT  # Whatever became of the SUB.
+                    raise
                 link = await self._admission.wait_for_room(1, survey.size)
             if patience.cancelled_caught:
                 raise Timeout(f"could not ask {subject!r} in time", outcome=Outcome.NOT_SENT)

@@ -333,3 +333,14 @@ async def test_leaving_request_many_withdraws_a_request_that_is_still_queued(aut
         call.cancel()
         await call.result()
         assert await server.lines() == ["PUB plug 257", "UNSUB 1", "PING"]
+
+
+async def test_request_many_that_lost_its_link_before_asking_is_not_sent(autojump_clock):
+    async with scripted() as (nc, server):
+        call = server.spawn(survey, nc, [])
+        await server.expect("SUB .*", "PING")
+        server.cut()
+        with pytest.raises(Disconnected) as caught:
+            await call.result()
+        assert caught.value.outcome is Outcome.NOT_SENT
+        await nc.aclose()
