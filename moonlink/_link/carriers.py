@@ -67,6 +67,8 @@ class SocketCarrier:
 
 
 class StreamCarrier:
+    """The user's stream. One that wraps another library may fail with that library's errors."""
+
     def __init__(self, stream: trio.abc.Stream) -> None:
         self.last_progress = trio.current_time()
         self._stream = stream
@@ -76,18 +78,21 @@ class StreamCarrier:
             for start in range(0, len(data), _STREAM_SLICE_BYTES):
                 await self._stream.send_all(data[start : start + _STREAM_SLICE_BYTES])
                 self.last_progress = trio.current_time()
-        except OSError as error:
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            raise
+        except Exception as error:
             raise trio.BrokenResourceError(reason(error)) from error
 
     async def receive_some(self, max_bytes: int) -> bytes:
         try:
             return bytes(await self._stream.receive_some(max_bytes))
-        except OSError as error:
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            raise
+        except Exception as error:
             raise trio.BrokenResourceError(reason(error)) from error
 
     async def aclose(self) -> None:
-        failures = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
-        with trio.CancelScope(shield=True), suppress(*failures):
+        with trio.CancelScope(shield=True), suppress(Exception):
             await trio.aclose_forcefully(self._stream)
 
 

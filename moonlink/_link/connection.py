@@ -9,8 +9,8 @@ The state has its only home here, and moves like this::
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Generic
 
 import trio
@@ -89,8 +89,6 @@ class Connection(Generic[LinkT]):
                         await self._started.wait()
                         yield
                     await self._leave_normally()
-                except GeneratorExit:  # Being collected, where nothing can be awaited.
-                    raise
                 except BaseException as error:
                     failure = error
                     await self._leave_hastily()
@@ -150,11 +148,30 @@ class Connection(Generic[LinkT]):
     def link_closed(self, link: Link, cause: MoonlinkError, losses: Losses) -> None:
         if self.refusal is not None:
             return
-        self.reports.announce(LinkLost(str(link.address), cause, losses.not_sent, losses.in_doubt))
-        if self.reconnect is None or self.state.value is State.DRAINING:
-            self._lose_for_good(cause)
-        else:
-            self.state.value = State.RECONNECTING
+        event = LinkLost(str(link.address), cause, losses.not_sent, losses.in_doubt)
+        with self._crash_as_loss():  # Calls must find the state changed, whatever the log does.
+            self.reports.announce(event)
+            if self.reconnect is None or self.state.value is State.DRAINING:
+                self._lose_for_good(cause)
+            else:
+                self.state.value = State.RECONNECTING
+
+    @contextmanager
+    def _crash_as_loss(self) -> Iterator[None]:
+        """Make an error that nothing expects, such as a log handler's, end the link for good.
+
+        Left to the nursery it would cancel the body, displace its exception, and come in a group.
+        """
+        try:
+            yield
+        except Exception as error:
+            while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+                error = error.exceptions[0]
+            cause = Disconnected(f"a background task failed: {type(error).__name__}: {error}")
+            cause.__cause__ = error
+            if self.refusal is None:
+                self._lose_for_good(cause)
+            self.link.close(cause)
 
     async def _leave_normally(self) -> None:
         if isinstance(self.refusal, ClientClosed) and self.state.value is not State.CLOSED:
@@ -222,6 +239,7 @@ class Connection(Generic[LinkT]):
         self._body.deadline = trio.current_time() + self.close_timeout
         self._finish()
 
+    @trio.lowlevel.enable_ki_protection
     def _finish(self) -> None:
         self._begin_closing()
         assert self.refusal is not None
@@ -229,8 +247,8 @@ class Connection(Generic[LinkT]):
             self.state.value = State.CLOSED
             self.link.close(self.refusal)
             self.on_closed(None if isinstance(self.refusal, ClientClosed) else self.refusal)
-            self.reports.close()
             self._supervisor.cancel()
+            self.reports.close()
 
     def _adopt(self, link: LinkT) -> None:
         self.link = link
@@ -241,7 +259,7 @@ class Connection(Generic[LinkT]):
     @trio.lowlevel.enable_ki_protection
     async def _supervise(self) -> None:
         try:
-            with self._supervisor:
+            with self._crash_as_loss(), self._supervisor:
                 while True:
                     await self._run_link()
                     if self.refusal is not None or not await self._find_successor():

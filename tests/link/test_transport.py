@@ -148,10 +148,11 @@ async def test_a_failed_dial_keeps_its_reason(error, reason):
     assert caught.value.__cause__ is error
 
 
-async def test_a_dialled_stream_raises_only_stream_errors():
+@pytest.mark.parametrize("kind", [OSError, RuntimeError])
+async def test_a_dialled_stream_raises_only_stream_errors(kind):
     class Unplugged:
         async def fail(self, *args):
-            raise OSError("unplugged")
+            raise kind("unplugged")
 
         send_all = receive_some = aclose = fail
 

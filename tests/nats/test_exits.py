@@ -1,5 +1,8 @@
 """Every way out of a client's block."""
 
+import logging
+from contextlib import aclosing
+
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
@@ -331,3 +334,43 @@ async def test_a_body_that_closes_a_lost_client_runs_to_its_end(autojump_clock):
         await trio.sleep(3600)
         finished = True
     assert finished
+
+
+async def test_closing_a_generator_that_holds_the_block_is_an_exit_like_any_other(autojump_clock):
+    async def publishing(peer):
+        async with nats.connect(dial=peer.dial) as nc:
+            yield nc.publish_nowait("a")
+
+    async with testing.nats_peer() as peer, aclosing(publishing(peer)) as tickets:
+        ticket = await anext(tickets)
+    assert ticket.outcome is Outcome.CONFIRMED
+
+
+@pytest.mark.parametrize("reconnect", [None, Reconnect()], ids=["once", "reconnecting"])
+@pytest.mark.parametrize("trigger", ["complaint", "loss"])
+async def test_a_crash_in_the_background_loses_the_link_for_good(
+    autojump_clock, monkeypatch, reconnect, trigger
+):
+    fault = RuntimeError("the log is broken")
+
+    class Broken(logging.Handler):
+        def emit(self, record):
+            raise fault
+
+    async def body(nc, server):
+        request = server.spawn(nc.request, "rpc")
+        await server.read_available()
+        if trigger == "loss":
+            server.cut()
+        else:
+            await server.send("-ERR 'anything'")
+        with pytest.raises(Disconnected):
+            await request.result()
+        with pytest.raises(Disconnected, match="the log is broken"):
+            await nc.publish("a")
+
+    monkeypatch.setattr(logging.getLogger("moonlink"), "handlers", [Broken()])
+    error = await outcome_of(body, reconnect=reconnect)
+    assert isinstance(error, Disconnected)
+    assert error.__cause__ is fault
+    assert trio.current_time() == 0
