@@ -7,6 +7,8 @@ operation, no parcel and, within one key, no ticket.
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
+import trio
+
 from .parcel import Parcel
 from .tickets import ParcelTicket
 
@@ -69,6 +71,7 @@ class Batch:
         self.ticket = ParcelTicket(parcel, key)
         return parcel
 
+    @trio.lowlevel.enable_ki_protection
     def append(self, key: Hashable, frame: bytes) -> ParcelTicket | None:
         """Add a message, or return `None` if there is no room for it here."""
         if self.run_key is not _NO_RUN:

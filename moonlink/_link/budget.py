@@ -53,6 +53,7 @@ class Budget:
         if self._needs_waking and self._line:
             self._wake_first()
 
+    @trio.lowlevel.enable_ki_protection
     async def wait(self, items: int, size: int, is_open: Callable[[], bool]) -> bool:
         """Wait in line until this fits, and return true; or return false once not `is_open`."""
         place = trio.lowlevel.ParkingLot()

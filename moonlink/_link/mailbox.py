@@ -122,6 +122,7 @@ class Mailbox(Generic[MessageT]):
         finally:
             self._room = None
 
+    @trio.lowlevel.enable_ki_protection
     def take(self) -> MessageT:
         message = self.messages.popleft()
         self.free_bytes += message.size

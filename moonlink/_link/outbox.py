@@ -3,6 +3,9 @@
 The channel itself has no capacity, because it could only count parcels. The bounds are the two
 budgets. What is admitted without a charge is bounded by something else: a barrier by the task
 that waits for it, an unsubscribe by its subscription.
+
+Callers change it from their own tasks, where Ctrl-C could land in the middle of a step and spoil
+other messages. So those steps have trio's protection, which costs nothing until a signal comes.
 """
 
 from __future__ import annotations
@@ -49,6 +52,7 @@ class Outbox:
             return self.begin_batch(key, frame)
         return ticket
 
+    @trio.lowlevel.enable_ki_protection
     def begin_batch(self, key: Hashable, frame: bytes) -> ParcelTicket:
         """Admit a small message that is known to fit, and let later ones join it."""
         self.seal()
@@ -57,11 +61,13 @@ class Outbox:
         self._enqueue(self.batch.open(key, frame, free_bytes, free_items))
         return self.batch.ticket
 
+    @trio.lowlevel.enable_ki_protection
     def seal(self) -> None:
         """Close the open batch, and only then charge the budget for it."""
         if self.batch.parcel is not None:
             self._charge(self.batch.seal())
 
+    @trio.lowlevel.enable_ki_protection
     def put(self, parcel: Parcel, *, charge: bool = True) -> None:
         """Admit a parcel that is known to fit, on a link that is up."""
         if self.batch.parcel is not None:

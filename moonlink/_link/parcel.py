@@ -164,6 +164,7 @@ class Parcel:
     def abandon(self) -> None:
         self.give_up(MoonlinkError("cancelled by the caller"))
 
+    @trio.lowlevel.enable_ki_protection
     def give_up(self, cause: MoonlinkError, grace: float = GRACE) -> None:
         """Settle it with the worst that may have happened so far."""
         link = self.link
@@ -202,6 +203,7 @@ class Parcel:
             self.budget.release(self.items, self.size)
             self.budget = None
 
+    @trio.lowlevel.enable_ki_protection
     async def attend(self) -> None:
         """Wait until it is settled, give up on it if cancelled, and raise its error.
 

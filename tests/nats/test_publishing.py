@@ -1,6 +1,8 @@
 """Tickets, the send budget and flush, against a server that reads only when told to."""
 
 import gc
+import itertools
+import sys
 import tracemalloc
 
 import pytest
@@ -420,3 +422,44 @@ async def test_a_hot_loop_lets_others_run_though_the_clock_is_frozen(autojump_cl
             await getattr(nc, call)("a")
         assert bystander.done
         assert trio.current_time() == 0
+
+
+class ControlC:
+    """Interrupts a task at its nth call or return, unless trio would hold the signal back there."""
+
+    def __init__(self, nth):
+        self.left = nth
+        self._task = trio.lowlevel.current_task()
+
+    def __call__(self, frame, event, arg):
+        ours = frame.f_globals["__name__"].startswith(("moonlink._link", "moonlink.nats"))
+        # These are where the interpreter looks for signals.
+        if ours and event in ("call", "c_return") and not trio.lowlevel.currently_ki_protected():
+            assert trio.lowlevel.current_task() is self._task
+            self.left -= 1
+            if not self.left:
+                raise KeyboardInterrupt
+
+
+async def test_control_c_at_any_point_of_a_call_spoils_no_other_message(autojump_clock):
+    for nth in itertools.count(1):
+        async with scripted() as (nc, server):
+            server.serve()
+            admitted, control_c = [], ControlC(nth)
+            sys.setprofile(control_c)
+            try:
+                for number, subject in enumerate("aaaabbb"):
+                    await nc.publish(subject, b"%d" % number)
+                    admitted.append(b"%d" % number)
+                await nc.flush()
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            await nc.publish("a", b"last")
+            await nc.flush()
+            assert {*admitted, b"last"} <= {op.body for op in server.seen}
+            assert (nc.statistics().pending_sends, nc.statistics().pending_send_bytes) == (0, 0)
+        if control_c.left:
+            break
+    assert nth > 10
