@@ -331,3 +331,14 @@ async def test_being_cut_off_as_a_slow_consumer_is_a_gap(nats_server, fault_prox
         while (message := await sub.receive()).data != b"after":
             pass
         assert message.gap_before
+
+
+async def test_a_publish_that_is_denied_under_its_mapped_subject_is_rejected():
+    config = 'mappings { old: "new" }\n' + permitting('publish: {deny: ["new"]}')
+    async with connected(config) as (nc, _):
+        ticket = await nc.publish("old")
+        assert await ticket.wait() is Outcome.REJECTED
+        with pytest.raises(PermissionDenied, match="new"):
+            await nc.flush()
+        with pytest.raises(PermissionDenied):
+            await nc.request("old")
