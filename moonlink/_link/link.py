@@ -19,7 +19,7 @@ from .outcome import Outcome
 from .pacing import Pacer
 from .parcel import SECOND_LOOK, Parcel
 from .reports import Losses
-from .timers import Timers
+from .timers import Timer, Timers
 
 if TYPE_CHECKING:
     from .addresses import Address
@@ -31,6 +31,10 @@ if TYPE_CHECKING:
 _SHORT_READ = 64 * 1024
 _LONG_READ = 256 * 1024
 _STREAM_ERRORS = (trio.BrokenResourceError, trio.ClosedResourceError, ProtocolError)
+
+# A task that a blocked loop held up needs a few passes of the scheduler to show its progress.
+_LOOKS = 4
+_BETWEEN_LOOKS = 0.001
 
 
 class Link(ABC):
@@ -51,6 +55,7 @@ class Link(ABC):
         self.may_write: trio.Event | None = None
         """While the protocol leaves an unset event here, the writer waits for it."""
         self._tasks = trio.CancelScope()
+        self._write_limits: list[Timer] = []
         transport.on_reply_owed = self.outbox.nudge
 
     @abstractmethod
@@ -79,6 +84,11 @@ class Link(ABC):
     @abstractmethod
     async def round_trip(self) -> None:
         """Return once the broker has read all that was admitted before the call."""
+
+    def after_write(self) -> None:
+        """Drop the timers that only a write under way had needed."""
+        while self._write_limits:
+            self.timers.cancel(self._write_limits.pop())
 
     async def goodbye(self) -> None:  # noqa: B027
         """Take leave after the last round trip, where the protocol has a way to."""
@@ -135,17 +145,30 @@ class Link(ABC):
         parcel.release()
 
     def close_if_still(
-        self, is_wrong: Callable[[], bool], cause: MoonlinkError, after: float = SECOND_LOOK
-    ) -> None:
+        self,
+        is_wrong: Callable[[], bool],
+        cause: MoonlinkError,
+        after: float = SECOND_LOOK,
+        looks: int = _LOOKS,
+    ) -> Timer:
         """Close the link if something that looks wrong now still does a moment later."""
-        self.timers.after(after, lambda: self.close(cause) if is_wrong() else None)
+
+        def look() -> None:
+            if not is_wrong():
+                return
+            if looks > 1:
+                self.close_if_still(is_wrong, cause, _BETWEEN_LOOKS, looks - 1)
+            else:
+                self.close(cause)
+
+        return self.timers.after(after, look)
 
     def require_write_within(self, seconds: float) -> None:
         # Nothing can follow half a frame, so a write that nobody wants still has to end somehow.
         write = self.writing
         cause = Disconnected(f"{self.address} left a write blocked after its caller had given up")
-        self.timers.after(
-            seconds, lambda: self.close_if_still(lambda: self.writing is write, cause, 0.001)
+        self._write_limits.append(
+            self.close_if_still(lambda: self.writing is write, cause, seconds)
         )
 
     @trio.lowlevel.enable_ki_protection
@@ -201,6 +224,7 @@ class Link(ABC):
                         if parcel.is_message:
                             reports.messages_sent += parcel.items
                         parcel.mark_written()
+                    self.after_write()
                     del chunk, parcel, parcels  # An idle writer must keep no payload alive.
                     if not outbox.is_empty() and not pacer.due():
                         continue
