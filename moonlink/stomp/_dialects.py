@@ -51,6 +51,9 @@ class Dialect:
     transaction_receipts: Literal["before commit", "after commit"] | None = None
     """When a SEND inside a transaction is answered, if that is known."""
 
+    renames_reused_ids: bool = False
+    """Whether MESSAGEs that were put back still follow an UNSUBSCRIBE, so its id is spoilt."""
+
     deletes_only_idle_durables: bool = False
     """Whether a plain UNSUBSCRIBE must precede the one that deletes a durable subscription."""
 
@@ -63,6 +66,7 @@ _DIALECTS = (
         name="ActiveMQ",
         nack_is_cumulative=False,
         transaction_receipts="before commit",
+        renames_reused_ids=True,
         deletes_only_idle_durables=True,
     ),
     Dialect(

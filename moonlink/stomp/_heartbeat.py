@@ -1,22 +1,19 @@
 """Heart-beats in both directions, as timers of the link."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import trio
 
-from .._link.errors import Disconnected, HeartbeatBackpressure, HeartbeatTimeout
+from .._link.errors import HeartbeatBackpressure, HeartbeatTimeout
 from .._link.link import Link
+from .._link.options import require_instance
 from .._link.parcel import SECOND_LOOK, Control
 from .wire import Session
 
 # ActiveMQ's first beat comes after two intervals, and it drops a client that beats at 1.2.
 _INTERVALS_OF_SILENCE = 2.75
 _BEATS_PER_INTERVAL = 2
-
-# A task that a blocked loop held up needs a few passes of the scheduler to show its progress.
-_LOOKS = (SECOND_LOOK, 0.001, 0.001, 0.001)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -35,6 +32,7 @@ class Heartbeat:
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
             if not (is_number and 0 <= value < math.inf):
                 raise ValueError(f"{name} must be zero or more seconds, not {value!r}")
+        require_instance("close_when_blocked", self.close_when_blocked, bool)
 
     def _offer(self) -> str:
         return ",".join(
@@ -73,7 +71,7 @@ class Pulse:
             if link.may_write is None:
                 link.outbox.put(Control([b"\n"], 1, awaits_answer=False), charge=False)
         elif self._close_when_blocked and now >= progress + pause + pause:
-            self._suspect(
+            link.close_if_still(
                 lambda: link.transport.last_progress == progress and bool(link.writing),
                 HeartbeatBackpressure(
                     f"a heart-beat is due, but {link.address} has taken no byte for "
@@ -88,15 +86,7 @@ class Pulse:
             link.timers.at(heard + self._silence, self._listen)
             return
         link.timers.after(2 * SECOND_LOOK, self._listen)
-        self._suspect(
+        link.close_if_still(
             lambda: link.last_heard == heard,
             HeartbeatTimeout(f"{link.address} has been silent for {self._silence:g} s"),
         )
-
-    def _suspect(self, is_wrong: Callable[[], bool], cause: Disconnected, look: int = 0) -> None:
-        if not is_wrong():
-            return
-        if look == len(_LOOKS):
-            self._link.close(cause)
-        else:
-            self._link.timers.after(_LOOKS[look], lambda: self._suspect(is_wrong, cause, look + 1))

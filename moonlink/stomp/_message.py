@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import takewhile
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -19,6 +19,7 @@ from .wire import Frame
 
 if TYPE_CHECKING:
     from ._session import StompLink
+    from ._transaction import Transaction
 
 AckMode: TypeAlias = Literal["auto", "client", "client-individual"]
 Verdict: TypeAlias = Literal["ACK", "NACK"]
@@ -27,7 +28,7 @@ Verdict: TypeAlias = Literal["ACK", "NACK"]
 class Message:
     """One message from the broker."""
 
-    __slots__ = ("_frame", "_source", "_verdict", "body", "gap_before", "size")
+    __slots__ = ("_frame", "_holder", "_source", "_verdict", "body", "gap_before", "size")
 
     body: bytes
     """The payload."""
@@ -43,6 +44,7 @@ class Message:
         self._frame = frame
         self._source = source
         self._verdict: Verdict | None = None
+        self._holder: Transaction | None = None  # While its ACK can still be undone.
 
     @property
     def headers(self) -> Headers:
@@ -64,7 +66,7 @@ class Message:
         Raises:
             Disconnected: The link that delivered it is gone, and the broker delivers it again.
             SubscriptionClosed: Its subscription has ended, with the same result.
-            ValueError: It needs no acknowledgement, or has been given to `nack`.
+            ValueError: It needs no acknowledgement, or was given to `nack` or an open transaction.
         """
         await self._source.settle(self, "ACK", (), receipt, timeout)
 
@@ -150,12 +152,12 @@ class Source:
         extra: Pairs,
         receipt: str | None,
         deadline: float,
-        last_check: Callable[[], None] | None = None,
+        transaction: Transaction | None = None,
     ) -> tuple[Command | None, list[Message]]:
         """Queue the frames that settle a message, and return them with all that they cover."""
         link = self.link
         encode, room = link.session.encode_settlement, link.outbox.control
-        while covered := self._covered_by(message, verdict):
+        while covered := self._covered_by(message, verdict, transaction):
             frames = encode(
                 verdict, message._frame, (*extra, ("receipt", receipt)) if receipt else extra
             )
@@ -166,18 +168,20 @@ class Source:
                 # Prefetch bounds how many it covers, and there might never be room for them all.
                 parcel.size = min(parcel.size, room.max_bytes)
                 await link.sender.wait_for_room_on(link, parcel, deadline)
-                if covered != self._covered_by(message, verdict):  # Another task came between.
-                    continue
-            if last_check is not None:
-                last_check()
+                if covered != self._covered_by(message, verdict, transaction):
+                    continue  # Another task came between.
+            if transaction is not None:
+                transaction._require_open()
             for each in covered:
-                each._verdict = verdict
+                each._verdict, each._holder = verdict, transaction
             link.outbox.put(parcel)
             return parcel, covered
         return None, []
 
     def forget(self, covered: list[Message]) -> None:
         """Their settlement can no longer be undone."""
+        for message in covered:
+            message._holder = None
         if self.unsettled is None or not covered or covered[-1] not in self.unsettled:
             return
         if covered[-1]._verdict == "ACK" and self.link.dialect.cumulative_ack_is_safe:
@@ -185,21 +189,27 @@ class Source:
             covered = [*self._before(covered[-1]), covered[-1]]
         for message in covered:
             del self.unsettled[message]
+            message._holder = None
 
     def reopen(self, message: Message) -> None:
         """The transaction that acknowledged it has been aborted."""
+        message._holder = None
         if self.unsettled is None or message in self.unsettled or not self.is_open:
             message._verdict = None
 
     def _before(self, message: Message) -> Iterator[Message]:
         return takewhile(lambda each: each is not message, self.unsettled or ())
 
-    def _covered_by(self, message: Message, verdict: Verdict) -> list[Message]:
+    def _covered_by(
+        self, message: Message, verdict: Verdict, transaction: Transaction | None
+    ) -> list[Message]:
         if self.mode == "auto":
             raise ValueError("the broker took this message for acknowledged when it sent it")
         self.link.sender.require_accepting(self.link)
-        if message._verdict == verdict:
+        if message._verdict == verdict and message._holder is transaction:
             return []
+        if message._holder is not None:
+            raise ValueError("an open transaction has acknowledged the message, and may yet abort")
         if message._verdict is not None:
             raise ValueError(f"the message has already been settled with {message._verdict}")
         if not self.is_open:

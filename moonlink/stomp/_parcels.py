@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, cast
 
 import trio
 
 from .._link.errors import MoonlinkError, Timeout, restate
 from .._link.link import Link
 from .._link.outcome import Outcome
-from .._link.parcel import OUT, QUEUED, WRITING, Parcel
+from .._link.parcel import GRACE, OUT, QUEUED, WRITING, Parcel
 from .._link.tickets import ParcelTicket
 
 if TYPE_CHECKING:
     from ._message import Message
     from ._session import StompLink
 
-_WRITTEN = Outcome.WRITTEN
 _STILL = {QUEUED: "still queued", WRITING: "being written", OUT: "waiting for its answer"}
 
 
@@ -53,8 +52,6 @@ class Command(Outbound):
 
     __slots__ = ()
     is_message = False
-    claims_anonymous_errors: ClassVar[bool] = False
-    """Whether an anonymous ERROR that comes in place of its receipt can be taken for its own."""
 
     async def see_through(self, deadline: float = math.inf) -> None:
         """Like `attend`, for a frame that must go out even if its caller stops waiting."""
@@ -63,7 +60,9 @@ class Command(Outbound):
                 while not self.done:
                     await self.watch()
         finally:
-            if self.stage != QUEUED:
+            if self.stage == QUEUED:
+                self.awaits_answer = False  # So that a refusal goes to the next flush.
+            else:
                 self.expire()
         if not self.done:
             raise restate(self.timed_out(), Outcome.UNKNOWN)
@@ -95,11 +94,11 @@ class Send(Outbound):
         if self._timer is None and not self.done:
             Parcel.admit(self, link)
 
-    def on_settled(self, link: StompLink) -> None:  # type: ignore[override]
-        if self.receipt is not None:
-            link.receipts.forget(self.receipt)
-        if not link.outbox.sends.items:
-            link.call_roll_at(math.inf)
+    def give_up(self, cause: MoonlinkError, grace: float = GRACE) -> None:
+        link = cast("StompLink | None", self.link)
+        super().give_up(cause, grace)
+        if link is not None:
+            link.dismiss_idle_roll_call()
 
 
 class Submission(Send):
@@ -111,23 +110,8 @@ class Submission(Send):
     noticed: bool
     """Once it has failed: whether its ticket has told anyone."""
 
-    def mark_written(self) -> None:
-        link, budget = self.link, self.budget
-        is_plain = self.receipt is None and self._timer is None and self._watchers is None
-        if link is None or budget is None or not is_plain or trio.current_time() > self.deadline:
-            super().mark_written()
-            return
-        # What the general way comes to for a frame like this, in a third of the time.
-        self.stage, self.outcome = OUT, _WRITTEN
-        self.done = self.written = True
-        self.link = self.budget = None
-        self.parts = ()
-        budget.release(1, self.size)
-        if not budget.items:
-            Send.on_settled(self, link)  # type: ignore[arg-type]
-
     def on_settled(self, link: StompLink) -> None:  # type: ignore[override]
-        Send.on_settled(self, link)
+        Outbound.on_settled(self, link)
         if self.error is not None:
             self.noticed = False
             link.receipts.note_failure(self)

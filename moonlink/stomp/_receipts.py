@@ -15,7 +15,8 @@ import trio
 from .._link.errors import MoonlinkError, restate
 from .._link.outcome import Outcome
 from .._link.parcel import Parcel
-from ._parcels import Command, Marker, Outbound, Send, Submission
+from ._parcels import Marker, Outbound, Send, Submission
+from ._subscription import Subscribe
 
 if TYPE_CHECKING:
     from ._session import StompLink
@@ -103,11 +104,10 @@ class Receipts:
         return parcel
 
     def _on_anonymous_error(self, error: MoonlinkError) -> None:
-        # Frames are taken in order, so with nothing unaccounted for ahead of it, it is the cause.
+        # Frames are taken in order, so with no SEND unaccounted for ahead, it is the likely cause.
         oldest = next(iter(self.pending.values()), None)
-        is_suspect = isinstance(oldest, Command) and oldest.claims_anonymous_errors
-        if oldest is not None and is_suspect and oldest.sends_before <= self._sends_read:
-            oldest.reject(error)
+        if isinstance(oldest, Subscribe) and oldest.sends_before <= self._sends_read:
+            oldest.blame(error)
             return
         link = self._link
         link.reports.refused(restate(error, Outcome.UNKNOWN))
@@ -116,5 +116,6 @@ class Receipts:
         for parcel in list(self.pending.values()):
             # A client that is leaving must still wait, or closing could lose the later writes.
             if link.outbox.accepting or not isinstance(parcel, Marker):
-                parcel.give_up(error)
+                # The ERROR may not be about it, so a write under way keeps the time that it had.
+                parcel.give_up(error, grace=parcel.deadline - trio.current_time())
         self.report_unnoticed_failures()

@@ -14,8 +14,8 @@ from .._link.errors import Disconnected, MessageTooLarge, Timeout
 from .._link.options import require_count, require_seconds
 from .._link.outcome import Outcome
 from ._dialects import TEXT_MESSAGE
+from ._frame import escaped_lines
 from ._parcels import Outbound, Request, Send, SendTicket
-from .wire import _escaped_lines
 
 if TYPE_CHECKING:
     from ._session import StompLink
@@ -88,7 +88,7 @@ class Sender:
         if headers is not None or own:
             reserved = _SET_BY_THE_CLIENT.union(dict(own)) if own else _SET_BY_THE_CLIENT
             custom = custom_headers(headers, reserved)
-            opening += _escaped_lines(own + custom, self.connection.link.session.version)
+            opening += escaped_lines(own + custom, self.connection.link.session.version)
             is_text = TEXT_MESSAGE in custom
         if receipt is not None:
             opening += b"receipt:%b\n" % receipt.encode()
@@ -108,7 +108,7 @@ class Sender:
     def _opening(self, destination: str) -> bytes:
         require_destination(destination)
         version = self.connection.link.session.version
-        opening = b"SEND\n" + _escaped_lines((("destination", destination),), version)
+        opening = b"SEND\n" + escaped_lines((("destination", destination),), version)
         if len(opening) <= _LONGEST_OPENING_KEPT:
             if len(self._openings) >= _OPENINGS_KEPT:
                 self._openings.clear()

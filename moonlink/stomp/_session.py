@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ from .._link.timers import Timer
 from .._link.transport import Transport
 from . import wire
 from ._dialects import REPLY_QUEUE, dialect_of, error_of
+from ._frame import SUBSCRIPTION
 from ._heartbeat import Pulse
 from ._message import Message, Source
 from ._parcels import Command, Marker, Request, Send
@@ -28,6 +30,8 @@ from ._receipts import Receipts
 if TYPE_CHECKING:
     from ._sender import Sender
     from ._subscription import Consumer, Feed
+
+_SPOILT_IDS_KEPT = 1024
 
 _LAST_WORDS_SECONDS = 2.0
 """An ERROR this shortly before the end of the connection is given as the reason for it."""
@@ -51,6 +55,8 @@ class StompLink(Link):
         self.dialect = dialect_of(session.server)
         self.receipts = Receipts(self)
         self.feeds: dict[bytes, Feed] = {}
+        self.spoilt_ids: deque[str] = deque(maxlen=_SPOILT_IDS_KEPT)
+        """Of the latest subscriptions to end, where messages may still come under them."""
         self.requests: dict[str, Request] = {}
         self.next_roll_call = math.inf
         """No SEND that lacks a timer of its own has a deadline earlier than this."""
@@ -83,6 +89,10 @@ class StompLink(Link):
             None if deadline == math.inf else self.timers.at(deadline, self._call_roll)
         )
 
+    def dismiss_idle_roll_call(self) -> None:
+        if not self.outbox.sends.items:
+            self.call_roll_at(math.inf)
+
     def _call_roll(self) -> None:
         self.call_roll_at(math.inf)
         for parcel in [*self.writing, *self.outbox.queued()]:
@@ -95,7 +105,7 @@ class StompLink(Link):
             consumer.restore(self)
 
     def receive(self, data: bytes) -> Iterator[Mailbox[Message]]:
-        feeds, reports, find_subscription = self.feeds, self.reports, wire._SUBSCRIPTION.search
+        feeds, reports, find_subscription = self.feeds, self.reports, SUBSCRIPTION.search
         for frame in self._decoder.feed(data):
             if frame.command != "MESSAGE":
                 self._on_answer(frame)
@@ -146,6 +156,10 @@ class StompLink(Link):
     def before_write(self, parcels: list[Parcel]) -> bytes:
         self.receipts.expect(parcels)
         return b""
+
+    def after_write(self) -> None:
+        super().after_write()
+        self.dismiss_idle_roll_call()
 
     def unanswered(self) -> Iterable[Parcel]:
         return [*self.receipts.pending.values(), *self.requests.values()]

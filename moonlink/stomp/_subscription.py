@@ -51,9 +51,14 @@ def mailbox_limits(
 
 class Subscribe(Command):
     __slots__ = ("feed",)
-    claims_anonymous_errors = True
 
     feed: Feed
+
+    def blame(self, error: MoonlinkError) -> None:
+        """Take an ERROR that names no frame for its refusal."""
+        # That is a guess, and a subscription left with the broker would swallow messages.
+        self.feed.consumer.end(restate(error, Outcome.REJECTED))
+        self.reject(error)
 
     def on_settled(self, link: StompLink) -> None:  # type: ignore[override]
         super().on_settled(link)
@@ -67,18 +72,24 @@ class Subscribe(Command):
 
 
 class Feed(Source):
-    __slots__ = ("consumer", "mailbox", "request")
+    __slots__ = ("consumer", "id", "mailbox", "request")
 
     def __init__(self, link: StompLink, consumer: Consumer) -> None:
         super().__init__(link, consumer.mode)
         self.consumer = consumer
+        self.id = consumer.id
+        """Its name on the wire. No id of a caller's has a tilde."""
+        if self.id in link.spoilt_ids:
+            self.id = link.sender.new_id(f"{self.id}~")
         self.mailbox = consumer.mailbox
         self.request: Subscribe | None = None
         """The SUBSCRIBE, until it is settled."""
 
     def close(self) -> None:
         if self.is_open:  # Or its id may be another's by now.
-            del self.link.feeds[self.consumer.id.encode()]
+            del self.link.feeds[self.id.encode()]
+            if self.link.dialect.renames_reused_ids and self.id == self.consumer.id:
+                self.link.spoilt_ids.append(self.id)
         self.is_open = False
         if self.unsettled is not None:
             self.unsettled.clear()
@@ -133,7 +144,6 @@ class Consumer:
         self._table = table
         self._feed: Feed | None = None
         self._headers: Pairs = (
-            ("id", self.id),
             ("destination", destination),
             ("ack", mode),
             *((name, str(prefetch)) for name in PREFETCH_HEADERS),
@@ -164,7 +174,7 @@ class Consumer:
         feed, self._feed = self._feed, None
         if feed is not None and feed.is_open:
             feed.close()
-            feed.link.post("UNSUBSCRIBE", {"id": self.id})
+            feed.link.post("UNSUBSCRIBE", {"id": feed.id})
 
     async def delete_durable(self) -> None:
         if self._feed is None or not self._feed.is_open:
@@ -174,25 +184,26 @@ class Consumer:
                 "the subscription is not open on any link, so it was not deleted",
                 outcome=Outcome.NOT_SENT,
             )
-        link = self._feed.link
+        link, wire_id = self._feed.link, self._feed.id
         self._sender.require_accepting(link)
         if not link.dialect.deletes_only_idle_durables:
             self._feed.close()
         self.end()
         name = self._sender.new_id()
-        headers = (("id", self.id), *self.extra, ("receipt", name))
+        headers = (("id", wire_id), *self.extra, ("receipt", name))
         parcel = Command(link.encode("UNSUBSCRIBE", headers), name)
         link.outbox.put(parcel, charge=False)
         await parcel.see_through()
 
     def _attach(self, link: StompLink) -> Subscribe:
-        headers = self._headers
+        feed = self._feed = Feed(link, self)
+        headers = (("id", feed.id), *self._headers)
         if self.mode == "client" and not link.dialect.cumulative_ack_is_safe:
             headers = tuple((n, "client-individual" if n == "ack" else v) for n, v in headers)
         name = self._sender.new_id()
         parcel = Subscribe(link.encode("SUBSCRIBE", (*headers, ("receipt", name))), name)
-        parcel.feed = self._feed = link.feeds[self.id.encode()] = Feed(link, self)
-        parcel.feed.request = parcel
+        parcel.feed = link.feeds[feed.id.encode()] = feed
+        feed.request = parcel
         return parcel
 
 
@@ -219,7 +230,7 @@ class Subscription(Receiver[Message]):
 
     @property
     def id(self) -> str:
-        """The subscription's name on the wire."""
+        """The name that the subscription was given, by the caller or else by the client."""
         return self._consumer.id
 
     async def unsubscribe(self, *, delete_durable: bool = False) -> None:

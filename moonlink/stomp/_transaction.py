@@ -101,7 +101,8 @@ class Transaction:
     async def ack(self, message: Message, *, timeout: float = 5.0) -> None:
         """Acknowledge a message at the commit. After an abort it can be settled again.
 
-        A cancelled call has done nothing. It raises what `Message.ack` does.
+        A cancelled call has done nothing. It raises what `Message.ack` does, and `ValueError` for a
+        message that has been settled outside this transaction.
         """
         deadline, source = deadline_after(timeout), message._source
         await trio.lowlevel.checkpoint()
@@ -109,9 +110,7 @@ class Transaction:
         self._sender.require_accepting(source.link)
         if source.link is not self._link:
             raise ValueError("the message was delivered to another client")
-        _, covered = await source.queue(
-            message, "ACK", self._header, None, deadline, self._require_open
-        )
+        _, covered = await source.queue(message, "ACK", self._header, None, deadline, self)
         self._acknowledged += covered
 
     def _require_open(self) -> None:

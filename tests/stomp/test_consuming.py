@@ -318,3 +318,40 @@ async def test_an_ack_that_is_stuck_in_the_queue_still_goes_out(script, clock):
             assert caught.value.outcome_unknown
         script.line.allow()
     assert settled(script.line) == [("ACK", "1")]
+
+
+async def test_a_subscribe_blamed_for_an_anonymous_error_is_still_withdrawn(script, clock):
+    script.reactions["ACK"] = lambda _: script.line.say("ERROR", {"message": "about the ACK"})
+    async with script.connect() as client, client.subscribe(Q) as subscription:
+        script.line.deliver(subscription, b"1")
+        await (await subscription.receive()).ack()
+        with pytest.raises(BrokerError):
+            await client.subscribe("/queue/b", id="accepted", ack="auto").__aenter__()
+    assert script.line.of("UNSUBSCRIBE")[0].headers["id"] == "accepted"
+
+
+async def test_the_refusal_of_an_ack_whose_caller_has_gone_fails_the_next_flush(script, clock):
+    script.reactions["ACK"] = lambda frame: script.line.refuse(frame, "too late")
+    async with script.connect() as client, client.subscribe(Q) as subscription:
+        script.line.deliver(subscription, b"1")
+        message = await subscription.receive()
+        script.line.allow(0)
+        await client.submit(Q, b"", timeout=100)
+        await wait_all_tasks_blocked()
+        with pytest.raises(Timeout):
+            await message.ack(receipt=True)
+        script.line.allow()
+        with pytest.raises(BrokerError, match="too late"):
+            await client.flush()
+
+
+async def test_a_reused_id_gets_nothing_that_was_meant_for_its_predecessor(script, clock):
+    async with script.connect(server="ActiveMQ/5") as client:
+        async with client.subscribe(Q, id="same") as first:
+            pass
+        async with client.subscribe(Q, id="same") as second:
+            script.line.deliver(first, b"requeued")
+            name = script.line.of("SUBSCRIBE")[1].headers["id"]
+            script.line.say("MESSAGE", {"subscription": name}, b"fresh")
+            assert (await second.receive()).body == b"fresh"
+    assert [frame.headers["id"] for frame in script.line.of("UNSUBSCRIBE")] == ["same", name]

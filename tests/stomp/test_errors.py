@@ -321,3 +321,18 @@ async def test_a_reply_cannot_answer_a_request_that_has_not_left(script, clock):
             await client.request(Q, b"")
         assert caught.value.outcome is Outcome.NOT_SENT
         script.line.allow()
+
+
+@pytest.mark.parametrize(("blocked_for", "state"), [(4, State.CONNECTED), (6, State.CLOSED)])
+async def test_an_anonymous_error_leaves_a_slow_write_its_time(script, clock, blocked_for, state):
+    async with script.connect() as client:
+        script.line.allow(10)
+        ticket = await client.submit("/queue/a", b"slow", receipt=True, timeout=5)
+        await wait_all_tasks_blocked()
+        script.line.say("ERROR", {"message": "about something else"})
+        assert await ticket.wait() is Outcome.UNKNOWN
+        await trio.sleep(blocked_for)
+        script.line.allow()
+        await trio.sleep(2)
+        assert client.state is state
+        await client.aclose()

@@ -415,3 +415,11 @@ async def test_aclose_ends_every_queued_send_as_not_sent(script, clock):
         await send(client)
     assert (writing.outcome, queued.outcome) == (Outcome.UNKNOWN, Outcome.NOT_SENT)
     assert (client.pending_sends, client.pending_send_bytes, script.line.bodies) == (0, 0, [])
+
+
+async def test_a_write_that_outlasts_its_caller_leaves_no_timer_behind(script, clock):
+    async with script.connect() as client:
+        (await jam(script, client)).cancel()
+        script.line.allow()
+        await wait_all_tasks_blocked()
+        assert nothing_is_scheduled()

@@ -184,3 +184,21 @@ async def test_another_clients_message_is_refused(script, clock):
         async with Script().connect() as other, other.transaction() as transaction:
             with pytest.raises(ValueError, match="another client"):
                 await transaction.ack(await subscription.receive())
+
+
+async def test_a_message_is_settled_either_in_one_transaction_or_outside_any(script, clock):
+    async with script.connect() as client, client.subscribe(Q) as subscription:
+        script.line.deliver(subscription, b"1", b"2")
+        consumed, held = await take(subscription, 2)
+        await consumed.ack()
+        async with client.transaction() as transaction, client.transaction() as other:
+            with pytest.raises(ValueError, match="already been settled"):
+                await transaction.ack(consumed)
+            await transaction.ack(held)
+            await transaction.ack(held)
+            with pytest.raises(ValueError, match="open transaction"):
+                await held.ack(receipt=True)
+            with pytest.raises(ValueError, match="open transaction"):
+                await other.ack(held)
+        await held.ack()
+    assert [frame.headers["id"] for frame in script.line.of("ACK")] == ["1", "2"]

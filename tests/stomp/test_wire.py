@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moonlink._link.errors import ProtocolError
-from moonlink.stomp import wire
+from moonlink.stomp import _decoder
 from moonlink.stomp.wire import Decoder, Session, encode
 
 quick = settings(max_examples=120, deadline=None, derandomize=True, database=None)
@@ -176,14 +176,14 @@ def test_heart_beats_are_not_kept():
 
 @pytest.mark.parametrize("length", [b"", b"content-length:2000\n"])
 def test_a_dribbled_frame_is_searched_a_fixed_number_of_times(length, monkeypatch):
-    searched, pattern = [], wire._BLANK_LINE
+    searched, pattern = [], _decoder._BLANK_LINE
 
     class Spy:
         def search(self, data, start):
             searched.append(len(data) - start)
             return pattern.search(data, start)
 
-    monkeypatch.setattr(wire, "_BLANK_LINE", Spy())
+    monkeypatch.setattr(_decoder, "_BLANK_LINE", Spy())
     data = b"MESSAGE\n" + b"a:b\n" * 500 + length + b"\n" + b"x" * 2000 + b"\0"
     frames, _ = run(data[i : i + 1] for i in range(len(data)))
     assert len(frames) == 1
