@@ -1,7 +1,10 @@
 """Real nats-servers, alone and in clusters."""
 
 import inspect
-from contextlib import AsyncExitStack, asynccontextmanager
+import shlex
+import tempfile
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import trio
@@ -81,19 +84,47 @@ class Cluster(list):
         return current | {leader} >= running.keys()
 
 
+@contextmanager
+def _one_thread_at_a_time(executable):
+    """A launcher that keeps nats-server 2.10 out of a race in its own start-up.
+
+    The goroutine that sends its Raft messages is started just before the system account that it
+    needs is stored. If it gets there first, as it may on a busy machine, that server is never
+    heard by its peers.
+    """
+    with tempfile.TemporaryDirectory() as directory:
+        launcher = Path(directory, "nats-server")
+        launcher.write_text(f'#!/bin/sh\nGOMAXPROCS=1 exec {shlex.quote(str(executable))} "$@"\n')
+        launcher.chmod(0o700)
+        yield launcher
+
+
 @asynccontextmanager
 async def nats_cluster(size=3, *, jetstream=False, config="", series=None):
     """A cluster that is ready for use. Every server gets ``config``."""
     async with AsyncExitStack() as stack:
         addresses = [f"{LOOPBACK}:{stack.enter_context(reserved_port())}" for _ in range(size)]
         routes = ", ".join(f'"nats://{address}"' for address in addresses)
-        cluster = Cluster(jetstream)
-        for index, address in enumerate(addresses):
+        executable = nats_executable(series)
+        if jetstream and series in ("2.10", None):  # the default program may be a 2.10 too
+            executable = stack.enter_context(_one_thread_at_a_time(executable))
+        nodes = {}
+
+        async def start(index):
             membership = f"""
                 server_name: n{index}
-                cluster {{ name: tests, listen: "{address}", routes: [{routes}] }}
+                cluster {{ name: tests, listen: "{addresses[index]}", routes: [{routes}] }}
             """
-            node = real_nats_server(series=series, jetstream=jetstream, config=membership + config)
-            cluster.append(await stack.enter_async_context(node))
+            node = testing.nats_server(
+                executable=executable, jetstream=jetstream, config=membership + config
+            )
+            nodes[index] = await stack.enter_async_context(node)
+
+        # All at once: a server that calls its first election alone waits 4 to 9 s for the next.
+        async with trio.open_nursery() as nursery:
+            for index in range(size):
+                nursery.start_soon(start, index)
+        cluster = Cluster(jetstream)
+        cluster.extend(nodes[index] for index in range(size))
         await cluster.wait_ready()
         yield cluster
