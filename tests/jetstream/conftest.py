@@ -1,10 +1,11 @@
 import pytest
 
 from moonlink import nats, testing
+from tests.jetstream.helpers import SERIES
 from tests.support import real_nats_server
 
 
-@pytest.fixture(params=["2.10", "2.15"])
+@pytest.fixture(params=SERIES)
 def series(request):
     return request.param
 

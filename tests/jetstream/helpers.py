@@ -3,6 +3,7 @@ import pytest
 from moonlink.nats import ConsumerConfig
 from tests.support import eventually
 
+SERIES = ["2.10", "2.15"]
 newest = pytest.mark.parametrize("series", ["2.15"])
 oldest = pytest.mark.parametrize("series", ["2.10"])
 

@@ -7,6 +7,7 @@ import trio
 import moonlink
 from moonlink import Outcome, nats
 from moonlink.nats import ConsumerConfig, JetStream, StreamConfig
+from tests.jetstream.helpers import SERIES
 from tests.support import eventually, nats_cluster
 
 KILLS = 3
@@ -24,7 +25,21 @@ async def insist(call):
 
 
 @pytest.mark.timeout(240)
-async def test_killing_the_leader_loses_and_doubles_nothing(series):
+async def test_killing_the_leader_loses_and_doubles_nothing():
+    async def on(series):
+        try:
+            await survive_kills(series)
+        except Exception as error:
+            error.add_note(f"on nats-server {series}")
+            raise
+
+    # Side by side, since nearly all the time goes on elections, which wait 4 to 9 s each.
+    async with trio.open_nursery() as nursery:
+        for series in SERIES:
+            nursery.start_soon(on, series)
+
+
+async def survive_kills(series):
     stored, processed, replayed = set(), set(), []
     resent = 0
     killing = True

@@ -259,3 +259,18 @@ async def test_overflow_waits_for_a_backlog(js):
     ):
         with pytest.raises(ValueError, match=next(iter(options))):
             consumer.consume(**options)
+
+
+@newest
+async def test_the_lowest_priority_number_is_served_first(js):
+    consumer = await durable(js, priority_policy="prioritized", priority_groups=["g"])
+    async with consumer.consume(priority=5) as second, consumer.consume(priority=1) as first:
+        for messages in (second, first):
+            with suppress(trio.WouldBlock):
+                messages.receive_nowait()
+        await reaches(consumer, num_waiting=2)
+        await store(js, 3)
+        assert await read(first, 3) == [1, 2, 3]
+        await first.aclose()
+        await store(js, 1)
+        assert await read(second, 1) == [4]
