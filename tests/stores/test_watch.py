@@ -148,6 +148,21 @@ async def test_initial_ends_if_everything_expired_before_its_turn(js, kv):
         assert pairs(await take(watcher, 1)) == [("next", b"1")]
 
 
+async def test_initial_ends_if_a_key_expired_and_writers_never_pause(js, kv):
+    keys = names(MORE_THAN_IS_FETCHED_AHEAD)
+    await fill(js, [*keys, "doomed", "moved", "last"])
+    async with kv.watch() as watcher:
+        await js.purge_stream("KV_config", subject="$KV.config.doomed")
+        await fill(js, ["moved"] * 5)
+        later = []
+        async for entry in watcher.initial():
+            if entry.revision > len(keys):
+                later.append(entry.key)
+                assert len(later) < 50
+                await kv.put("heartbeat", b"")
+    assert {"moved", "last"} <= set(later)
+
+
 async def test_large_values_are_all_there(js, kv):
     keys = names(60)
     await fill(js, [key for key in keys for _ in range(2)], bytes(300_000))

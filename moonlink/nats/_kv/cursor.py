@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import trio
@@ -17,6 +19,16 @@ if TYPE_CHECKING:
 
 _FIRST_PATIENCE = 0.1
 _LONGEST_PATIENCE = 10.0
+
+
+@contextmanager
+def unless_transient() -> Iterator[None]:
+    """Give a look-up up in an outage, which the next receive waits out or raises."""
+    try:
+        yield
+    except MoonlinkError as error:
+        if not is_transient(error):
+            raise
 
 
 class Cursor:
@@ -44,9 +56,12 @@ class Cursor:
         self.position = msg.metadata.stream_seq
         return msg
 
-    async def latest(self) -> int:
-        """Return the sequence of the last message on the subjects, or 0 if there is none."""
-        found = [await find_message(self.js, self.stream, subject=each) for each in self.subjects]
+    async def latest(self, *subjects: str) -> int:
+        """Return the sequence of the last message on these subjects or its own, or else 0."""
+        found = [
+            await find_message(self.js, self.stream, subject=each)
+            for each in subjects or self.subjects
+        ]
         return max((stored.seq for stored in found if stored is not None), default=0)
 
     async def next_stored(self) -> JetStreamMsg | None:
@@ -58,9 +73,6 @@ class Cursor:
             with trio.move_on_after(patience):
                 return self.advance(await self.messages.receive())
             patience = min(2 * patience, _LONGEST_PATIENCE)
-            try:
+            with unless_transient():
                 if await self.latest() <= self.position:
                     return None
-            except MoonlinkError as error:
-                if not is_transient(error):  # if it is, receiving waits it out, or raises it
-                    raise

@@ -4,12 +4,13 @@ Where the first part ends cannot be read from the server's count of pending mess
 is overwritten before its turn moves to the end of the stream, behind any number of other writes,
 so counting ends too early; and waiting for a count of zero never ends while writers are faster
 than the reader. So a watcher notes on entry which keys there are and which message is the last,
-and has caught up once it has seen every one of those keys and passed that message. If some have
-expired meanwhile, it has caught up when the stream holds nothing further.
+and has caught up once it has seen every one of those keys and passed that message. A key that is
+still missing by then has either moved or expired, and the server is asked which.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import AsyncIterator, Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -18,7 +19,7 @@ import trio
 
 from .._jetstream.config import DeliverPolicy
 from .._jetstream.message import JetStreamMsg
-from .cursor import Cursor
+from .cursor import Cursor, unless_transient
 
 if TYPE_CHECKING:
     from .._jetstream.context import JetStream
@@ -56,6 +57,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         self._updates_only = updates_only
         self._owed: set[str] = set()
         self._horizon = 0
+        self._review_at = math.inf
         self._caught_up = False
 
     def initial(self) -> AsyncIterator[_T]:
@@ -88,6 +90,10 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
 
     async def _next_initial(self) -> _T:
         while not self._caught_up:
+            if self._cursor.position >= self._review_at:
+                with unless_transient():
+                    await self._forget_expired()
+                    continue
             msg = await self._cursor.next_stored()
             if msg is None:
                 self._owed.clear()
@@ -96,6 +102,18 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
                 return item
         await trio.lowlevel.checkpoint()
         raise StopAsyncIteration
+
+    async def _forget_expired(self) -> None:
+        """Stop waiting for missing keys, up to the first one that is still to come."""
+        cursor = self._cursor
+        if await cursor.latest() <= cursor.position:
+            self._owed.clear()
+        for subject in list(self._owed):
+            if (due := await cursor.latest(subject)) > cursor.position:
+                self._review_at = due
+                break
+            self._owed.discard(subject)
+        self._note_progress()
 
     def _accept(self, msg: JetStreamMsg) -> _T | None:
         self._owed.discard(msg.subject)
@@ -111,7 +129,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
             for subject in cursor.subjects:
                 info = await cursor.js.stream_info(cursor.stream, subjects_filter=subject)
                 self._owed.update(info.state.subjects)
-            self._horizon = await cursor.latest() if self._owed else 0
+            self._horizon = self._review_at = await cursor.latest() if self._owed else 0
         await cursor.messages.__aenter__()
         self._note_progress()
         return self
