@@ -1,8 +1,10 @@
+import array
 import base64
 import hashlib
 import io
 import itertools
 import json
+import mmap
 import tracemalloc
 from datetime import UTC, datetime, timedelta
 
@@ -104,6 +106,7 @@ async def test_every_kind_of_source(store, tmp_path):
         for source in (
             bytearray(data),
             memoryview(data),
+            array.array("B", data),
             file,
             receiver,
             one_buffer_reused(),
@@ -111,6 +114,13 @@ async def test_every_kind_of_source(store, tmp_path):
         ):
             assert (await store.put("a", source)).chunks == 3
             assert await store.get("a") == data
+
+
+@newest
+async def test_a_failed_put_lets_go_of_its_source(store):
+    with pytest.raises(ZeroDivisionError), mmap.mmap(-1, 8 * MIB) as mapped:
+        await store.put("a", mapped, progress=lambda size: 1 / 0)
+    assert mapped.closed
 
 
 async def test_progress_counts_bytes_both_ways(store):
@@ -340,16 +350,60 @@ async def test_a_record_that_stays_in_doubt_leaves_a_whole_object(nc, store, fat
     assert await store.get("a") == survivor
 
 
+class Unpurgeable(nats.JetStream):
+    """Its next purges are lost with their link."""
+
+    losses = 0
+
+    async def purge_stream(self, *args, **options):
+        if self.losses:
+            self.losses -= 1
+            raise Disconnected("the link was lost", outcome=Outcome.WRITTEN)
+        return await super().purge_stream(*args, **options)
+
+
+async def unpurgeable(nc, losses):
+    js = Unpurgeable(nc)
+    js.losses = losses
+    return await js.object_store("files")
+
+
 @newest
-async def test_chunks_that_cannot_be_removed_are_named_in_a_warning(js, store, caplog):
-    await js.delete_object_store("files")
-    subjects = ["$O.files.C.>", "$O.files.M.>"]
-    config = nats.StreamConfig(name="OBJ_files", subjects=subjects, deny_purge=True)
-    await js.create_stream(config)  # which refuses the record too, as that is a roll-up
-    with pytest.raises(nats.JetStreamError, match="rollup"):
-        await store.put("a", b"x")
+async def test_a_purge_that_is_lost_with_its_link_is_repeated(js, nc, store):
+    await store.put("a", b"earlier")
+    info = await (await unpurgeable(nc, 1)).put("a", b"later")
+    assert await stored_chunks(js) == {info.nuid: 1}
+
+
+@newest
+async def test_a_failed_put_names_the_chunks_that_it_could_not_remove(js, nc, store, caplog):
+    with pytest.raises(ZeroDivisionError) as caught:
+        await (await unpurgeable(nc, 99)).put("a", b"x", progress=lambda size: 1 / 0)
     [nuid] = await stored_chunks(js)
-    assert f"$O.files.C.{nuid}" in caplog.text
+    [note] = caught.value.__notes__
+    assert f"$O.files.C.{nuid}" in note
+    assert not caplog.records
+
+
+@newest
+async def test_a_delete_raises_if_the_contents_stay(nc, store):
+    info = await store.put("a", b"x")
+    with pytest.raises(nats.JetStreamError, match=f"is deleted.*C.{info.nuid}") as caught:
+        await (await unpurgeable(nc, 99)).delete("a")
+    assert caught.value.outcome is Outcome.CONFIRMED
+    assert await store.list() == []
+
+
+@newest
+async def test_a_put_with_no_error_to_raise_warns_of_chunks_that_stay(js, nc, store, caplog):
+    theirs = await unpurgeable(nc, 99)
+    await store.put("a", b"earlier")
+    kept = await theirs.put("a", b"later")
+    with trio.CancelScope() as scope:
+        await theirs.put("a", b"cancelled", progress=lambda size: scope.cancel())
+    assert await store.get("a") == b"later"
+    unused = (await stored_chunks(js)).keys() - {kept.nuid}
+    assert [f"$O.files.C.{nuid}" in caplog.text for nuid in unused] == [True, True]
 
 
 async def test_the_digest_is_checked_before_the_last_chunk_is_handed_out(js, store):
@@ -453,20 +507,39 @@ async def test_watch(store):
         assert (await additions.receive()).name == "b"
 
 
+def bad_record(**fields):
+    return json.dumps({"name": "bad", "bucket": "files"} | fields).encode()
+
+
 @newest
-@pytest.mark.parametrize(
-    "record",
-    [b"junk", b"null", b"{}", json.dumps({"name": "bad", "bucket": "files", "nuid": ">"}).encode()],
-)
-async def test_a_broken_record_spoils_only_itself(js, store, record, caplog):
+async def test_a_broken_record_spoils_only_itself(js, store, caplog):
     await store.put("good", b"1")
-    await js.publish(record_subject("bad"), record)
-    with pytest.raises(nats.CorruptObject, match="cannot be read"):
-        await store.get("bad")
-    assert [info.name for info in await store.list()] == ["good"]
-    assert record_subject("bad") in caplog.text
-    await store.put("bad", b"2")
-    assert [await store.get(name) for name in ("good", "bad")] == [b"1", b"2"]
+    for record in [
+        b"junk",
+        b"null",
+        b"{}",
+        b"[" * 100_000,
+        bad_record(nuid=">"),
+        bad_record(nuid="n", size=-1),
+        bad_record(size=1),
+    ]:
+        await js.publish(record_subject("bad"), record)
+        for read in (store.get, store.info):
+            with pytest.raises(nats.CorruptObject, match="cannot be read"):
+                await read("bad")
+        listed = [(info.name, info.malformed) for info in await store.list()]
+        assert listed == [("bad", True), ("good", False)]
+        await store.put("bad", b"2")
+        assert [await store.get(name) for name in ("good", "bad")] == [b"1", b"2"]
+    assert not caplog.records
+
+
+@newest
+async def test_a_broken_record_can_be_deleted(js, store):
+    await js.publish(record_subject("bad"), b"junk")
+    await js.publish("$O.files.M.not-base64!", b"junk")
+    await store.delete("bad")
+    assert [(info.name, info.malformed) for info in await store.list()] == [("not-base64!", True)]
 
 
 @newest

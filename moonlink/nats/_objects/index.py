@@ -6,26 +6,23 @@ read just before, so of two writers at once each knows which chunks it has made 
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import trio
 
-from ..._link.errors import MoonlinkError
+from ..._link.errors import Disconnected, MoonlinkError
 from ..._link.outcome import Outcome
 from .._jetstream.errors import JetStreamError, WrongLastSequence
 from .._kv.buckets import ROLLUP, find_message, stream_name
-from .errors import CorruptObject, ObjectNotFound
-from .records import ObjectInfo, decode_info, encode_info, encode_name
+from .errors import ObjectNotFound
+from .records import ObjectInfo, decode_info, encode_info, encode_name, salvage_info
 
 if TYPE_CHECKING:
     from .._jetstream.context import JetStream
 
 STREAM_PREFIX = "OBJ_"
-
-_logger = logging.getLogger("moonlink")
 
 
 class ChangeInDoubt(JetStreamError):
@@ -66,8 +63,8 @@ class Index:
 
     async def change(
         self, name: str, successor: Callable[[ObjectInfo | None], ObjectInfo]
-    ) -> ObjectInfo:
-        """Replace a name's record with its ``successor``, and remove the chunks that it named.
+    ) -> ObjectInfo | None:
+        """Replace a name's record with its ``successor``, and return the one that it replaced.
 
         If this is cancelled, or fails with anything but `ChangeInDoubt`, nothing has changed.
         """
@@ -78,30 +75,28 @@ class Index:
             await trio.lowlevel.checkpoint_if_cancelled()
             with trio.CancelScope(shield=True), suppress(WrongLastSequence):
                 await self._write_surely(subject, info, seq)
-                if earlier is not None and earlier.nuid:
-                    await self.discard_chunks(earlier.nuid)
-                return info
+                return earlier
 
-    async def discard_chunks(self, nuid: str) -> None:
-        """Remove chunks that nothing names, even under cancellation.
-
-        A failure only wastes space. Raising it would hide how the change itself ended.
-        """
-        subject = self.chunk_subject(nuid)
+    async def discard_chunks(self, info: ObjectInfo | None) -> str | None:
+        """Remove a version's chunks, even under cancellation. If that fails, say what is left."""
+        if info is None or not info.nuid or info.link is not None:
+            return None
+        subject = self.chunk_subject(info.nuid)
         try:
             with trio.CancelScope(shield=True):
-                await self.js.purge_stream(self.stream, subject=subject)
+                try:
+                    await self.js.purge_stream(self.stream, subject=subject)
+                except Disconnected:  # the next link may do
+                    await self.js.purge_stream(self.stream, subject=subject)
         except MoonlinkError as error:
-            _logger.warning("unused chunks may be left on %r: %s", subject, error)
+            return f"unused chunks may be left on {subject!r}: {error}"
+        return None
 
     async def _read(self, subject: str) -> tuple[int, ObjectInfo | None]:
         stored = await find_message(self.js, self.stream, subject=subject)
         if stored is None:
             return 0, None
-        try:
-            return stored.seq, decode_info(subject, stored.data, stored.time)
-        except CorruptObject:
-            return stored.seq, None  # overwriting is the way to repair it
+        return stored.seq, salvage_info(subject, stored.data, stored.time)
 
     async def _write_surely(self, subject: str, info: ObjectInfo, seq: int) -> None:
         """Write the record, and if its acknowledgement is lost, find out what became of it."""

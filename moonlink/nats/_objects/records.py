@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -45,6 +46,11 @@ class ObjectInfo:
     link: ObjectLink | None = None
     deleted: bool = False
     """Only a watch shows deletions."""
+    malformed: bool = False
+    """Whether the record cannot be read, so that only the name, the bucket and the time are known.
+
+    Only a list or a watch shows such an object. It can be overwritten or deleted.
+    """
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -108,7 +114,9 @@ def decode_info(subject: str, data: bytes, modified: datetime) -> ObjectInfo:
         )
         if not _NUID.fullmatch(record.nuid or ""):
             raise ValueError(f"the nuid {record.nuid!r} is not one token")
-    except (ValueError, TypeError, ExceptionGroup) as error:
+        if record.size and (record.size < 0 or not record.nuid):
+            raise ValueError(f"no chunks can make up its size of {record.size}")
+    except (ValueError, TypeError, RecursionError, ExceptionGroup) as error:
         raise CorruptObject(f"the record on {subject!r} cannot be read: {error}") from error
     options = record.options or _Options()
     return ObjectInfo(
@@ -126,3 +134,14 @@ def decode_info(subject: str, data: bytes, modified: datetime) -> ObjectInfo:
         link=options.link,
         deleted=bool(record.deleted),
     )
+
+
+def salvage_info(subject: str, data: bytes, modified: datetime) -> ObjectInfo:
+    """Decode a record, or else describe it by what its subject tells."""
+    try:
+        return decode_info(subject, data, modified)
+    except CorruptObject:
+        _, bucket, _, name = subject.split(".", 3)
+        with suppress(ValueError):
+            name = base64.b64decode(name, altchars="-_", validate=True).decode()
+        return ObjectInfo(name=name, bucket=bucket, nuid="", modified=modified, malformed=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import logging
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,30 +11,29 @@ from datetime import UTC, datetime
 
 from ..._link.content import Headers, HeadersLike
 from ..._link.options import require_count, require_instance
-from .._jetstream.errors import AlreadyExists
+from ..._link.outcome import Outcome
+from .._jetstream.errors import AlreadyExists, JetStreamError
 from .._jetstream.message import JetStreamMsg
 from .._kv.buckets import BucketStatus
 from .._kv.watcher import Watcher
 from .._service.endpoints import checked_metadata
-from .errors import CorruptObject, ObjectReplaced
+from .errors import ObjectReplaced
 from .index import Index
 from .reader import ObjectReader
-from .records import ObjectInfo, ObjectLink, decode_info, encode_name
+from .records import ObjectInfo, ObjectLink, encode_name, salvage_info
 from .upload import Chunker, Progress, Source, Upload
 
 _CHUNK_SIZE = 128 * 1024
 _REREADS = 2
-
-_logger = logging.getLogger("moonlink")
 
 
 class ObjectStore:
     """Named objects of any size. Made by `JetStream.create_object_store` or `.object_store`.
 
     It holds no resources, and any number of tasks may share it. Cancelling a read leaves nothing
-    behind. A change that raises or is cancelled has not happened, unless the error has
-    ``outcome_unknown`` set; even then, the name has either its earlier version or the new one,
-    whole. A cancellation that comes during a change's last step is put off until that is done.
+    behind. A change that raises or is cancelled has not happened, unless the error's ``outcome``
+    says otherwise; even then, the name has either its earlier version or the new one, whole. A
+    cancellation that comes during a change's last step is put off until that is done.
     """
 
     def __init__(self, index: Index) -> None:
@@ -64,8 +62,8 @@ class ObjectStore:
         """Store an object in constant memory, in place of any earlier one of that name.
 
         If it fails or is cancelled, the earlier version stays whole, and this removes its own
-        chunks before it raises. If the server cannot be reached, that takes up to twice the
-        `JetStream`'s ``timeout``, and a warning names the subject that is left to purge.
+        chunks before it raises. If the server cannot be reached, that takes up to three times the
+        `JetStream`'s ``timeout``, and a note on the error names the subject that is left to purge.
 
         Args:
             name: Any text that is not empty.
@@ -118,7 +116,8 @@ class ObjectStore:
     async def list(self) -> builtins.list[ObjectInfo]:
         """Describe every object and link, sorted by name.
 
-        None that exists throughout the call is missing, whatever is written meanwhile.
+        None that exists throughout the call is missing, whatever is written meanwhile. One whose
+        record cannot be read has ``malformed`` set.
 
         Safe to cancel.
         """
@@ -131,16 +130,12 @@ class ObjectStore:
     ) -> Watcher[ObjectInfo]:
         """Follow the store, in an ``async with``: first what it holds, then every change.
 
-        The options are those of `KeyValue.watch`. A record that cannot be read is logged and left
-        out, so that it does not hide the others.
+        The options are those of `KeyValue.watch`. A record that cannot be read comes with
+        ``malformed`` set.
         """
 
         def parse(msg: JetStreamMsg) -> ObjectInfo | None:
-            try:
-                info = decode_info(msg.subject, msg.data, msg.metadata.timestamp)
-            except CorruptObject as error:
-                _logger.warning("left out an object: %s", error)
-                return None
+            info = salvage_info(msg.subject, msg.data, msg.metadata.timestamp)
             return None if ignore_deletes and info.deleted else info
 
         index = self._index
@@ -151,14 +146,20 @@ class ObjectStore:
     async def delete(self, name: str) -> None:
         """Remove an object, or a link itself, or raise `ObjectNotFound`.
 
-        A cancelled call has changed nothing.
+        If the object is deleted but its chunks cannot be removed, this raises `JetStreamError`
+        with the outcome ``CONFIRMED``. A cancelled call has changed nothing.
         """
 
         def deletion(earlier: ObjectInfo | None) -> ObjectInfo:
             info = self._index.require(name, earlier)
             return replace(info, deleted=True, size=0, chunks=0, digest="")
 
-        await self._index.change(name, deletion)
+        earlier = await self._index.change(name, deletion)
+        if left := await self._index.discard_chunks(earlier):
+            raise JetStreamError(
+                f"object {name!r} of {self.bucket!r} is deleted, but {left}",
+                outcome=Outcome.CONFIRMED,
+            )
 
     async def link(self, name: str, target: str, *, bucket: str | None = None) -> ObjectInfo:
         """Make ``name`` stand for the object ``target``, of this store or of ``bucket``.
@@ -179,12 +180,15 @@ class ObjectStore:
         return await self._link(name, ObjectLink(bucket=bucket))
 
     async def _link(self, name: str, link: ObjectLink) -> ObjectInfo:
+        info = replace(self._draft(name), link=link)
+
         def linked(earlier: ObjectInfo | None) -> ObjectInfo:
             if earlier is not None and earlier.link is None:
                 raise AlreadyExists(f"{name!r} of {self.bucket!r} is an object: delete it first")
-            return replace(self._draft(name), link=link)
+            return info
 
-        return await self._index.change(name, linked)
+        await self._index.change(name, linked)
+        return info
 
     async def _read_whole(self, name: str, progress: Progress | None) -> bytes:
         async with self.open(name, progress=progress) as stream:

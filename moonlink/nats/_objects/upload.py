@@ -2,11 +2,12 @@
 
 import hashlib
 import inspect
+import logging
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, cast
 
 import trio
 
@@ -17,6 +18,8 @@ from .records import ObjectInfo, format_digest
 
 _WINDOW_BYTES = 2 * 2**20
 _WINDOW_CHUNKS = 64
+
+_logger = logging.getLogger("moonlink")
 
 
 class AsyncFile(Protocol):
@@ -46,17 +49,19 @@ def _reader(source: Source, size: int) -> Callable[[], Awaitable[Payload]]:
             return b""
 
         return next_piece
-    if isinstance(source, bytes | bytearray | memoryview):
-        whole = [source]
+    try:
+        memoryview(source).release()  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(
+            "an object's source must be bytes-like, an async file, a receive stream or an async "
+            f"iterable, not {type(source).__name__}: encode text, and give a file to trio.wrap_file"
+        ) from None
+    whole = [cast(Payload, source)]
 
-        async def all_at_once() -> Payload:
-            return whole.pop() if whole else b""
+    async def all_at_once() -> Payload:
+        return whole.pop() if whole else b""
 
-        return all_at_once
-    raise TypeError(
-        "an object's source must be bytes-like, an async file, a receive stream or an async "
-        f"iterable, not {type(source).__name__}: encode text, and give a file to trio.wrap_file"
-    )
+    return all_at_once
 
 
 class Chunker:
@@ -73,13 +78,17 @@ class Chunker:
         chunk = bytearray()
         while len(chunk) < self.size and not self._exhausted:
             if not self._rest:
-                self._rest.release()  # the source may want to reuse its buffer
+                self.release()
                 self._rest = memoryview(await self._read()).cast("B")
                 self._exhausted = not self._rest
             wanted = self.size - len(chunk)
             chunk += self._rest[:wanted]
             self._rest = self._rest[wanted:]
         return bytes(chunk)
+
+    def release(self) -> None:
+        """Let go of the source's buffer, which cannot be resized or closed while it is viewed."""
+        self._rest.release()
 
 
 class Upload:
@@ -102,22 +111,30 @@ class Upload:
                 try:
                     info = await self._send_chunks(publisher)
                 finally:
+                    self._chunker.release()
                     await self._let_chunks_land()
-        except BaseException:
-            await self._take_back()
+        except BaseException as error:
+            await self._take_back(error)
             raise
         try:
-            return await self._index.change(info.name, lambda earlier: info)
+            earlier = await self._index.change(info.name, lambda earlier: info)
         except ChangeInDoubt:
             raise
         # Not KeyboardInterrupt, which may strike after the record has been stored.
-        except (Exception, trio.Cancelled):
-            await self._take_back()
+        except (Exception, trio.Cancelled) as error:
+            await self._take_back(error)
             raise
+        # The put has succeeded: an error would say that the earlier version still stands.
+        if left := await self._index.discard_chunks(earlier):
+            _logger.warning("object %r is stored, but %s", info.name, left)
+        return info
 
-    async def _take_back(self) -> None:
-        if self._began:
-            await self._index.discard_chunks(self._draft.nuid)
+    async def _take_back(self, error: BaseException) -> None:
+        if self._began and (left := await self._index.discard_chunks(self._draft)):
+            if isinstance(error, trio.Cancelled):  # which nobody gets to read
+                _logger.warning("storing object %r was cancelled, and %s", self._draft.name, left)
+            else:
+                error.add_note(left)
 
     async def _send_chunks(self, publisher: Publisher) -> ObjectInfo:
         subject = self._index.chunk_subject(self._draft.nuid)
