@@ -360,7 +360,20 @@ async def test_an_overflow_is_raised_after_the_accepted_requests(autojump_clock)
         assert await answers(tickets[:3]) == [0, 0, 1]
 
 
-async def test_an_endpoint_may_shed_load_instead(autojump_clock):
+async def test_by_default_a_burst_is_shed_and_counted_and_serving_goes_on(autojump_clock):
+    service = calc()
+    service.endpoint("slow", max_concurrency=64)(slow_echo)
+    async with clients() as (_, nc, caller), trio.open_nursery() as nursery:
+        await nursery.start(service.serve, nc)
+        tickets = await submit(caller, "slow", 1200)
+        assert await answers(tickets[-1:]) == [1199]
+        assert (await caller.request("slow", b"x")).data == b"x"
+        await service.stop()
+        unanswered = sum(ticket.reply is None for ticket in tickets)
+        assert nc.statistics().messages_dropped == unanswered > 0
+
+
+async def test_an_endpoint_may_have_limits_of_its_own(autojump_clock):
     service = calc()
     limits = MailboxLimits(max_messages=2, on_overflow="drop_oldest")
     service.endpoint("slow", max_concurrency=1, limits=limits)(slow_echo)
@@ -376,6 +389,25 @@ async def test_an_endpoint_can_be_added_while_serving(autojump_clock):
         service.endpoint("late")(echo)
         await wait_all_tasks_blocked()
         assert (await caller.request("late", b"x")).data == b"x"
+
+
+@pytest.mark.parametrize("begun", ["before the outage", "in the outage", "added in the outage"])
+async def test_an_idle_service_stops_while_there_is_no_link(begun, autojump_clock):
+    service = calc()
+    async with clients() as (peer, nc, _), trio.open_nursery() as nursery:
+        if begun != "in the outage":
+            await nursery.start(service.serve, nc)
+        peer.refuse()
+        peer.cut()
+        await nc.wait_state(State.RECONNECTING)
+        if begun == "in the outage":
+            nursery.start_soon(service.serve, nc)
+        elif begun == "added in the outage":
+            service.endpoint("late")(echo)
+        await wait_all_tasks_blocked()
+        with trio.fail_after(1):
+            await service.stop()
+        assert nc.statistics().subscriptions == 0
 
 
 async def test_a_service_is_served_once_at_a_time(autojump_clock):
@@ -431,12 +463,34 @@ async def test_one_broken_instance_does_not_hide_the_others(caplog, autojump_clo
     sound, impostor = calc(), Service("impostor", version="1.0.0", discovery_prefix="elsewhere")
     broken = calc(on_error=lambda request, error: heard.append(type(error)))
     broken.endpoint("x", stats=object)(echo)
-    for junk in (b"junk", b"{}", b"[]", b"null"):
+    for junk in (b"junk", b"{}", b"[]", b"null", b"[" * 100_000):
         impostor.endpoint("$SRV.STATS", queue=None)(lambda request, j=junk: request.respond(j))
     async with serving(sound, broken, impostor) as caller:
         assert [each.id for each in await ServiceDirectory(caller).stats()] == [sound.id]
     assert heard == [TypeError]
-    assert caplog.text.count("left out an answer") == 5
+    assert caplog.text.count("left out an answer") == 6
+
+
+async def test_an_instance_that_is_asked_by_id_has_its_failure_raised(caplog, autojump_clock):
+    broken = calc(on_error=lambda request, error: None)
+    broken.endpoint("$SRV.PING.odd.1", stats=object)(lambda request: request.respond(b"junk"))
+    async with serving(broken) as caller:
+        directory = ServiceDirectory(caller)
+        with pytest.raises(ServiceError, match="500"):
+            await directory.stats("calc", broken.id)
+        with pytest.raises(ServiceError, match="cannot be read") as caught:
+            await directory.ping("odd", "1")
+    assert (caught.value.code, caught.value.data) == (None, b"junk")
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("description", ["", " padded ", "\udcff"])
+async def test_any_description_makes_an_error_reply(description, autojump_clock):
+    service = calc()
+    service.endpoint("no")(lambda request: request.respond_error(400, description))
+    async with serving(service) as caller:
+        reply = await caller.request("no")
+    assert reply.headers["Nats-Service-Error-Code"] == "400"
 
 
 @pytest.mark.parametrize("version", ["0.0.0", "1.2.3-rc.1+build.05", "10.0.0-0a.-"])
@@ -454,6 +508,8 @@ def test_semantic_versions_are_accepted(version):
         (lambda: Service("a", version="1.0.0-01"), "version"),
         (lambda: Service("a", version="1.0.0\n"), "version"),
         (lambda: calc(metadata={"a": 1}), "metadata"),
+        (lambda: calc(description=None), "description"),
+        (lambda: calc().endpoint("a", stats={}), "stats"),
         (lambda: calc(queue="a b"), "queue"),
         (lambda: calc(on_error=None), "on_error"),
         (lambda: calc(discovery_prefix="a.*"), "wildcard"),

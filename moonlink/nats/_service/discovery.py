@@ -6,8 +6,9 @@ from contextlib import suppress
 from ..._link.errors import NoResponders
 from .. import wire
 from .._client import Client
+from .._message import Msg
 from .endpoints import checked_name
-from .errors import ServiceError, raise_if_error_reply
+from .errors import ServiceError
 from .reports import VERBS, ReportT, ServiceIdentity, ServiceInfo, ServiceStats, decode_report
 
 DEFAULT_PREFIX = "$SRV"
@@ -29,9 +30,9 @@ class ServiceDirectory:
 
     Each call asks every service, or those with a ``name``, or the one instance with a ``name``
     and an ``id``. Nobody knows how many there are, so it gathers answers for all of ``timeout``,
-    unless it asked one instance or nobody listens. An instance that answers with an error, or
-    with something unreadable, is logged and left out, and cannot hide the others. Cancelling a
-    call leaves nothing behind.
+    unless it asked one instance or nobody listens. If the one instance answers with an error, or
+    with something unreadable, that raises `ServiceError`. Among many, such an answer is logged
+    and left out, so that it cannot hide the others. Cancelling a call leaves nothing behind.
     """
 
     def __init__(self, nc: Client, *, prefix: str = DEFAULT_PREFIX) -> None:
@@ -69,8 +70,17 @@ class ServiceDirectory:
             async with survey as replies:
                 async for reply in replies:
                     try:
-                        raise_if_error_reply(reply.headers, reply.data)
-                        reports.append(decode_report(reply.data, kind))
-                    except (ServiceError, ValueError, TypeError, ExceptionGroup) as error:
-                        _logger.warning("left out an answer to %r: %r", subject, error)
+                        reports.append(_read_report(reply, kind))
+                    except ServiceError as error:
+                        if id is not None:
+                            raise
+                        _logger.warning("left out an answer to %r: %s", subject, error)
         return reports
+
+
+def _read_report(reply: Msg, kind: type[ReportT]) -> ReportT:
+    reply.raise_for_error()
+    try:
+        return decode_report(reply.data, kind)
+    except (ValueError, TypeError, RecursionError, ExceptionGroup) as error:
+        raise ServiceError(None, f"its report cannot be read: {error}", reply.data) from error

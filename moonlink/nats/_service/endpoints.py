@@ -18,6 +18,9 @@ from .reports import EndpointInfo, EndpointStats
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
+# Were an overflow to end the subscription, any caller could stop a service with one burst.
+_SHED_LOAD = MailboxLimits(on_overflow="drop_oldest")
+
 
 def checked_name(role: str, name: str) -> str:
     if not isinstance(name, str) or not name or _NOT_IN_A_NAME.search(name):
@@ -161,7 +164,7 @@ class ServiceGroup:
         name: str | None = None,
         queue: str | EllipsisType | None = ...,
         max_concurrency: int = 16,
-        limits: MailboxLimits | None = None,
+        limits: MailboxLimits | None = _SHED_LOAD,
         metadata: Mapping[str, str] | None = None,
         stats: Callable[[], object] | None = None,
     ) -> Callable[[_HandlerT], _HandlerT]:
@@ -177,8 +180,8 @@ class ServiceGroup:
             queue: Its queue group, if not the inherited one. With `None`, every instance gets
                 every request.
             max_concurrency: How many handlers may run at once.
-            limits: How many requests may wait for a handler, and what one more does, if not the
-                client's default.
+            limits: How many requests may wait for a handler, and what one more does. By default
+                the oldest is dropped and counted. `None` means the client's limits.
             metadata: Shown by ``INFO``.
             stats: Returns something that JSON can hold, which ``STATS`` shows as ``data``.
         """
@@ -189,6 +192,8 @@ class ServiceGroup:
         checked_name("an endpoint's name", label)
         require_count("max_concurrency", max_concurrency)
         require_instance("limits", limits, MailboxLimits, optional=True)
+        if stats is not None and not callable(stats):
+            raise ValueError(f"stats must be a function, not {stats!r}")
         fixed_metadata = checked_metadata(metadata)
 
         def register(handler: _HandlerT) -> _HandlerT:

@@ -22,7 +22,8 @@ class ServiceError(MoonlinkError):
     """The body of the reply."""
 
     def __init__(self, code: int | None, description: str, data: bytes = b"") -> None:
-        super().__init__(f"the service answered with error {code}: {description}")
+        what = "an error" if code is None else f"error {code}"
+        super().__init__(f"the service answered with {what}: {description}")
         self.code = code
         self.description = description
         self.data = data

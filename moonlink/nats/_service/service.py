@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 import trio
 
-from ..._link.options import MailboxLimits
+from ..._link.options import MailboxLimits, require_instance
 from .._client import Client
 from .discovery import DEFAULT_PREFIX, checked_prefix, discovery_subject
 from .endpoints import (
@@ -76,6 +76,7 @@ class Service(ServiceGroup):
             raise ValueError(f"version must be a semantic version such as '1.0.0', not {version!r}")
         if not callable(on_error):
             raise ValueError(f"on_error must be a function, not {on_error!r}")
+        require_instance("description", description, str)
         self._name = checked_name("a service's name", name)
         self._id = secrets.token_hex(11)
         self._version = version
@@ -105,9 +106,9 @@ class Service(ServiceGroup):
         Handlers run in tasks under this call. With ``nursery.start``, that returns once the
         server has every subscription. Serving carries on across reconnects.
 
-        If a subscription is refused, overflows or is lost for good, the service stops as with
-        `stop`, and this then raises that error. Cancelling it cancels the running handlers and
-        leaves waiting requests unanswered.
+        If a subscription is refused, is lost for good, or overflows with ``on_overflow="close"``,
+        the service stops as with `stop`, and this then raises that error. Cancelling it cancels
+        the running handlers and leaves waiting requests unanswered.
         """
         if self._serving is not None:
             raise RuntimeError(f"{self!r} is being served already")

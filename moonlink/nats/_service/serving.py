@@ -6,12 +6,13 @@ Only a cancellation cuts handlers short.
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import TypeAlias
 
 import trio
 
 from ..._link.errors import MoonlinkError, SubscriptionClosed
+from ..._link.events import State
 from .._client import Client
 from .._subscription import Subscription
 from .endpoints import Endpoint, ServiceRequest
@@ -28,6 +29,7 @@ class Serving:
         self._on_error = on_error
         self._nursery: trio.Nursery | None = None
         self._subscriptions: list[Subscription] = []
+        self._entries: set[trio.CancelScope] = set()
         self._stopping = False
         self._failure: Exception | None = None
 
@@ -40,12 +42,14 @@ class Serving:
         # `Client.drain` closes the client once every subscription has shown its end, which the
         # listeners' do while handlers still run. This one is never read, and so holds it open.
         anchor = self._nc.subscribe(own_subject, max_messages=1)
-        async with anchor, trio.open_nursery() as self._nursery:
-            for endpoint in endpoints():
-                if not self._stopping:
-                    await self._nursery.start(self._listen, endpoint)
-            if self._failure is None:
-                task_status.started()
+        async with AsyncExitStack() as stack:
+            await self._enter(stack, anchor)
+            async with trio.open_nursery() as self._nursery:
+                for endpoint in endpoints():
+                    if not self._stopping:
+                        await self._nursery.start(self._listen, endpoint)
+                if self._failure is None:
+                    task_status.started()
         if self._failure is not None:
             raise self._failure
 
@@ -58,6 +62,9 @@ class Serving:
         self._stopping = True
         while self._subscriptions:
             self._subscriptions.pop().drain_nowait()
+        if self._nc.state is State.RECONNECTING:  # no server has them, so no request is cut off
+            for entry in self._entries:
+                entry.cancel()
 
     def runs(self, task: trio.lowlevel.Task) -> bool:
         """Whether the task is one of the handlers, or works for one."""
@@ -67,6 +74,16 @@ class Serving:
             task = nursery.parent_task
         return False
 
+    async def _enter(self, stack: AsyncExitStack, subscription: Subscription) -> bool:
+        """Subscribe, unless `stop` comes while there is no link to do it on."""
+        with trio.CancelScope() as entry:
+            self._entries.add(entry)
+            try:
+                await stack.enter_async_context(subscription)
+            finally:
+                self._entries.remove(entry)
+        return not entry.cancelled_caught
+
     async def _listen(
         self, endpoint: Endpoint, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
@@ -74,7 +91,9 @@ class Serving:
             endpoint.subject, queue=endpoint.queue, limits=endpoint.limits
         )
         try:
-            async with requests:
+            async with AsyncExitStack() as stack:
+                if self._stopping or not await self._enter(stack, requests):
+                    raise SubscriptionClosed
                 self._subscriptions.append(requests)
                 if self._stopping:
                     self.stop()
