@@ -135,3 +135,8 @@ async def test_nothing_follows_disconnect(script, clock):
 def test_a_bad_interval_is_refused(bad):
     with pytest.raises(ValueError, match="receive"):
         Heartbeat(receive=bad)
+
+
+def test_close_when_blocked_must_be_a_bool():
+    with pytest.raises(ValueError, match="close_when_blocked"):
+        Heartbeat(close_when_blocked="false")
