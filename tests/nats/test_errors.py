@@ -260,7 +260,9 @@ async def test_a_max_payload_lowered_in_secret_costs_one_link():
 
 async def test_a_stale_connection_is_replaced():
     config = 'ping_interval: "50ms"\nping_max: 1'
-    async with connected(config, dial=altering(b"PONG\r\n", b"")) as (nc, _), nc.events() as events:
+    # On a slow machine even the handshake can go stale.
+    options = {"dial": altering(b"PONG\r\n", b""), "reconnect": Reconnect(initial=True)}
+    async with connected(config, **options) as (nc, _), nc.events() as events:
         assert "Stale Connection" in str((await next_event(events, LinkLost)).cause)
         await nc.wait_state(State.CONNECTED)
 
