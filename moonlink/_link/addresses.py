@@ -107,6 +107,8 @@ def _split_list(given: str | Iterable[str]) -> list[str]:
 
 def _parse_url(text: str, schemes: Mapping[str, Scheme]) -> tuple[Address, UrlLogin | None]:
     scheme = next(iter(schemes.values()))
+    if text.lower().startswith("failover:"):
+        raise ValueError("in place of failover:(...), list the addresses and pass reconnect=")
     if named := _SCHEME.match(text):
         if named[1].lower() not in schemes:
             known = ", ".join(f"{name}://" for name in schemes)
@@ -120,7 +122,10 @@ def _parse_url(text: str, schemes: Mapping[str, Scheme]) -> tuple[Address, UrlLo
     host, port = _split_host_and_port(host_and_port, scheme.port)
     path = "/" + location.removeprefix(host_and_port).removeprefix("/")
     if "#" in path or (path != "/" and not scheme.websocket):
-        raise ValueError("only a WebSocket address takes a path or query, and none a fragment")
+        raise ValueError(
+            "only a WebSocket address takes a path or query, and none a fragment; "
+            "settings, such as a virtual host, are arguments of connect()"
+        )
     path = quote(path, safe="%/?:=&+;!$'()*")
     return Address(host, port, scheme.tls, scheme.websocket, path), _parse_login(login)
 

@@ -50,7 +50,9 @@ class Admission(Generic[LinkT]):
                 link = await self.wait_for_link()
                 if await self.wait_on(link, items, size, control=control):
                     return link
-        raise Timeout("the timeout ran out before there was room to send", outcome=Outcome.NOT_SENT)
+        is_up = self._connection.link.outbox.accepting
+        reason = "before there was room to send" if is_up else f"while {self._down()}"
+        raise Timeout(f"the timeout ran out {reason}", outcome=Outcome.NOT_SENT)
 
     async def wait_on(self, link: LinkT, items: int, size: int, *, control: bool = False) -> bool:
         """Wait for room on this very link. Return false if it stops accepting first."""
@@ -80,7 +82,7 @@ class Admission(Generic[LinkT]):
 
     def _down(self) -> Disconnected:
         cause = self._connection.link.cause or "the client is moving to another server"
-        return Disconnected(f"there is no link at the moment: {cause}", outcome=Outcome.NOT_SENT)
+        return Disconnected(f"there was no link: {cause}", outcome=Outcome.NOT_SENT)
 
     @staticmethod
     def _full(budget: Budget) -> BudgetExceeded:

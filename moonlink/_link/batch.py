@@ -100,7 +100,8 @@ class Batch:
         self._end_run()
         parcel.size -= self.room
         parcel.items = len(parcel.keys)
-        self.parcel, self.room, self.places, self._parts = None, 0, 0, []
+        self.parcel, self.room, self.places = None, 0, 0
+        self._parts, self._keys = [], []
         return parcel
 
     def _end_run(self) -> None:

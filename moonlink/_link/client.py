@@ -1,11 +1,11 @@
 """The part of the public client that is the same for both protocols."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Generic
 
 import trio
 
+from .blocks import async_block
 from .connection import Connection
 from .dialer import LinkT
 from .events import Event, State, Statistics
@@ -63,7 +63,7 @@ class BaseClient(Generic[LinkT]):
             reconnects=reports.reconnects,
         )
 
-    @asynccontextmanager
+    @async_block
     async def events(self) -> AsyncIterator[trio.abc.ReceiveChannel[Event]]:
         """Receive the client's events from now until it closes or the block ends.
 

@@ -303,6 +303,7 @@ class Connection(Generic[LinkT]):
     async def _move_from(self, link: LinkT) -> None:
         """Dial another server while this one still works, then change over behind a barrier."""
         while self.reconnect is not None and self._successor is None:
+            await trio.sleep(self.reconnect.min_delay)  # The next server may be leaving too.
             others = [other for other in self.dialer.addresses if str(other) != str(link.address)]
             if others:
                 with suppress(ConnectFailed):

@@ -12,9 +12,13 @@ def snapshot(payload: Payload) -> bytes:
     """Return bytes that the caller can no longer change."""
     if type(payload) is bytes:
         return payload
-    if isinstance(payload, str):
-        raise TypeError("a payload must be bytes-like, not str: encode it, as in text.encode()")
-    return memoryview(payload).tobytes()
+    try:
+        return memoryview(payload).tobytes()
+    except TypeError:
+        how = "text.encode()" if isinstance(payload, str) else "json.dumps(value).encode()"
+        raise TypeError(
+            f"a payload must be bytes-like, not {type(payload).__name__}: encode it, as in {how}"
+        ) from None
 
 
 class Headers:

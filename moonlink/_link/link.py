@@ -125,6 +125,9 @@ class Link(ABC):
         self._tasks.cancel()
         self.outbox.stop_accepting()
         everything, unreported = Losses(), Losses()
+        for parcel in self.writing:  # Those given up in mid-write, which may be the very cause.
+            if parcel.is_message and parcel.outcome is Outcome.UNKNOWN:
+                everything.in_doubt += parcel.items
         for parcel in [*self.outbox.queued(), *self.writing, *self.unanswered()]:
             self.cut_off(parcel, cause, unreported if parcel.fails_flush else everything)
         self.on_closed(cause, unreported)

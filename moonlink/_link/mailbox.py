@@ -12,6 +12,7 @@ from weakref import WeakSet
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
+from .blocks import NotAwaitable
 from .errors import MoonlinkError, SlowConsumer, SubscriptionClosed, restate
 from .options import MailboxLimits, require_count
 from .pacing import Pacer
@@ -180,7 +181,7 @@ class Mailbox(Generic[MessageT]):
         )
 
 
-class Receiver(trio.abc.ReceiveChannel[MessageT]):
+class Receiver(NotAwaitable, trio.abc.ReceiveChannel[MessageT]):
     """The reading side of a subscription, which several tasks may share.
 
     However it ends, the messages that it had accepted come first, unless it was unsubscribed.

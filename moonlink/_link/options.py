@@ -16,6 +16,11 @@ def require_seconds(name: str, value: object) -> None:
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
 
 
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+
+
 def require_choice(name: str, value: object, *choices: str) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
@@ -23,8 +28,8 @@ def require_choice(name: str, value: object, *choices: str) -> None:
 
 def require_instance(name: str, value: object, kind: type, *, optional: bool = False) -> None:
     if not isinstance(value, kind) and not (optional and value is None):
-        wanted = f"{kind.__name__}(...)" + (" or None" if optional else "")
-        raise ValueError(f"{name} must be {wanted}, not a {type(value).__name__}")
+        wanted = f"a {kind.__name__}" + (" or None" if optional else "")
+        raise ValueError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -92,6 +97,7 @@ class Reconnect:
         require_seconds("max_delay", self.max_delay)
         if self.min_delay > self.max_delay:
             raise ValueError(f"min_delay {self.min_delay} is above max_delay {self.max_delay}")
+        require_flag("initial", self.initial)
         require_choice("when_down", self.when_down, "wait", "reject")
 
 
@@ -113,6 +119,7 @@ class Tls:
     """NATS only: start TLS before the server's greeting."""
 
     def __post_init__(self) -> None:
+        require_flag("handshake_first", self.handshake_first)
         if self.server_name == "":
             raise ValueError("server_name must not be empty")
         if self.key_file is not None and self.cert_file is None:

@@ -68,6 +68,8 @@ class Parcel:
     """Whether it carries the user's messages, and so draws on the send budget."""
     fails_flush: ClassVar[bool] = True
     """Whether ``flush()`` must report its loss, as no call is certain to."""
+    tells_outcome: ClassVar[bool] = True
+    """Whether its errors say how far it got. A mere barrier's would be taken for a message's."""
     bounds_write: ClassVar[bool] = False
     """Whether its deadline covers the write, so that a write which stays blocked ends the link."""
 
@@ -179,7 +181,7 @@ class Parcel:
                 link.require_write_within(grace)
         else:
             outcome = _WRITTEN
-        self.settle(outcome, restate(cause, outcome))
+        self.settle(outcome, restate(cause, outcome if self.tells_outcome else None))
 
     def settle(self, outcome: Outcome, error: MoonlinkError | None = None) -> None:
         self.done = True
@@ -238,3 +240,4 @@ class Control(Parcel):
     __slots__ = ()
     is_message = False
     fails_flush = False
+    tells_outcome = False

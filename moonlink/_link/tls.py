@@ -75,7 +75,9 @@ def _load_client_certificate(
 
 def _explain(error: ssl.SSLError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"the server's certificate was refused: {error.verify_message}"
+        unknown_root = "issuer" in error.verify_message or "self-signed" in error.verify_message
+        hint = " (a private root is trusted through Tls(ca_file=...))" if unknown_root else ""
+        return f"the server's certificate was refused: {error.verify_message}{hint}"
     reason = getattr(error, "reason", None)
     if reason == "WRONG_VERSION_NUMBER":
         return "the server answered in plaintext"

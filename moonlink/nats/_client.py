@@ -1,13 +1,13 @@
 """The Core NATS client."""
 
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
 from functools import partial
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from .._link.batch import BATCH_BYTES
+from .._link.blocks import async_block
 from .._link.client import BaseClient
 from .._link.content import HeadersLike, Payload, snapshot
 from .._link.errors import Disconnected, MoonlinkError, Timeout, restate
@@ -212,7 +212,7 @@ class Client(BaseClient[NatsLink]):
         request.send(self._admission.try_now(1, request.size) or await self._room_for(request))
         return ReplyTicket(request)
 
-    @asynccontextmanager
+    @async_block
     async def request_many(
         self,
         subject: str,
@@ -258,9 +258,10 @@ class Client(BaseClient[NatsLink]):
         """Let every consumer finish, then flush and close.
 
         New subscriptions and requests are refused from the start. Each subscription gets what was
-        already on its way and then ends, and its consumer, which has to be another task, may go
-        on publishing until it has seen that end. Where tasks share a subscription, the others
+        already on its way and then ends, and its consumer may go on
+        publishing until it has seen that end. Where tasks share a subscription, the others
         have ``close_timeout`` more after the first. A lost link raises `Disconnected`.
+        A consumer that calls this with messages still unread gets a `RuntimeError`.
 
         If it is cancelled the subscriptions still end, and the client stays ``DRAINING`` until
         this is called again or the block is left. In the final flush, it closes within 0.25 s.
@@ -270,10 +271,7 @@ class Client(BaseClient[NatsLink]):
         link = await self._admission.wait_for_link()
         connection.begin_draining()
         interests.drain(link, interests.live.values())
-        unfinished = list(interests.unfinished)
-        while interests.unfinished and connection.refusal is None:
-            await interests.progress.park()
-        await interests.wait_for_stragglers(unfinished, connection.close_timeout)
+        await interests.wait_all_drained(connection.close_timeout)
         await link.replies.wait_briefly()
         await connection.finish_draining()
 

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 
 from .._link.addresses import Scheme, parse_addresses
+from .._link.blocks import async_block
 from .._link.connection import Connection
 from .._link.dialer import Dialer
 from .._link.options import MailboxLimits, Reconnect, SendBudget, Tls
@@ -105,7 +106,7 @@ def connect(
     return _open(greeter.session)
 
 
-@asynccontextmanager
+@async_block
 async def _open(session: Session) -> AsyncIterator[Client]:
     async with session.connection.open():
         yield Client(session)

@@ -3,14 +3,15 @@
 import ssl
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import metadata
 
 import trio
 
 from .._link.addresses import Address
 from .._link.dialer import Dialer
 from .._link.errors import AuthenticationFailed, ConnectFailed, TlsHandshakeFailed
+from .._link.options import require_flag
 from .._link.transport import Transport
+from .._link.version import VERSION
 from ._auth import Login
 from ._complaints import refuses_login
 from ._decoder import Err, Event, Info, Ping, Pong
@@ -32,6 +33,7 @@ class Greeter:
             isinstance(name, str) and len(name.encode()) <= _MAX_NAME_BYTES
         ):
             raise ValueError(f"name must be a str of at most {_MAX_NAME_BYTES} bytes")
+        require_flag("echo", echo)
         self._login = login
         self._fields: dict[str, object] = {
             "verbose": False,
@@ -39,9 +41,9 @@ class Greeter:
             "protocol": 1,
             "headers": True,
             "no_responders": True,
-            "echo": bool(echo),
+            "echo": echo,
             "lang": "python-moonlink",
-            "version": metadata.version("moonlink"),
+            "version": VERSION,
         }
         if name is not None:
             self._fields["name"] = name

@@ -106,6 +106,10 @@ class Interest:
         self.mailbox.on_end_seen = None
         self._finish()
 
+    def only_awaits(self, task: trio.lowlevel.Task) -> bool:
+        """Whether it has ended, and this task is its one consumer, which cannot wait for itself."""
+        return self.mailbox.ending is not None and set(self.mailbox.consumers) == {task}
+
     def link_lost(self, cause: MoonlinkError) -> None:
         self._link = None
         if self._survives and self.draining is None:
@@ -198,6 +202,26 @@ class Interests:
 
     async def wait_drained(self, interest: Interest) -> None:
         """Wait for a consumer to finish, but raise at once if the drain itself has failed."""
-        mailbox = interest.mailbox
-        while interest in self.unfinished and isinstance(mailbox.ending, SubscriptionClosed | None):
+        me = trio.lowlevel.current_task()
+        while (
+            interest in self.unfinished
+            and isinstance(interest.mailbox.ending, SubscriptionClosed | None)
+            and not interest.only_awaits(me)
+        ):
             await self.progress.park()
+
+    async def wait_all_drained(self, patience: float) -> None:
+        """Wait for every consumer to finish, or for the client to close."""
+        me, interests = trio.lowlevel.current_task(), list(self.unfinished)
+        for interest in interests:
+            while interest in self.unfinished and not self._closed:
+                if not interest.only_awaits(me):
+                    await self.progress.park()
+                elif interest.mailbox.messages:
+                    raise RuntimeError(
+                        f"drain() would wait for ever for its own task to read the rest of "
+                        f"{interest.mailbox.subject!r}: read that first, or drain from another task"
+                    )
+                else:
+                    break
+        await self.wait_for_stragglers(interests, patience)

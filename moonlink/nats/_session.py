@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING
 
 from .._link.errors import ClientClosed
 from .._link.events import State
-from .._link.options import MailboxLimits, require_count, require_instance, require_seconds
+from .._link.options import (
+    MailboxLimits,
+    require_count,
+    require_flag,
+    require_instance,
+    require_seconds,
+)
 from .._link.outcome import Outcome
 from ._encoder import encode_subject
 from ._interests import Interests
@@ -35,6 +41,7 @@ class Session:
         require_instance("limits", limits, MailboxLimits)
         encode_subject(inbox_prefix, role="inbox_prefix")
         require_seconds("ping_interval", ping_interval)
+        require_flag("dedicated_inboxes", dedicated_inboxes)
         require_count("max_missed_pings", max_missed_pings)
         self.connection = connection
         self.limits = limits

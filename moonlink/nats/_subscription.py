@@ -81,9 +81,10 @@ class Subscription(Receiver[Msg]):
     async def drain(self) -> None:
         """Unsubscribe without losing a message, and wait until the consumer has had them all.
 
-        That is when a receive has reported the end, or the block has been left; so the consumer
-        has to be another task. Other tasks that share it then have ``close_timeout`` to finish
-        theirs. If the subscription ends with an error, this raises it too.
+        That is when a receive has reported the end, or the block has been left. Other tasks that
+        share it then have ``close_timeout`` to finish theirs. Called by the only consumer, it
+        returns once nothing more can arrive, and the rest is still to be read. If the
+        subscription ends with an error, this raises it too.
 
         Cancelling it stops only the waiting: the drain goes on.
         """

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
 from functools import partial
 
 from .._link.addresses import Address, Scheme, UrlLogin, parse_addresses
+from .._link.blocks import async_block
 from .._link.connection import Connection
 from .._link.content import HeadersLike
 from .._link.dialer import Dialer
@@ -88,7 +88,7 @@ async def _read_answer(transport: Transport, decoder: wire.Decoder) -> wire.Fram
     raise ConnectFailed("the server hung up before it answered CONNECT")
 
 
-@asynccontextmanager
+@async_block
 async def connect(
     servers: str | Iterable[str] = "stomp://127.0.0.1:61613",
     *,

@@ -74,6 +74,7 @@ class Marker(Command):
     """Frames that do nothing but bring a receipt."""
 
     __slots__ = ()
+    tells_outcome = False
 
 
 class Send(Outbound):

@@ -281,3 +281,25 @@ async def test_a_task_that_stopped_reading_delays_a_drain_by_close_timeout_only(
         await sub.drain()
         assert trio.current_time() == 2
         nursery.cancel_scope.cancel()
+
+
+async def test_the_only_consumer_may_drain_and_then_read_the_rest(autojump_clock):
+    async with testing.nats_peer() as peer, nats.connect(dial=peer.dial) as nc:
+        async with nc.subscribe("jobs") as sub:
+            await nc.publish_many("jobs", [b"1", b"2", b"3"])
+            await sub.receive()
+            await sub.drain()
+            with pytest.raises(RuntimeError, match="its own task to read the rest of 'jobs'"):
+                await nc.drain()
+            assert await bodies(sub) == [b"2", b"3"]
+        await nc.drain()
+        assert nc.state is State.CLOSED
+
+
+async def test_a_consumer_that_has_read_everything_may_drain_the_client(autojump_clock):
+    async with testing.nats_peer() as peer, nats.connect(dial=peer.dial) as nc:
+        async with nc.subscribe("stop") as sub:
+            await nc.publish("stop")
+            async for _ in sub:
+                await nc.drain()
+        assert (nc.state, trio.current_time()) == (State.CLOSED, 0)
