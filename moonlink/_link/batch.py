@@ -15,6 +15,10 @@ from .tickets import ParcelTicket
 BATCH_BYTES = 64 * 1024
 """The most that is joined into one write. It keeps UNKNOWN narrow and lets a PONG through."""
 
+# Large messages would go two or three to a write, and spend their time in system calls.
+_FEWEST_MESSAGES = 16
+_WIDEST_BATCH = 4 * BATCH_BYTES
+
 _NO_RUN = object()
 
 Framer: TypeAlias = Callable[[list[bytes]], list[bytes]]
@@ -64,7 +68,8 @@ class Batch:
     def open(self, key: Hashable, frame: bytes, max_bytes: int, max_items: int) -> Parcel:
         # Its size is the most that it may grow to, until it is sealed.
         self._parts, self._keys, self._key = [frame], [key], key
-        parcel = self.parcel = Parcel(self._parts, max(len(frame), min(BATCH_BYTES, max_bytes)))
+        capacity = max(BATCH_BYTES, min(_FEWEST_MESSAGES * len(frame), _WIDEST_BATCH))
+        parcel = self.parcel = Parcel(self._parts, max(len(frame), min(capacity, max_bytes)))
         parcel.keys = self._keys
         self.room = parcel.size - len(frame)
         self.places = max_items - 1
@@ -85,7 +90,9 @@ class Batch:
         self._keys.append(key)
         if key != self._key:
             self._key = key
-            self.ticket = ParcelTicket(self.parcel, key)  # type: ignore[arg-type]
+            # Past __init__, which would be a fifth of the cost of a publish to a new subject.
+            ticket = self.ticket = object.__new__(ParcelTicket)
+            ticket._parcel, ticket._key = self.parcel, key  # type: ignore[assignment]
         return self.ticket
 
     def begin_run(self, framer: Framer, framing: int) -> None:

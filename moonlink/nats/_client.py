@@ -1,6 +1,6 @@
 """The Core NATS client."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Hashable, Iterable
 from functools import partial
 
 import trio
@@ -93,8 +93,12 @@ class Client(BaseClient[NatsLink]):
                         batch.begin_run(partial(frame_many, target, b""), len(target) + _FRAMING)
                     if ticket is not None:
                         return ticket
-        key = subject if reply is None else (subject, reply)
-        target, block, body = route(subject, reply), header_block(headers), snapshot(data)
+        key: Hashable = subject
+        if reply is None:
+            target = checked_subjects.get(subject) or publish_subject(subject)
+        else:
+            key, target = (subject, reply), route(subject, reply)
+        block, body = header_block(headers), data if type(data) is bytes else snapshot(data)
         publisher = self._publisher
         if tracked and (admitted := publisher.try_now(key, target, block, body)):
             return admitted

@@ -1,6 +1,5 @@
 """What a NATS server sends, rebuilt from chunks of any size in linear time."""
 
-import io
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ MAX_LINE_BYTES = 128 * 1024
 MAX_MESSAGE_BYTES = 65 * 2**20
 """The largest ``max_payload`` in common use, and room for the headers that a server adds."""
 
+_TRICKLE_BYTES = 4096
 _CACHED_LINES = 16384
 _CACHED_LINE_BYTES = 256
 
@@ -126,7 +126,8 @@ class Decoder:
         self._position = 0
         self._line = bytearray()  # The start of a line that is still arriving.
         self._head: _Head | None = None  # The line of a message whose body is still arriving.
-        self._body = io.BytesIO()
+        self._body: list[bytes] = []
+        self._missing = 0  # Of that body, with the CRLF after it.
         self._heads: dict[bytes, _Head] = {}  # A busy subject repeats its lines.
         self._reply_sid: str | None = None  # Its lines never repeat, so they are not kept.
         self._failure: ProtocolError | None = None
@@ -189,20 +190,31 @@ class Decoder:
         line = bytes(self._line)
         self._line.clear()
         self._head = self._parse_head(line)
-        return self._parse_control(line) if self._head is None else None
+        if self._head is None:
+            return self._parse_control(line)
+        self._missing = self._head[4] + 2
+        return None
 
     def _step_body(self, head: _Head) -> Event | None:
         subject, sid, reply, header_size, size = head
-        end = self._position + size + 2 - self._body.tell()
-        self._position += self._body.write(memoryview(self._data)[self._position : end])
-        if self._body.tell() < size + 2:
+        pieces = self._body
+        if self._missing > 2:
+            piece = self._data[self._position : self._position + self._missing - 2]
+            # Pieces are joined once, at the end. Only a trickle is gathered on the way.
+            if pieces and len(pieces[-1]) + len(piece) <= _TRICKLE_BYTES:
+                pieces[-1] += piece
+            else:
+                pieces.append(piece)
+        else:
+            piece = self._data[self._position : self._position + self._missing]
+            if not b"\r\n".startswith(piece, 2 - self._missing):
+                raise self._fail(f"a message is longer than the {size} bytes that it declared")
+        self._position += len(piece)
+        self._missing -= len(piece)
+        if self._missing:
             return None
-        self._body.seek(size)
-        if self._body.read() != b"\r\n":
-            raise self._fail(f"a message is longer than the {size} bytes that it declared")
-        self._body.truncate(size)
-        whole = self._body.getvalue()  # BytesIO hands its buffer over, uncopied.
-        self._head, self._body = None, io.BytesIO()
+        whole = b"".join(pieces)
+        self._head, self._body = None, []
         return self._message_type(
             subject, sid, reply, whole[:header_size], whole[header_size:], size
         )

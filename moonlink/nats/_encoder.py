@@ -14,6 +14,9 @@ PONG = b"PONG\r\n"
 # A server closes the connection on arguments of over 4,096 bytes. Sizes and ids take the rest.
 _MAX_NAME_BYTES = 4096 - 32
 
+_WORTH_JOINING = 4096
+"""A larger body is left for the writer to copy, once."""
+
 _CACHED_SUBJECTS = 16384
 _CACHED_SUBJECT_BYTES = 256
 
@@ -128,7 +131,10 @@ def frame_many(route: bytes, block: bytes, bodies: list[bytes]) -> list[bytes]:
     sizes = set(map(len, bodies))
     if len(sizes) == 1:
         # Bodies of one size share their control line, so one join frames them all.
-        head = _head(route, block, sizes.pop())
+        size = sizes.pop()
+        head = _head(route, block, size)
+        if size > _WORTH_JOINING:
+            return [part for body in bodies for part in (head, body, b"\r\n")]
         return [head, (b"\r\n" + head).join(bodies), b"\r\n"]
     if block:
         return [frame(route, block, body) for body in bodies]
