@@ -23,6 +23,8 @@ from pathlib import Path
 
 import trustme
 
+from moonlink.testing._ports import reserved_port
+
 PASSWORDS = {"test": "secret", "reader": "secret", "colon": "a:b", "slash": "a\\cb"}
 LOGIN = {"user": "test", "password": "secret"}
 
@@ -74,14 +76,19 @@ class Broker:
 
     def start(self):
         """Start the broker, or start it again on the same ports and data, and wait for it."""
-        log = self.folder / "broker.log"
-        self.process = _spawn(self.command, self.environment, log)
+        self.process = _spawn(self.command, self.environment, self.folder / "broker.log")
         deadline = time.monotonic() + START_TIMEOUT
         while not self._is_ready():
-            if self.process.poll() is not None or time.monotonic() > deadline:
+            if (status := self.process.poll()) is not None or time.monotonic() > deadline:
                 self.kill()
-                raise RuntimeError(f"{self.name} did not start:\n{log.read_text()[-4000:]}")
+                why = "it never answered" if status is None else f"exit status {status}"
+                raise RuntimeError(f"{self.name} did not start ({why}):\n{self._logs()}")
             time.sleep(0.1)
+
+    def _logs(self):
+        # Whole, as the folder is about to go, and the cause comes long before the stack traces end.
+        logs = sorted(self.folder.glob("*.log"))
+        return "\n".join(f"--- {log.name}\n{log.read_text(errors='replace')}" for log in logs)
 
     def kill(self):
         if self.process is not None:
@@ -121,10 +128,11 @@ def _kill(process):
     process.wait()
 
 
-def _free_ports(count):
+@contextmanager
+def _reserved_ports(count):
+    # A port that was merely free can go to any outgoing connection before the broker binds it.
     with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in held]
+        yield [stack.enter_context(reserved_port()) for _ in range(count)]
 
 
 @contextmanager
@@ -205,8 +213,8 @@ log4j.appender.out.layout=org.apache.log4j.SimpleLayout
 def activemq():
     """Run ActiveMQ Classic. A queue named ``/queue/tiny.*`` blocks its senders at 256 kB."""
     jar = ACTIVEMQ_HOME / "bin/activemq.jar"
-    with _folder("activemq", jar, "java", "openssl") as folder:
-        port, tls_port = _free_ports(2)
+    with _folder("activemq", jar, "java", "openssl") as folder, _reserved_ports(2) as ports:
+        port, tls_port = ports
         users = "".join(
             f'<authenticationUser username="{user}" password="{password}" '
             f'groups="{"readers" if user == "reader" else "anyone"}"/>'
@@ -273,7 +281,7 @@ def rabbitmq():
     # The rabbitmq-server on PATH is a wrapper that changes user; this is the script behind it.
     server = RABBITMQ_BIN / "rabbitmq-server"
     with _folder("rabbitmq-server", server, "epmd") as folder, ExitStack() as stack:
-        *ports, epmd_port, distribution_port = _free_ports(6)
+        *ports, epmd_port, distribution_port = stack.enter_context(_reserved_ports(6))
         environment = {
             "PATH": os.environ["PATH"],
             "HOME": str(folder),
