@@ -29,7 +29,7 @@ from .errors import (
 from .events import LinkLost, LinkRestored, State
 from .link import Link
 from .options import Reconnect, SendBudget, require_instance, require_seconds
-from .parcel import GRACE
+from .parcel import GRACE, Parcel
 from .reports import Losses, Reports, logger
 
 
@@ -62,6 +62,8 @@ class Connection(Generic[LinkT]):
         """Whether the lack of a link is the brief and deliberate one of a change of server."""
         self.on_closed: Callable[[MoonlinkError | None], None] = lambda error: None
         """Ends the subscriptions, with the error or cleanly. The protocol sets it."""
+        self.presumes_earlier_messages: Callable[[Parcel], bool] = lambda parcel: False
+        """Picks the control frames that must not go out once a message ahead is discarded."""
         self._quiet_exit = False
         self._closed_by = math.inf
         self._successor: LinkT | None = None
@@ -228,9 +230,10 @@ class Connection(Generic[LinkT]):
 
     def _discard_queued_messages(self) -> None:
         assert self.refusal is not None
-        losses = Losses()
+        losses, has_discarded = Losses(), False
         for parcel in self.link.outbox.queued():
-            if parcel.is_message:
+            if parcel.is_message or (has_discarded and self.presumes_earlier_messages(parcel)):
+                has_discarded = True
                 self.link.cut_off(parcel, self.refusal, losses if parcel.fails_flush else Losses())
         self.reports.lost(losses, self.refusal)
 

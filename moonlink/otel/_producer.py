@@ -69,6 +69,11 @@ def traced(
         tracer_provider: Where spans go, if not to the global provider.
     """
     owner, function = getattr(method, "__self__", None), getattr(method, "__func__", None)
+    if owner is None and inspect.ismethod(inner := getattr(method, "__wrapped__", None)):
+        raise TypeError(
+            f"this {inner.__qualname__} is already traced, or otherwise wrapped: "
+            "traced takes the method itself"
+        )
     describer = describer_of(owner)
     if describer is None or function is None or function not in describer.SENDS:
         raise TypeError(

@@ -91,8 +91,9 @@ class Client(BaseClient[StompLink]):
     ) -> SendTicket:
         """Like `send`, but return as soon as the message is queued. The ticket tells the rest.
 
-        ``timeout`` runs on after the call has returned. A failure that nobody has read from its
-        ticket is raised by the next `flush`, or on leaving the block.
+        ``timeout`` runs on after the call has returned. The next `flush`, or else the end of the
+        block, raises a refusal or a timeout that nobody has read from the ticket. It raises
+        `Unconfirmed` for a message that a lost link cut off, whether or not the ticket was read.
 
         A cancelled call has queued nothing.
         """
@@ -186,8 +187,9 @@ class Client(BaseClient[StompLink]):
         whose tickets stay at ``WRITTEN``.
 
         This raises what has gone wrong and had no caller to tell: an ERROR that named no frame, a
-        failure that nobody has read from its ticket, or `Unconfirmed` for messages that a lost
-        link cut off. Each is raised by every flush under way, and then not again.
+        refusal or a timeout that nobody has read from its ticket, or `Unconfirmed` for messages
+        that a lost link cut off, even if their tickets were read. Each is raised by every flush
+        under way, and then not again.
 
         Cancelling it withdraws no message, and keeps any failure for the next flush.
         """

@@ -17,6 +17,7 @@ from . import wire
 from ._client import Client
 from ._dialects import for_connect, refusal_of
 from ._heartbeat import Heartbeat
+from ._parcels import Settlement
 from ._sender import Sender, custom_headers
 from ._session import StompLink
 from ._subscription import Consumer
@@ -33,6 +34,7 @@ _SET_BY_THE_CLIENT = frozenset(
 )
 _UNSENDABLE = re.compile(r"[\r\n\0\ud800-\udfff]")
 _READ_BYTES = 2**16
+_TLS_ALERT = b"\x15\x03"
 
 _DEFAULT_BUDGET = SendBudget(max_items=64, max_bytes=4 * 2**20)
 _DEFAULT_HEARTBEAT = Heartbeat()
@@ -57,6 +59,7 @@ class _Greeting:
             user, password = from_url.user, from_url.password if password is None else password
         if user is None and password is not None:
             raise ValueError("password needs user")
+        self.has_login = user is not None
         self._options = {"vhost": vhost, "user": user, "password": password}
         self._headers = [
             ("accept-version", "1.1,1.2"),
@@ -78,14 +81,20 @@ class _Greeting:
         return wire.encode("CONNECT", [(n, for_connect(v)) for n, v in login + self._headers])
 
 
-async def _read_answer(transport: Transport, decoder: wire.Decoder) -> wire.Frame:
+async def _read_answer(
+    transport: Transport, decoder: wire.Decoder, *, gave_login: bool, uses_tls: bool
+) -> wire.Frame:
     """Return the broker's first frame. Any later ones stay in the decoder."""
     while data := await transport.receive_some(_READ_BYTES):
+        if data.startswith(_TLS_ALERT):
+            raise ConnectFailed("the server answered in TLS: use stomp+ssl:// for this port")
         for frame in decoder.feed(data):
             if frame.command == "ERROR":
-                raise refusal_of(frame)  # At once: RabbitMQ would take ten seconds to hang up.
+                # At once: RabbitMQ would take ten seconds to hang up.
+                raise refusal_of(frame, gave_login=gave_login)
             return frame
-    raise ConnectFailed("the server hung up before it answered CONNECT")
+    hint = "" if uses_tls else " (if this is its TLS port, use stomp+ssl://)"
+    raise ConnectFailed(f"the server hung up before it answered CONNECT{hint}")
 
 
 @async_block
@@ -154,7 +163,9 @@ async def connect(
             await transport.start_websocket(address, _SUBPROTOCOLS)
         await transport.send_all(await greeting.encode())
         decoder = new_decoder()
-        connected = await _read_answer(transport, decoder)
+        connected = await _read_answer(
+            transport, decoder, gave_login=greeting.has_login, uses_tls=dialer.needs_tls
+        )
         return StompLink(
             transport,
             address,
@@ -179,6 +190,7 @@ async def connect(
         close_timeout=close_timeout,
     )
     connection.on_closed = end_subscriptions
+    connection.presumes_earlier_messages = lambda parcel: isinstance(parcel, Settlement)
     sender = Sender(connection, max_frame_bytes)
     async with connection.open():
         yield Client(sender, consumers, limits)

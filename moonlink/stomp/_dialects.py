@@ -11,6 +11,7 @@ from .._link.errors import (
     MoonlinkError,
     PermissionDenied,
 )
+from .._link.outcome import Outcome
 from .wire import Frame
 
 # Each broker ignores the other's, and RabbitMQ reuses the last value where none is given.
@@ -28,6 +29,7 @@ _BAD_LOGIN = re.compile(
     r"access.(refused|denied)|password|passcode|login|credential|authenticat|authoriz|security",
     re.IGNORECASE,
 )
+_REQUESTER_GONE = re.compile(r"destination .*(temp|reply)-queue.* does not exist")
 _STACK_TRACE = re.compile(r"\n\tat ")
 _MAX_REASON_CHARACTERS = 500
 
@@ -54,6 +56,9 @@ class Dialect:
     renames_reused_ids: bool = False
     """Whether MESSAGEs that were put back still follow an UNSUBSCRIBE, so its id is spoilt."""
 
+    holds_after_unsubscribe: bool = False
+    """Whether unacknowledged messages go back only when the connection closes."""
+
     deletes_only_idle_durables: bool = False
     """Whether a plain UNSUBSCRIBE must precede the one that deletes a durable subscription."""
 
@@ -76,6 +81,7 @@ _DIALECTS = (
         cumulative_ack_is_safe=False,
         replies_need_subscribe=False,
         transaction_receipts="after commit",
+        holds_after_unsubscribe=True,
         unsubscribe_noise=("Subscription not found: There is no current", "No subscription found"),
     ),
     Dialect(name="moonlink-peer", can_requeue=True, transaction_receipts="before commit"),
@@ -108,7 +114,15 @@ def error_of(error: Frame) -> MoonlinkError:
     return (PermissionDenied if _DENIED.search(reason) else BrokerError)(reason)
 
 
-def refusal_of(error: Frame) -> ConnectFailed:
+def refusal_of(error: Frame, *, gave_login: bool) -> ConnectFailed:
     """The same for an ERROR in answer to CONNECT."""
     reason = reason_of(error)
-    return (AuthenticationFailed if _BAD_LOGIN.search(reason) else ConnectFailed)(reason)
+    if not _BAD_LOGIN.search(reason):
+        return ConnectFailed(reason)
+    hint = "" if gave_login else " (no login was given: pass user= and password=)"
+    return AuthenticationFailed(reason + hint)
+
+
+def requester_has_gone(error: BrokerError) -> bool:
+    """Whether a reply was refused only because its temporary queue has been deleted."""
+    return error.outcome is Outcome.REJECTED and bool(_REQUESTER_GONE.search(str(error)))

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 import trio
 
 from .._link.content import Headers, HeadersLike, Payload
-from .._link.errors import SubscriptionClosed, Timeout
+from .._link.errors import BrokerError, SubscriptionClosed, Timeout
 from .._link.outcome import Outcome
 from .._link.pacing import Pacer
-from ._parcels import Command, Send, SendTicket
+from ._dialects import requester_has_gone
+from ._parcels import Send, SendTicket, Settlement
 from ._sender import Pairs, deadline_after
 from .wire import Frame
 
@@ -65,27 +66,31 @@ class Message:
 
         Raises:
             Disconnected: The link that delivered it is gone, and the broker delivers it again.
-            SubscriptionClosed: Its subscription has ended, with the same result.
+            SubscriptionClosed: Its subscription has ended, with the same result, though RabbitMQ
+                holds the message until the connection closes.
             ValueError: It needs no acknowledgement, or was given to `nack` or an open transaction.
         """
         await self._source.settle(self, "ACK", (), receipt, timeout)
 
-    async def nack(self, *, requeue: bool, receipt: bool = False, timeout: float = 5.0) -> None:
+    async def nack(
+        self, *, requeue: bool | None = None, receipt: bool = False, timeout: float = 5.0
+    ) -> None:
         """Reject the message. In all else this is like `ack`, cancellation included.
 
         Args:
             requeue: Whether it goes back on its queue, or is dead-lettered or discarded.
                 Where the broker cannot requeue, as ActiveMQ cannot, true is a `ValueError`.
+                Left out, the broker decides: RabbitMQ requeues, and ActiveMQ does not.
         """
         dialect = self._source.link.dialect
-        if not isinstance(requeue, bool):
+        if not (requeue is None or isinstance(requeue, bool)):
             raise ValueError(f"requeue must be True or False, not {requeue!r}")
         if requeue and not dialect.can_requeue:
             raise ValueError(
                 f"a NACK does not put a message back on {dialect.name}: to have it delivered "
                 "again, leave it unacknowledged and end the subscription"
             )
-        extra = (("requeue", str(requeue).lower()),)
+        extra = () if requeue is None else (("requeue", str(requeue).lower()),)
         await self._source.settle(self, "NACK", extra, receipt, timeout)
 
     async def respond(
@@ -94,13 +99,17 @@ class Message:
         *,
         headers: HeadersLike | None = None,
         persistent: bool = False,
-        receipt: bool = False,
+        receipt: bool = True,
         timeout: float = 5.0,
     ) -> SendTicket:
         """Send a reply to its ``reply-to``, with its ``correlation-id``. This does not `ack`.
 
         The arguments, and what cancelling leaves behind, are those of `Client.send`. The reply
         goes out only on the link that delivered the message.
+
+        A requester that has gone is no error of the responder's: if the broker refuses the reply
+        for that reason, as ActiveMQ does, the ticket is ``REJECTED`` and nothing is raised. That
+        takes the receipt. Without one the refusal names no frame, and fails other calls.
         """
         deadline, link = deadline_after(timeout), self._source.link
         if not (reply_to := self.headers.get("reply-to")):
@@ -108,7 +117,13 @@ class Message:
         own = tuple(("correlation-id", each) for each in self.headers.get_all("correlation-id")[:1])
         name = link.sender.new_id() if receipt else None
         frame = link.sender.encode(reply_to, body, headers, persistent, name, own)
-        return await link.sender.send(Send(frame, name, deadline), link)
+        parcel = Send(frame, name, deadline)
+        try:
+            return await link.sender.send(parcel, link)
+        except BrokerError as error:
+            if not requester_has_gone(error):
+                raise
+        return SendTicket(parcel)
 
     def __repr__(self) -> str:
         return f"<Message from {self.destination!r}, {len(self.body)} bytes>"
@@ -153,7 +168,7 @@ class Source:
         receipt: str | None,
         deadline: float,
         transaction: Transaction | None = None,
-    ) -> tuple[Command | None, list[Message]]:
+    ) -> tuple[Settlement | None, list[Message]]:
         """Queue the frames that settle a message, and return them with all that they cover."""
         link = self.link
         encode, room = link.session.encode_settlement, link.outbox.control
@@ -163,7 +178,7 @@ class Source:
             )
             if len(covered) > 1 and not link.dialect.cumulative_ack_is_safe:
                 frames = b"".join(encode(verdict, m._frame, extra) for m in covered[:-1]) + frames
-            parcel = Command(frames, receipt)
+            parcel = Settlement(frames, receipt)
             if not room.admits(1, parcel.size):
                 # Prefetch bounds how many it covers, and there might never be room for them all.
                 parcel.size = min(parcel.size, room.max_bytes)
@@ -213,8 +228,11 @@ class Source:
         if message._verdict is not None:
             raise ValueError(f"the message has already been settled with {message._verdict}")
         if not self.is_open:
+            fate = "the broker will deliver this message again"
+            if (dialect := self.link.dialect).holds_after_unsubscribe:
+                fate = f"{dialect.name} holds this message until the connection closes"
             raise SubscriptionClosed(
-                "its subscription has ended, so the broker will deliver this message again",
+                f"its subscription has ended, so {fate}: settle it inside the subscription's block",
                 outcome=Outcome.NOT_SENT,
             )
         if self.unsettled is None or not (verdict == "ACK" or self.link.dialect.nack_is_cumulative):

@@ -77,6 +77,23 @@ class Marker(Command):
     tells_outcome = False
 
 
+class Settlement(Command):
+    """An ACK, NACK or COMMIT, which may consume the input that an earlier SEND was made from."""
+
+    __slots__ = ()
+
+
+class ReplySubscribe(Command):
+    """The SUBSCRIBE to the queue on which replies come."""
+
+    __slots__ = ()
+
+    def on_settled(self, link: StompLink) -> None:  # type: ignore[override]
+        super().on_settled(link)
+        if self.error is not None and self.outcome is Outcome.REJECTED:
+            link.fail_requests(self.error)
+
+
 class Send(Outbound):
     __slots__ = ()
     bounds_write = True

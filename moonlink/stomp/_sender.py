@@ -52,7 +52,10 @@ def custom_headers(headers: HeadersLike | None, reserved: frozenset[str]) -> Pai
     for name, _ in pairs:
         if name in reserved:
             hint = ": pass receipt=True" if name == "receipt" else ""
-            raise ValueError(f"the {name!r} header is the client's own to set{hint}")
+            raise ValueError(
+                f"the {name!r} header is the client's own to set{hint} "
+                f"(leave all of these out of headers: {', '.join(sorted(reserved))})"
+            )
     return pairs
 
 
@@ -83,6 +86,8 @@ class Sender:
         if type(body) is not bytes:
             body = snapshot(body)
         if persistent:
+            if persistent is not True:
+                raise ValueError(f"persistent must be True or False, not {persistent!r}")
             own += (("persistent", "true"),)
         is_text = False
         if headers is not None or own:

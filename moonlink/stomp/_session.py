@@ -24,7 +24,7 @@ from ._dialects import REPLY_QUEUE, dialect_of, error_of
 from ._frame import SUBSCRIPTION
 from ._heartbeat import Pulse
 from ._message import Message, Source
-from ._parcels import Command, Marker, Request, Send
+from ._parcels import Command, Marker, ReplySubscribe, Request, Send
 from ._receipts import Receipts
 
 if TYPE_CHECKING:
@@ -79,7 +79,17 @@ class StompLink(Link):
         if self._replies is None:
             self._replies = Source(self, "auto")
             if self.dialect.replies_need_subscribe:
-                self.post("SUBSCRIBE", {"id": REPLY_QUEUE, "destination": REPLY_QUEUE})
+                name = self.sender.new_id()
+                headers = {"id": REPLY_QUEUE, "destination": REPLY_QUEUE, "receipt": name}
+                parcel = ReplySubscribe(self.encode("SUBSCRIBE", headers), name)
+                self.outbox.put(parcel, charge=False)
+
+    def fail_requests(self, refusal: MoonlinkError) -> None:
+        """No reply can come, as the reply queue was refused. The next request asks for it again."""
+        self._replies = None
+        cause = type(refusal)(f"the broker refused the queue for replies: {refusal}")
+        for request in list(self.requests.values()):
+            request.give_up(cause, grace=request.deadline - trio.current_time())
 
     def call_roll_at(self, deadline: float) -> None:
         if self._roll_call is not None:

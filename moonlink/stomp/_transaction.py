@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import trio
 
@@ -17,7 +17,7 @@ from .._link.content import HeadersLike, Payload
 from .._link.errors import ClientClosed, MoonlinkError, Timeout, restate
 from .._link.outcome import Outcome
 from ._message import Message
-from ._parcels import Command, Send, SendTicket
+from ._parcels import Command, Send, SendTicket, Settlement
 from ._receipts import TRANSACTION_PREFIX
 from ._sender import Sender, deadline_after
 
@@ -77,22 +77,28 @@ class Transaction:
         *,
         headers: HeadersLike | None = None,
         persistent: bool = False,
+        receipt: Literal[False] = False,
         timeout: float = 5.0,
     ) -> SendTicket:
         """Send a message that consumers see only after the commit.
 
         This returns once the frame is written. The arguments, and what cancelling leaves behind,
         are those of `Client.send`. A frame that may have been written is part of the transaction.
+        ``receipt=True`` is a `ValueError`: the commit is what confirms it.
         """
+        if receipt:
+            raise ValueError(
+                "there are no receipts inside a transaction: its commit confirms the sends"
+            )
         deadline, link = deadline_after(timeout), self._link
-        receipt = self._name if link.dialect.transaction_receipts else None
-        frame = self._sender.encode(destination, body, headers, persistent, receipt, self._header)
+        name = self._name if link.dialect.transaction_receipts else None
+        frame = self._sender.encode(destination, body, headers, persistent, name, self._header)
         parcel = _Part(frame, None, deadline)
-        parcel.ledger = self._ledger if receipt else None
+        parcel.ledger = self._ledger if name else None
         await trio.lowlevel.checkpoint_if_cancelled()
         await self._sender.wait_for_room_on(link, parcel, deadline)
         self._require_open()
-        if receipt:
+        if name:
             self._ledger.count(+1)
         link.outbox.put(parcel)
         await parcel.attend()
@@ -104,6 +110,8 @@ class Transaction:
         A cancelled call has done nothing. It raises what `Message.ack` does, and `ValueError` for a
         message that has been settled outside this transaction.
         """
+        if not isinstance(message, Message):
+            raise TypeError(f"ack takes the received Message itself, not {type(message).__name__}")
         deadline, source = deadline_after(timeout), message._source
         await trio.lowlevel.checkpoint()
         self._sender.require_accepting(self._link)
@@ -120,7 +128,8 @@ class Transaction:
     async def _commit(self, deadline: float) -> None:
         link, sender = self._link, self._sender
         name = sender.new_id()
-        commit = Command(link.encode("COMMIT", (*self._header, ("receipt", name))), name, deadline)
+        frame = link.encode("COMMIT", (*self._header, ("receipt", name)))
+        commit = Settlement(frame, name, deadline)
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             if link.dialect.transaction_receipts == "before commit":

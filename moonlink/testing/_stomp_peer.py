@@ -236,7 +236,10 @@ class _Session:
             for name, value in frame.headers.items()
             if name not in _SET_BY_THE_BROKER
         ]
-        return _Message(next(self.peer._numbers), self._destination_of(frame), headers, frame.body)
+        destination = self._destination_of(frame)
+        if destination.startswith("/reply-queue/") and destination not in self.peer._queues:
+            raise _Refusal(f"the destination {destination} does not exist")  # As on ActiveMQ.
+        return _Message(next(self.peer._numbers), destination, headers, frame.body)
 
     def _settlement_of(self, frame: wire.Frame) -> Callable[[], None]:
         name = _required(frame, "id" if self.version == "1.2" else "message-id")
@@ -320,7 +323,8 @@ async def stomp_peer(*, buffer_size: int = DEFAULT_BUFFER_SIZE) -> AsyncIterator
     It has ``/queue/``, ``/topic/`` and ``/temp-queue/`` destinations, all three ack modes,
     prefetch, redelivery, receipts, transactions and heart-beats. It lets any login in, never drops
     a silent client, and keeps nothing after the block. Selectors, wildcards, durable subscriptions
-    and other kinds of destination get an ERROR that says so.
+    and other kinds of destination get an ERROR that says so. Like RabbitMQ it requeues on a NACK,
+    and like ActiveMQ it refuses a reply to a requester that has gone.
 
     Leaving the block, also by cancellation, drops every connection.
 

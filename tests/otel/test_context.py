@@ -172,9 +172,11 @@ async def test_a_wrapper_looks_like_its_method(nc):
 
 
 async def test_other_things_are_refused(nc, stomp_peer):
-    for method in nc.flush, nc, nats.Client.publish, print, otel.traced(nc.publish):
+    for method in nc.flush, nc, nats.Client.publish, print:
         with pytest.raises(TypeError, match="a bound method that sends"):
             otel.traced(method)
+    with pytest.raises(TypeError, match=r"Client\.publish is already traced"):
+        otel.traced(otel.traced(nc.publish))
     async with stomp.connect(dial=stomp_peer.dial) as client:
         for message in b"x", nc, client:
             with pytest.raises(TypeError, match="a received message"), otel.process(message):

@@ -137,6 +137,14 @@ async def test_nack_does_what_was_asked_or_raises(broker, queue):
     assert await leftovers(broker, queue, 1) == [b"1"]
 
 
+async def test_a_bare_nack_does_what_the_broker_does(broker, queue):
+    await fill(broker, queue, 1)
+    async with connect(broker) as client, client.subscribe(queue) as subscription:
+        await (await subscription.receive()).nack(receipt=True)
+    expected = [] if broker.name == "activemq" else [b"0"]
+    assert await leftovers(broker, queue, len(expected)) == expected
+
+
 async def test_nack_and_ack_mix_in_client_mode(broker, queue):
     await fill(broker, queue, 4)
     async with connect(broker) as client, client.subscribe(queue, ack="client") as subscription:
@@ -248,6 +256,23 @@ async def test_a_reply_that_comes_too_late_is_dropped(broker, queue):
         await (await subscription.receive()).respond(b"late", receipt=True)
         await client.flush()
         assert client.statistics().pending_requests == 0
+
+
+async def test_a_reply_to_a_requester_that_has_gone_harms_nothing_else(broker, queue):
+    async with connect(broker) as client, client.subscribe(queue) as subscription:
+        async with connect(broker) as requester, trio.open_nursery() as asking:
+            asking.start_soon(requester.request, queue, b"")
+            request = await subscription.receive()
+            asking.cancel_scope.cancel()
+        ticket = await request.respond(b"late")
+        # A broker deletes the temporary queue a moment after it has answered DISCONNECT.
+        while ticket.outcome is Outcome.CONFIRMED and broker.name != "rabbitmq":
+            ticket = await request.respond(b"late")
+        assert ticket.outcome.name == ("CONFIRMED" if broker.name == "rabbitmq" else "REJECTED")
+        async with client.transaction() as transaction:
+            await transaction.send(queue + "out", b"result")
+            await transaction.ack(request)
+    assert await leftovers(broker, queue + "out", 1) == [b"result"]
 
 
 @on("peer", "rabbitmq")

@@ -153,7 +153,7 @@ async def test_client_mode_settles_each_message_once(script, clock, server, mode
     assert [" ".join(pair) for pair in settled(script.line)] == frames
 
 
-@pytest.mark.parametrize("requeue", [True, None])
+@pytest.mark.parametrize("requeue", [True, "false"])
 async def test_an_unknown_broker_is_not_trusted_to_requeue(script, clock, requeue):
     async with script.connect() as client, client.subscribe(Q) as subscription:
         script.line.deliver(subscription, b"1")

@@ -17,6 +17,7 @@ from moonlink import (
     ProtocolError,
     Reconnect,
     State,
+    SubscriptionClosed,
     Timeout,
     Unconfirmed,
 )
@@ -100,7 +101,8 @@ async def test_a_bad_option_fails_before_any_io(script, clock, options, cause):
         (b"CONNECTED\n\n\0", ConnectFailed, "STOMP 1.0"),
         (b"HTTP/1.1 400 Bad Request\r\n", ConnectFailed, "HTTP/1.1"),
         (b"\n", ConnectFailed, "connect_timeout"),
-        (None, ConnectFailed, "hung up"),
+        (b"\x15\x03\x03\x00\x02\x02\x0a", ConnectFailed, r"in TLS: use stomp\+ssl://"),
+        (None, ConnectFailed, r"hung up.*stomp\+ssl://"),
     ],
 )
 async def test_a_failed_handshake_names_its_cause(script, clock, answer, kind, cause):
@@ -336,3 +338,74 @@ async def test_an_anonymous_error_leaves_a_slow_write_its_time(script, clock, bl
         await trio.sleep(2)
         assert client.state is state
         await client.aclose()
+
+
+@pytest.mark.parametrize("user", [None, "me"])
+async def test_a_refused_login_says_if_none_was_given(script, clock, user):
+    script.reactions["CONNECT"] = lambda _: script.line.say("ERROR", {"message": "Access refused"})
+    with pytest.raises(AuthenticationFailed) as caught:
+        async with script.connect(user=user):
+            pass
+    assert ("no login was given" in str(caught.value)) == (user is None)
+
+
+async def test_reading_a_ticket_does_not_excuse_a_lost_link(script, clock):
+    async def produce():
+        async with script.connect(reconnect=Reconnect()) as client:
+            ticket = await client.submit(Q, b"", receipt=True)
+            await ticket.written()
+            script.line.hang_up()
+            assert await ticket.wait() is Outcome.WRITTEN
+            assert isinstance(ticket.error, Disconnected)
+
+    script.ignored = {"SEND"}
+    with pytest.raises(Unconfirmed, match="1 in doubt"):
+        await produce()
+
+
+async def test_a_refused_reply_queue_fails_its_requests_and_is_asked_for_again(script, clock):
+    script.reactions["SUBSCRIBE"] = lambda frame: script.line.refuse(frame, "not authorized")
+    async with script.connect() as client:
+        for _ in range(2):
+            with pytest.raises(PermissionDenied, match="queue for replies") as caught:
+                await client.request(Q, b"")
+            assert caught.value.outcome_unknown
+        assert (len(script.line.of("SUBSCRIBE")), trio.current_time()) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("reason", "kind"), [("not authorized", PermissionDenied), ("too full", BrokerError)]
+)
+async def test_respond_raises_any_refusal_but_that_of_a_late_reply(script, clock, reason, kind):
+    script.reactions["SEND"] = lambda frame: script.line.refuse(frame, reason)
+    async with script.connect() as client, client.subscribe(Q) as subscription:
+        script.line.deliver(subscription, b"1", **{"reply-to": "/temp-queue/r"})
+        with pytest.raises(kind, match=reason):
+            await (await subscription.receive()).respond(b"")
+
+
+async def test_a_wrong_argument_is_named_and_nothing_is_sent(script, clock):
+    async with script.connect() as client, client.transaction() as transaction:
+        with pytest.raises(ValueError, match="no receipts inside a transaction"):
+            await transaction.send(Q, b"", receipt=True)
+        with pytest.raises(TypeError, match="Message itself, not str"):
+            await transaction.ack("some id")
+        for send in (client.send, client.submit, client.request, transaction.send):
+            with pytest.raises(ValueError, match="persistent must be True or False, not 'false'"):
+                await send(Q, b"", persistent="false")
+        with pytest.raises(ValueError, match="content-length, destination, receipt, transaction"):
+            await client.send(Q, b"", headers={"destination": Q})
+    assert script.line.of("SEND") + script.line.of("ACK") == []
+
+
+@pytest.mark.parametrize(
+    ("server", "fate"),
+    [("RabbitMQ/3", "until the connection closes"), ("ActiveMQ/5", "deliver this message again")],
+)
+async def test_an_ack_after_the_block_says_where_the_message_is(script, clock, server, fate):
+    async with script.connect(server=server) as client:
+        async with client.subscribe(Q) as subscription:
+            script.line.deliver(subscription, b"1")
+            message = await subscription.receive()
+        with pytest.raises(SubscriptionClosed, match=fate):
+            await message.ack()

@@ -11,6 +11,7 @@ import trio
 from moonlink import (
     AuthenticationFailed,
     BrokerError,
+    ConnectFailed,
     Disconnected,
     HeartbeatTimeout,
     Outcome,
@@ -303,3 +304,10 @@ async def test_a_durable_subscription_can_be_resumed_and_deleted_on_one_link(bro
             await client.send(topic, b"fresh")
             seen.append(await subscription.receive())
     assert [message.body for message in seen] == [b"kept", b"fresh"]
+
+
+@on_real_brokers
+async def test_plaintext_to_a_tls_port_suggests_the_scheme(broker):
+    with pytest.raises(ConnectFailed, match=r"use stomp\+ssl://"):
+        async with connect(f"stomp://127.0.0.1:{broker.tls_port}"):
+            pass

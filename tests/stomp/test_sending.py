@@ -417,6 +417,34 @@ async def test_aclose_ends_every_queued_send_as_not_sent(script, clock):
     assert (client.pending_sends, client.pending_send_bytes, script.line.bodies) == (0, 0, [])
 
 
+async def test_aclose_consumes_no_input_whose_output_it_drops(script, clock):
+    async def commit(client, message):
+        with pytest.raises(ClientClosed) as caught:
+            async with client.transaction() as transaction:
+                await transaction.ack(message)
+        assert caught.value.outcome is Outcome.NOT_SENT
+
+    async with script.connect() as client, trio.open_nursery() as nursery:
+        async with client.subscribe(Q) as subscription:
+            script.line.deliver(subscription, b"1", b"2", b"3", b"4")
+            ahead, acked, nacked, committed = [await subscription.receive() for _ in range(4)]
+            await jam(script, client)
+            await ahead.ack()
+            result = await client.submit(Q, b"result")
+            await acked.ack()
+            await nacked.nack()
+            nursery.start_soon(commit, client, committed)
+            await wait_all_tasks_blocked()
+        nursery.start_soon(client.aclose)
+        await wait_all_tasks_blocked()
+        script.line.allow()
+    assert result.outcome is Outcome.NOT_SENT
+    assert [frame.headers["id"] for frame in script.line.of("ACK")] == ["1"]
+    commands = {frame.command for frame in script.line.frames}
+    assert {"UNSUBSCRIBE", "DISCONNECT"} <= commands
+    assert not {"NACK", "COMMIT"} & commands
+
+
 async def test_a_write_that_outlasts_its_caller_leaves_no_timer_behind(script, clock):
     async with script.connect() as client:
         (await jam(script, client)).cancel()
