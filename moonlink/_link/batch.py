@@ -15,7 +15,8 @@ from .tickets import ParcelTicket
 BATCH_BYTES = 64 * 1024
 """The most that is joined into one write. It keeps UNKNOWN narrow and lets a PONG through."""
 
-# Large messages would go two or three to a write, and spend their time in system calls.
+# Large messages would go two or three to a write, and spend their time in system calls. So their
+# batches are wider, except behind a blocked write, which is when the narrow ones matter.
 _FEWEST_MESSAGES = 16
 _WIDEST_BATCH = 4 * BATCH_BYTES
 
@@ -65,10 +66,14 @@ class Batch:
         self.run_key: Hashable = _NO_RUN
         self.bodies: list[bytes] = []
 
-    def open(self, key: Hashable, frame: bytes, max_bytes: int, max_items: int) -> Parcel:
+    def open(
+        self, key: Hashable, frame: bytes, max_bytes: int, max_items: int, *, may_widen: bool
+    ) -> Parcel:
         # Its size is the most that it may grow to, until it is sealed.
         self._parts, self._keys, self._key = [frame], [key], key
-        capacity = max(BATCH_BYTES, min(_FEWEST_MESSAGES * len(frame), _WIDEST_BATCH))
+        capacity = BATCH_BYTES
+        if may_widen:
+            capacity = max(capacity, min(_FEWEST_MESSAGES * len(frame), _WIDEST_BATCH))
         parcel = self.parcel = Parcel(self._parts, max(len(frame), min(capacity, max_bytes)))
         parcel.keys = self._keys
         self.room = parcel.size - len(frame)

@@ -58,7 +58,8 @@ class Outbox:
         self.seal()
         sends = self.sends
         free_bytes, free_items = sends.max_bytes - sends.bytes, sends.max_items - sends.items
-        self._enqueue(self.batch.open(key, frame, free_bytes, free_items))
+        flowing = not self._link.writing
+        self._enqueue(self.batch.open(key, frame, free_bytes, free_items, may_widen=flowing))
         return self.batch.ticket
 
     @trio.lowlevel.enable_ki_protection

@@ -1,5 +1,6 @@
 """What a NATS server sends, rebuilt from chunks of any size in linear time."""
 
+import io
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,9 @@ MAX_LINE_BYTES = 128 * 1024
 MAX_MESSAGE_BYTES = 65 * 2**20
 """The largest ``max_payload`` in common use, and room for the headers that a server adds."""
 
-_TRICKLE_BYTES = 4096
+_TRUSTED_SIZE = 2 * 2**20
+"""A body up to this size gets its whole buffer at once, since growing it doubles the cost."""
+
 _CACHED_LINES = 16384
 _CACHED_LINE_BYTES = 256
 
@@ -126,7 +129,7 @@ class Decoder:
         self._position = 0
         self._line = bytearray()  # The start of a line that is still arriving.
         self._head: _Head | None = None  # The line of a message whose body is still arriving.
-        self._body: list[bytes] = []
+        self._body = io.BytesIO()
         self._missing = 0  # Of that body, with the CRLF after it.
         self._heads: dict[bytes, _Head] = {}  # A busy subject repeats its lines.
         self._reply_sid: str | None = None  # Its lines never repeat, so they are not kept.
@@ -192,29 +195,26 @@ class Decoder:
         self._head = self._parse_head(line)
         if self._head is None:
             return self._parse_control(line)
-        self._missing = self._head[4] + 2
+        size = self._head[4]
+        self._body = io.BytesIO(bytes(size if size <= _TRUSTED_SIZE else 0))
+        self._missing = size + 2
         return None
 
     def _step_body(self, head: _Head) -> Event | None:
         subject, sid, reply, header_size, size = head
-        pieces = self._body
+        rest = memoryview(self._data)[self._position :]
         if self._missing > 2:
-            piece = self._data[self._position : self._position + self._missing - 2]
-            # Pieces are joined once, at the end. Only a trickle is gathered on the way.
-            if pieces and len(pieces[-1]) + len(piece) <= _TRICKLE_BYTES:
-                pieces[-1] += piece
-            else:
-                pieces.append(piece)
+            taken = self._body.write(rest[: self._missing - 2])
+        elif b"\r\n".startswith(rest[: self._missing], 2 - self._missing):
+            taken = min(len(rest), self._missing)
         else:
-            piece = self._data[self._position : self._position + self._missing]
-            if not b"\r\n".startswith(piece, 2 - self._missing):
-                raise self._fail(f"a message is longer than the {size} bytes that it declared")
-        self._position += len(piece)
-        self._missing -= len(piece)
+            raise self._fail(f"a message is longer than the {size} bytes that it declared")
+        self._position += taken
+        self._missing -= taken
         if self._missing:
             return None
-        whole = b"".join(pieces)
-        self._head, self._body = None, []
+        whole = self._body.getvalue()  # BytesIO hands its buffer over, uncopied.
+        self._head, self._body = None, io.BytesIO()
         return self._message_type(
             subject, sid, reply, whole[:header_size], whole[header_size:], size
         )
