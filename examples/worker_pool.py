@@ -1,42 +1,71 @@
-"""A pool of workers on a durable consumer, which SIGTERM stops without losing a job.
+"""A pool of workers on a durable consumer, which rides out outages and stops without losing a job.
 
-The first pool gets the signal half way through. It finishes the jobs in hand and gives the rest
-back, and a second pool takes up where it left off. Every job is done exactly once.
+The first pool gets SIGTERM half way through. It finishes the jobs in hand, and a second pool takes
+up where it left off. Here every job is done once. After an outage one may come again, so a real
+handler must be safe to repeat.
 
 It uses the server at NATS_URL, which needs JetStream, or else starts a nats-server.
 """
 
+import logging
 import os
 import signal
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import trio
 
-from moonlink import nats, testing
+from moonlink import Disconnected, NoResponders, Timeout, nats, testing
 
 JOBS = 100
 WORKERS = 4
+ACK_WAIT = 30.0
+SHUTDOWN_TIMEOUT = 10.0
+
+logger = logging.getLogger("worker_pool")
+
+
+async def acknowledge(message: nats.JetStreamMsg) -> None:
+    """Repeat the ack until it is confirmed, or until the job will come again anyway."""
+    with trio.move_on_after(ACK_WAIT):
+        while True:
+            with suppress(Disconnected, NoResponders, Timeout):
+                await message.ack(confirm=True)
+                return
+            await trio.sleep(0.1)
+    logger.warning("job %d is done, but may come again", message.metadata.stream_seq)
 
 
 async def serve(consumer: nats.Consumer, handle: Callable[[bytes], Awaitable[None]]) -> None:
-    """Work until SIGTERM. This is the part to copy."""
+    """Work until SIGTERM or SIGINT. This, with `acknowledge`, is the part to copy."""
+    # The consumer has a max_deliver, so a job is fetched only when a worker is free for it.
+    messages = consumer.consume()
 
-    async def work(messages: nats.Messages) -> None:
+    async def work() -> None:
         async for message in messages:
-            await handle(message.data)
-            await message.ack(confirm=True)
+            try:
+                await handle(message.data)
+            except Exception:  # With no ack, it comes again after ack_wait.
+                logger.exception("job %d failed", message.metadata.stream_seq)
+            else:
+                await acknowledge(message)
 
-    with trio.open_signal_receiver(signal.SIGTERM) as signals:
-        # A job's ack_wait runs from its delivery, so only a few are fetched ahead.
-        async with (
-            consumer.consume(max_messages=2 * WORKERS) as messages,
-            trio.open_nursery() as workers,
-        ):
-            for _ in range(WORKERS):
-                workers.start_soon(work, messages)
-            await anext(signals)
-            # Nothing is cancelled: each worker finishes its job, and then its loop ends.
-            await messages.aclose()
+    async def stop_on_signal() -> None:
+        await anext(signals)
+        # Each worker finishes its job, and then its loop ends. Only the deadline cancels one.
+        deadline.relative_deadline = SHUTDOWN_TIMEOUT
+        await messages.aclose()
+
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with trio.open_nursery() as background:
+            background.start_soon(stop_on_signal)
+            with trio.CancelScope() as deadline:
+                async with messages, trio.open_nursery() as workers:
+                    for _ in range(WORKERS):
+                        workers.start_soon(work)
+            background.cancel_scope.cancel()
+    if deadline.cancelled_caught:
+        logger.warning("out of time: the jobs in hand were left unacknowledged")
 
 
 async def run(url: str) -> None:
@@ -57,7 +86,8 @@ async def run(url: str) -> None:
             for number in range(JOBS):
                 await publisher.publish("example.jobs", b"%d" % number)
         consumer = await js.create_consumer(
-            "EXAMPLE_JOBS", nats.ConsumerConfig(durable_name="workers")
+            "EXAMPLE_JOBS",
+            nats.ConsumerConfig(durable_name="workers", ack_wait=ACK_WAIT, max_deliver=5),
         )
 
         for pool in ("first", "second"):

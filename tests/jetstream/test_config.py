@@ -12,6 +12,7 @@ from moonlink.nats import (
     Placement,
     StreamConfig,
     StreamSource,
+    connect,
 )
 from moonlink.nats._jetstream.mapping import dump, ignored_fields, load, updated
 
@@ -63,9 +64,10 @@ def test_bad_consumer_configs(fields, text):
     "options",
     [{"domain": "a.b"}, {"domain": "a", "api_prefix": "b"}, {"api_prefix": "a b"}, {"timeout": 0}],
 )
-def test_bad_contexts(options):
-    with pytest.raises(ValueError, match=list(options)[-1]):
-        JetStream(None, **options)
+async def test_bad_contexts(options, nats_peer):
+    async with connect(dial=nats_peer.dial) as nc:
+        with pytest.raises(ValueError, match=list(options)[-1]):
+            JetStream(nc, **options)
 
 
 def test_configs_are_frozen():

@@ -274,3 +274,101 @@ async def test_the_lowest_priority_number_is_served_first(js):
         await first.aclose()
         await store(js, 1)
         assert await read(second, 1) == [4]
+
+
+@pytest.mark.parametrize("config", [{"max_deliver": 3}, {"ack_policy": "none"}])
+async def test_restarts_use_up_no_attempts_of_jobs_that_nobody_saw(js, config):
+    await durable(js, **config)
+    await store(js, 20)
+    for turn in span(1, 4):
+        consumer = await js.consumer("S", "c")
+        async with consumer.consume() as messages:
+            assert await read(messages, 2, ack=True) == [2 * turn - 1, 2 * turn]
+            assert (await consumer.info()).delivered.consumer_seq == 2 * turn
+    assert sequences(await (await js.consumer("S", "c")).fetch(12)) == span(9, 20)
+
+
+async def test_with_limited_attempts_one_message_is_fetched_for_each_receiver(js):
+    consumer = await durable(js, max_deliver=1)
+    await store(js, 20)
+    async with consumer.consume() as messages:
+        async with trio.open_nursery() as nursery:
+            for _ in range(5):
+                nursery.start_soon(messages.receive)
+        assert (await consumer.info()).delivered.consumer_seq == 5
+        with pytest.raises(trio.WouldBlock):
+            messages.receive_nowait()
+        await eventually(lambda: messages.pending)
+        assert sequences([messages.receive_nowait()]) == [6]
+    assert (await consumer.info()).delivered.consumer_seq == 6
+
+
+@newest
+async def test_closing_gives_waiting_workers_what_is_on_its_way(js):
+    async def work(messages):
+        async for msg in messages:
+            seen.append(msg)
+
+    consumer = await durable(js, max_deliver=1)
+    await store(js, 500)
+    seen = []
+    for steps in range(30):
+        async with consumer.consume() as messages, trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(work, messages)
+            for _ in range(steps):
+                await trio.lowlevel.checkpoint()
+            await messages.aclose()
+    assert seen
+    assert sequences(seen) == span(1, (await consumer.info()).delivered.stream_seq)
+
+
+@newest
+@pytest.mark.parametrize("leaving", ["normally", "after aclose", "by exception", "cancelled"])
+async def test_stranding_messages_on_their_last_attempt_is_loud(js, leaving, caplog):
+    async def read_one():
+        with trio.CancelScope() as scope:
+            async with consumer.consume(max_messages=3) as messages:
+                await read(messages, 1)
+                if leaving == "after aclose":
+                    await messages.aclose()
+                elif leaving == "by exception":
+                    raise KeyError
+                elif leaving == "cancelled":
+                    scope.cancel()
+                    await trio.lowlevel.checkpoint()
+
+    consumer = await durable(js, max_deliver=1)
+    await store(js, 3)
+    if leaving in ("normally", "after aclose"):
+        with pytest.raises(nats.JetStreamError, match=r"sequences \[2, 3\]"):
+            await read_one()
+        assert not caplog.records
+    else:
+        with suppress(KeyError):
+            await read_one()
+        assert "sequences [2, 3]" in caplog.text
+    assert sequences(await consumer.fetch(2)) == [2, 3]
+
+
+@newest
+async def test_a_link_lost_on_entry_is_waited_out(js, proxy, proxied, nursery):
+    async def cut():
+        await trio.testing.wait_all_tasks_blocked()
+        proxy.cut()
+        proxy.resume()
+
+    await durable(js)
+    await store(js, 1)
+    consumer = await proxied.consumer("S", "c")
+    proxy.pause()
+    nursery.start_soon(cut)
+    async with consumer.consume() as messages:
+        assert await read(messages, 1) == [1]
+
+
+async def test_a_consumer_that_is_configured_otherwise_says_so(js):
+    await durable(js)
+    with pytest.raises(nats.AlreadyExists, match="configuration differs") as caught:
+        await durable(js, ack_wait=5)
+    assert caught.value.err_code == 10148

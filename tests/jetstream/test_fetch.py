@@ -83,10 +83,11 @@ async def test_a_cancelled_fetch_hands_its_messages_to_anyone(js):
 
 
 @pytest.mark.parametrize("config", [{"ack_policy": "none"}, {"max_deliver": 1}])
-async def test_a_cancelled_fetch_keeps_what_would_not_come_again(js, config):
+async def test_a_cancelled_fetch_keeps_what_would_not_come_again(js, config, caplog):
     consumer = await durable(js, **config)
     await store(js, 3)
     await cancel_a_fetch(consumer, 3)
+    assert "stream sequences [1, 2, 3]" in caplog.text
     assert sequences(await consumer.fetch(9, max_bytes=80)) == [1]
     assert sequences(await consumer.fetch(1)) == [2]
     async with consumer.consume() as messages:

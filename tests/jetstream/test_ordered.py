@@ -173,3 +173,19 @@ async def test_cancellation_at_any_step_leaves_nothing_behind(js, nc, server):
             nursery.cancel_scope.cancel()
         assert await js.consumer_names("S") == []
     assert await server.subscription_count() == before
+
+
+async def test_an_update_between_restarts_is_not_taken_for_a_new_stream(js, nc, server):
+    async def restart():
+        before = nc.statistics().reconnects
+        await server.restart()
+        await eventually(lambda: nc.statistics().reconnects > before)
+
+    await store(js, 1)
+    async with js.ordered("S") as messages:
+        assert await read(messages, 1) == [1]
+        await restart()
+        await js.update_stream(StreamConfig(name="S", max_msgs=5))
+        await restart()
+        await store(js, 1)
+        assert await read(messages, 1) == [2]

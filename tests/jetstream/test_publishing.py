@@ -114,7 +114,9 @@ async def test_each_ticket_tells_its_own_fate(js):
         await refused.confirmed()
     assert homeless.outcome is Outcome.REJECTED
     assert isinstance(homeless.error, moonlink.NoResponders)
-    with pytest.raises(moonlink.ClientClosed):
+    with pytest.raises(moonlink.NoResponders, match="no stream stores"):
+        await homeless.confirmed()
+    with pytest.raises(RuntimeError, match="async with"):
         await publisher.publish("s.a")
 
 
@@ -203,3 +205,13 @@ async def test_every_flush_under_way_reports_a_failure(scripted, autojump_clock)
 async def test_a_check_that_the_server_would_skip_is_refused(scripted, option, blank):
     with pytest.raises(ValueError, match=option):
         await JetStream(scripted).publish("s", **{option: blank})
+
+
+async def test_mistakes_are_named(scripted):
+    js = JetStream(scripted)
+    with pytest.raises(TypeError, match=r"nats\.connect.*not JetStream"):
+        JetStream(js)
+    with pytest.raises(TypeError, match="msg_id must be a str, not int"):
+        await js.publish("s.a", msg_id=1)
+    with pytest.raises(RuntimeError, match="async with"):
+        await js.publisher().publish("s.a")

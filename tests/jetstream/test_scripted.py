@@ -140,3 +140,20 @@ async def test_a_listing_with_holes_is_an_error(nursery, kind):
         js = nats.JetStream(nc)
         with pytest.raises(nats.JetStreamError, match="away"):
             await (js.list_streams() if kind == "streams" else js.list_consumers("S"))
+
+
+async def test_leaving_lets_a_young_pull_with_last_attempts_finish(
+    scripted, nursery, autojump_clock, monkeypatch
+):
+    async def serve():
+        pull = await scripted.pulls.receive()
+        await trio.sleep(0.05)
+        await scripted.deliver(pull, 1)
+
+    monkeypatch.setitem(INFO["config"], "max_deliver", 1)
+    await scripted.consumer.info()
+    nursery.start_soon(serve)
+    with pytest.raises(nats.JetStreamError, match=r"sequences \[1\]"):  # noqa: PT012
+        async with scripted.consumer.consume() as messages:
+            with trio.move_on_after(0.01):
+                await messages.receive()

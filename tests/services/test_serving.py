@@ -3,6 +3,7 @@
 import contextvars
 import logging
 from contextlib import asynccontextmanager
+from functools import partial, wraps
 
 import pytest
 import trio
@@ -12,6 +13,7 @@ from moonlink import (
     Disconnected,
     MailboxLimits,
     NoResponders,
+    Reconnect,
     SlowConsumer,
     State,
     nats,
@@ -192,7 +194,7 @@ async def test_an_error_reply_is_raised_for_the_caller_and_counted(autojump_cloc
 )
 async def test_an_error_reply_without_a_number_is_still_an_error(headers, autojump_clock):
     service = calc()
-    service.endpoint("odd")(lambda request: request.respond(headers=headers))
+    service.endpoint("odd")(partial(nats.ServiceRequest.respond, headers=headers))
     async with serving(service) as caller:
         reply = await caller.request("odd")
     with pytest.raises(ServiceError) as caught:
@@ -413,13 +415,13 @@ async def test_an_idle_service_stops_while_there_is_no_link(begun, autojump_cloc
 async def test_a_service_is_served_once_at_a_time(autojump_clock):
     service = calc()
     service.endpoint("echo")(echo)
-    await service.stop()
     for _ in range(2):
         async with serving(service) as caller:
             with pytest.raises(RuntimeError, match=r"calc.*already"):
                 await service.serve(caller)
             await caller.request("echo")
         assert service.stats().endpoints[0].num_requests == 1
+        await service.stop()  # one too many, which must not stop the next round
 
 
 async def test_discovery_by_nothing_by_name_and_by_id(autojump_clock):
@@ -464,7 +466,7 @@ async def test_one_broken_instance_does_not_hide_the_others(caplog, autojump_clo
     broken = calc(on_error=lambda request, error: heard.append(type(error)))
     broken.endpoint("x", stats=object)(echo)
     for junk in (b"junk", b"{}", b"[]", b"null", b"[" * 100_000):
-        impostor.endpoint("$SRV.STATS", queue=None)(lambda request, j=junk: request.respond(j))
+        impostor.endpoint("$SRV.STATS", queue=None)(partial(nats.ServiceRequest.respond, data=junk))
     async with serving(sound, broken, impostor) as caller:
         assert [each.id for each in await ServiceDirectory(caller).stats()] == [sound.id]
     assert heard == [TypeError]
@@ -473,7 +475,9 @@ async def test_one_broken_instance_does_not_hide_the_others(caplog, autojump_clo
 
 async def test_an_instance_that_is_asked_by_id_has_its_failure_raised(caplog, autojump_clock):
     broken = calc(on_error=lambda request, error: None)
-    broken.endpoint("$SRV.PING.odd.1", stats=object)(lambda request: request.respond(b"junk"))
+    broken.endpoint("$SRV.PING.odd.1", stats=object)(
+        partial(nats.ServiceRequest.respond, data=b"junk")
+    )
     async with serving(broken) as caller:
         directory = ServiceDirectory(caller)
         with pytest.raises(ServiceError, match="500"):
@@ -487,7 +491,9 @@ async def test_an_instance_that_is_asked_by_id_has_its_failure_raised(caplog, au
 @pytest.mark.parametrize("description", ["", " padded ", "\udcff"])
 async def test_any_description_makes_an_error_reply(description, autojump_clock):
     service = calc()
-    service.endpoint("no")(lambda request: request.respond_error(400, description))
+    service.endpoint("no")(
+        partial(nats.ServiceRequest.respond_error, code=400, description=description)
+    )
     async with serving(service) as caller:
         reply = await caller.request("no")
     assert reply.headers["Nats-Service-Error-Code"] == "400"
@@ -524,3 +530,87 @@ def test_semantic_versions_are_accepted(version):
 def test_a_mistake_is_refused_before_any_io(mistake, named):
     with pytest.raises(ValueError, match=named):
         mistake()
+
+
+async def test_a_stop_straight_after_start_soon_is_not_lost(autojump_clock):
+    service = calc()
+    service.endpoint("echo")(echo)
+    async with clients() as (_, nc, _):
+        for _ in range(20):
+            with trio.fail_after(1):
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(service.serve, nc)
+                    await service.stop()
+        assert nc.statistics().subscriptions == 0
+
+
+async def test_a_stop_before_the_first_serve_ends_that_one_only(autojump_clock):
+    service = calc()
+    service.endpoint("echo")(echo)
+    await service.stop()
+    async with clients() as (_, nc, _):
+        with trio.fail_after(1):
+            await service.serve(nc)
+    async with serving(service) as caller:
+        assert (await caller.request("echo", b"x")).data == b"x"
+
+
+@pytest.mark.parametrize("when_down", ["wait", "reject"])
+@pytest.mark.parametrize("added_later", [False, True])
+async def test_a_link_lost_while_subscribing_is_waited_out(added_later, when_down, autojump_clock):
+    service = calc()
+    async with (
+        clients(reconnect=Reconnect(when_down=when_down)) as (peer, nc, caller),
+        trio.open_nursery() as nursery,
+    ):
+        if added_later:
+            await nursery.start(service.serve, nc)
+        peer.pause()
+        service.endpoint("echo")(echo)
+        if not added_later:
+            nursery.start_soon(service.serve, nc)
+        await wait_all_tasks_blocked()
+        peer.cut()
+        peer.resume()
+        await trio.sleep(5)
+        assert (await caller.request("echo", b"x")).data == b"x"
+        await service.stop()
+
+
+async def test_returning_in_place_of_responding_is_an_error(caplog, autojump_clock):
+    service = calc()
+
+    @service.endpoint("add")
+    async def add(request):
+        return b"3"
+
+    async with serving(service) as caller:
+        reply = await caller.request("add")
+        await caller.publish("add")  # which wants no answer
+        await wait_all_tasks_blocked()
+    assert reply.headers["Nats-Service-Error-Code"] == "500"
+    [stats] = service.stats().endpoints
+    assert (stats.num_requests, stats.num_errors) == (2, 1)
+    assert "returned bytes and did not answer" in caplog.text
+
+
+def test_a_handler_must_be_async():
+    def plain(request):
+        return echo(request)
+
+    class Handler:
+        async def __call__(self, request):
+            await echo(request)
+
+    service = calc()
+    for handler in (plain, None):
+        with pytest.raises(TypeError, match="async def"):
+            service.endpoint("a")(handler)
+    for handler in (Handler(), partial(echo), wraps(echo)(plain)):
+        service.endpoint("a")(handler)
+    assert len(service.info().endpoints) == 3
+
+
+async def test_only_a_client_can_be_served_on():
+    with pytest.raises(TypeError, match=r"nats\.connect.*not str"):
+        await calc().serve("a URL")

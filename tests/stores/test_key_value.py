@@ -267,3 +267,17 @@ async def test_mistakes_are_refused_before_any_io(js, kv, nc):
         await kv.put("a", "text")
     await nc.flush()
     assert nc.statistics().messages_sent == sent
+
+
+async def test_updating_revision_0_expects_no_entry(kv):
+    assert await kv.update("a", b"1", 0) == 1
+    with pytest.raises(nats.WrongLastSequence):
+        await kv.update("a", b"2", 0)
+
+
+@newest
+async def test_a_missing_bucket_is_called_a_bucket(js):
+    for call in (js.key_value, js.delete_key_value, js.object_store, js.delete_object_store):
+        with pytest.raises(nats.StreamNotFound, match="bucket 'no'") as caught:
+            await call("no")
+        assert caught.value.err_code == 10059

@@ -558,8 +558,19 @@ async def test_mistakes_store_nothing(js, store):
     for source in ("text", io.BytesIO(b"x"), None):
         with pytest.raises(TypeError, match="source"):
             await store.put("a", source)
-    with pytest.raises(TypeError, match="bytes-like"):
-        await store.put("a", trio.wrap_file(io.StringIO("text")))
+
+    async def lines():
+        yield "text"
+
+    for source, text in [
+        (trio.wrap_file(io.StringIO("text")), "text mode"),
+        (io.StringIO("text"), "text mode"),
+        (trio.Path("a"), r"trio\.open_file"),
+        (pieces := lines(), "not str"),
+    ]:
+        with pytest.raises(TypeError, match=text):
+            await store.put("a", source)
+    await pieces.aclose()
     for name, text in [("", "name"), (b"a", "name"), ("\ud800", "surrogate")]:
         with pytest.raises(ValueError, match=text):
             await store.put(name, b"x")

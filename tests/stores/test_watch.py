@@ -234,3 +234,33 @@ async def test_a_watch_raises_once_its_bucket_is_deleted(js, kv):
             await initial(reading)
         with pytest.raises(nats.StreamNotFound):
             await waiting.receive()
+
+
+@pytest.mark.parametrize("in_an_outage", [False, True])
+async def test_a_bucket_that_is_created_again_is_not_mistaken_for_the_old(
+    js, kv, proxy, in_an_outage
+):
+    await fill(js, "abc")
+    async with nats.connect(proxy.url) as nc:
+        watched = await nats.JetStream(nc).key_value("config")
+        async with watched.watch() as watcher:
+            await initial(watcher)
+            if in_an_outage:
+                proxy.refuse()
+                proxy.cut()
+            await js.delete_key_value("config")
+            await js.create_key_value("config")
+            await fill(js, "vwxyz")
+            proxy.resume()
+            with pytest.raises(nats.StreamNotFound, match="replaced"):
+                await watcher.receive()
+
+
+async def test_a_watcher_outside_its_block_says_so(kv):
+    for use in (initial, lambda watcher: watcher.receive()):
+        with pytest.raises(RuntimeError, match="watcher with async with"):
+            await use(kv.watch())
+    async with kv.watch() as watcher:
+        pass
+    with pytest.raises(SubscriptionClosed, match="watcher"):
+        await watcher.receive()

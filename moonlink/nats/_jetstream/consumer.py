@@ -1,20 +1,26 @@
 """Reading from a named consumer: in batches, or as a flow."""
 
+import logging
 import math
 from collections import deque
+from types import TracebackType
 
 import trio
 
 from ..._link.errors import Disconnected, MessageTooLarge, MoonlinkError, SubscriptionClosed
 from ..._link.events import State
 from ..._link.options import require_count, require_seconds
-from .api import Api, endpoint
+from .api import PARTING_WAIT, Api, endpoint
+from .errors import JetStreamError
 from .info import ConsumerInfo
 from .mapping import Json, load
 from .message import JetStreamMsg
 from .pulling import DEFAULT_BYTES, DEFAULT_HEARTBEAT, GRACE, Ending, Puller
 from .reading import Reader, check_window
 
+_logger = logging.getLogger("moonlink")
+
+_WINDOW = 512
 _RETRY_PAUSE = 0.1
 _SHORTEST_PULL = 0.01  # or it could expire before the server has looked at it
 
@@ -22,29 +28,81 @@ _SHORTEST_PULL = 0.01  # or it could expire before the server has looked at it
 class Messages(Reader):
     """A consumer's messages as a `trio.abc.ReceiveChannel`. Made by `Consumer.consume`.
 
-    Several tasks may share it. Leaving its block hands unread messages back to the server.
+    Several tasks may share it. Leaving its block hands unread messages back to the server, which
+    costs each one of its ``max_deliver`` attempts. If some have none left, a normal exit raises
+    `JetStreamError` with their sequences, and an exit by an exception or a cancellation logs
+    that. They stay with the `Consumer` object, for its next `Consumer.fetch` or `Consumer.consume`.
     """
 
-    def __init__(self, puller: Puller, spare: deque[JetStreamMsg]) -> None:
+    def __init__(self, puller: Puller, spare: deque[JetStreamMsg], fetches_ahead: bool) -> None:
         super().__init__(puller.api)
         self._puller = puller
         self._spare = spare
+        self._fetches_ahead = fetches_ahead
+        self._closing = False
+        self._stranded: str | None = None
 
     @property
     def pinned(self) -> bool:
         """Whether this reader held its priority group's pin when it last heard from the server."""
         return self._puller.pin is not None
 
+    async def aclose(self) -> None:
+        """Stop reading. Tasks that wait for a message see the end.
+
+        If nothing is fetched ahead, a task first gets the message that is already on its way to
+        it. This finishes even if it is cancelled, in about a second at most.
+        """
+        if not self._fetches_ahead and self._waiting:
+            self._closing = True
+            # The server loses what it is sending just as the inbox closes, so a pull that can be
+            # served at once is left to finish.
+            await self._let_waiters_finish()
+            self._puller.retire()
+            await self._let_waiters_finish()
+        await super().aclose()
+
+    async def _let_waiters_finish(self) -> None:
+        with trio.move_on_after(PARTING_WAIT, shield=True):
+            async with self._turn:  # which is fair, so all who wait now come first
+                pass
+
     async def _start(self) -> None:
-        await self._puller.subscribe()
+        try:
+            await self._puller.subscribe()
+        except Disconnected:
+            if self._api.nc.state is State.CLOSED:  # otherwise the first receive subscribes
+                raise
         self._puller.adopt(self._spare)
+
+    async def _step(self) -> None:
+        if self._closing and self._puller.pull is None:
+            self._end = self._closed()
+        else:
+            await super()._step()
 
     async def _recover(self) -> None:
         await self._puller.inspect()
 
     async def _stop(self) -> None:
         await self._puller.finish()
-        self._puller.hand_back(self._spare)
+        self._stranded = self._puller.hand_back(self._spare)
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._leave()
+        if kind is None and self._stranded is not None:
+            raise JetStreamError(self._stranded)
+        _log_stranded(self._stranded)
+
+
+def _log_stranded(report: str | None) -> None:
+    if report is not None:
+        _logger.warning("%s", report)
 
 
 class Consumer:
@@ -99,7 +157,7 @@ class Consumer:
         `Timeout`. An error that follows some messages is left for the next call to meet.
 
         Cancelling it hands the messages that had arrived back to the server. Any that the server
-        would not deliver again are kept for the next `fetch` or `consume` on this object.
+        would not deliver again are logged, and kept for this object's next `fetch` or `consume`.
         """
         require_count("max_messages", max_messages)
         require_seconds("timeout", timeout)
@@ -137,7 +195,7 @@ class Consumer:
                 self._info = puller.info
                 self._fetch_pins[selector.get("group")] = puller.pin
         except BaseException:
-            puller.hand_back(self._spare)
+            _log_stranded(puller.hand_back(self._spare))
             raise
         return self._batch(puller, max_bytes)
 
@@ -147,7 +205,7 @@ class Consumer:
         while puller.messages and (room := room - puller.messages[0]._cost) >= 0:
             batch.append(puller.take())
         too_large = not batch and (bool(puller.messages) or puller.ending is Ending.TOO_LARGE)
-        puller.hand_back(self._spare)
+        _log_stranded(puller.hand_back(self._spare))
         if too_large and max_bytes is not None:
             raise MessageTooLarge(f"the next message is larger than max_bytes={max_bytes} allows")
         return batch
@@ -155,7 +213,7 @@ class Consumer:
     def consume(
         self,
         *,
-        max_messages: int = 512,
+        max_messages: int | None = None,
         max_bytes: int = DEFAULT_BYTES,
         heartbeat: float = DEFAULT_HEARTBEAT,
         group: str | None = None,
@@ -169,19 +227,24 @@ class Consumer:
         message comes alone. Their ``ack_wait`` runs while they wait, so give slow work a small
         ``max_messages``. A server that is silent for two ``heartbeat`` intervals is asked afresh.
 
+        By default ``max_messages`` is 512. But a message that is fetched and never read has used
+        up a delivery, so if the consumer has a ``max_deliver``, or ``ack_policy="none"``, the
+        default is to fetch nothing ahead: only one message for each task that waits.
+
         Reading carries on across reconnects, restarts and elections. It raises
         `ConsumerNotFound` or `StreamNotFound` once either is deleted.
         """
-        check_window(max_messages, max_bytes, heartbeat)
+        window = _WINDOW if max_messages is None else max_messages
+        check_window(window, max_bytes, heartbeat)
         puller = Puller(
             self._api,
             self._info,
-            max_messages=max_messages,
+            max_messages=window,
             max_bytes=max_bytes,
             heartbeat=heartbeat,
             selector=self._selector(group, min_pending, min_ack_pending, priority),
         )
-        return Messages(puller, self._spare)
+        return Messages(puller, self._spare, max_messages is not None or puller.attempts is None)
 
     def _selector(
         self,

@@ -8,7 +8,7 @@ import trio
 from ..._link.content import HeadersLike, Payload, snapshot
 from ..._link.errors import NoResponders
 from ..._link.options import require_count, require_seconds
-from ..._link.outcome import Outcome
+from .._checks import require_client
 from .._client import Client
 from .._kv.management import KeyValueManagement
 from .._objects.management import ObjectStoreManagement
@@ -17,7 +17,7 @@ from .config import ConsumerConfig, DeliverPolicy, checked_name
 from .errors import JetStreamError
 from .management import Management
 from .ordered import OrderedMessages
-from .publishing import PubAck, Publisher, pub_ack, publish_headers, read_ack
+from .publishing import PubAck, Publisher, no_stream, pub_ack, publish_headers, read_ack
 from .pulling import DEFAULT_BYTES, DEFAULT_HEARTBEAT
 
 _RETRIES = 2
@@ -40,6 +40,7 @@ class JetStream(Management, KeyValueManagement, ObjectStoreManagement):
         api_prefix: str | None = None,
         timeout: float = 5.0,
     ) -> None:
+        require_client(nc)
         self._api = Api(nc, domain, api_prefix, timeout)
 
     async def publish(
@@ -87,10 +88,7 @@ class JetStream(Management, KeyValueManagement, ObjectStoreManagement):
             except NoResponders:
                 timeout = deadline - trio.current_time() - _RETRY_PAUSE
                 if not retries or timeout < _RETRY_PAUSE:
-                    raise NoResponders(
-                        f"no stream stores {subject!r}, or it has no leader",
-                        outcome=Outcome.REJECTED,
-                    ) from None
+                    raise no_stream(subject) from None
             else:
                 verdict = read_ack(subject, reply)
                 if isinstance(verdict, JetStreamError):
@@ -121,8 +119,8 @@ class JetStream(Management, KeyValueManagement, ObjectStoreManagement):
         Reading starts at the first message, or at ``opt_start_seq`` or ``opt_start_time``, or
         where ``deliver_policy`` says. After a reconnect, a restart or a lost message it resumes
         by sequence, so ``last_per_subject`` may then show a superseded message before its
-        successor. It raises `StreamNotFound` once the stream is deleted. The last three options
-        are those of `Consumer.consume`.
+        successor. It raises `StreamNotFound` once the stream is deleted, also if another has taken
+        its name. The last three options are those of `Consumer.consume`.
         """
         implied: DeliverPolicy | None = None
         if opt_start_seq is not None:

@@ -13,7 +13,7 @@ from .. import wire
 from .api import Api, encode, endpoint
 from .config import ConsumerConfig, StreamConfig
 from .consumer import Consumer
-from .errors import JetStreamError, MessageNotFound, NotSupported
+from .errors import AlreadyExists, JetStreamError, MessageNotFound, NotSupported
 from .info import AccountInfo, ConsumerInfo, StreamInfo
 from .mapping import Json, dump, ignored_fields, load, require_aware, timestamp, updated
 from .message import StoredMsg
@@ -208,7 +208,15 @@ class Management:
         name = config.durable_name or config.name or secrets.token_hex(8)
         # The server's own default is "none", under which a crash loses messages.
         fields = {"name": name, "ack_policy": "explicit"} | dump(config)
-        return await self._put_consumer(stream, name, config, fields, "create")
+        try:
+            return await self._put_consumer(stream, name, config, fields, "create")
+        except AlreadyExists as error:
+            raise AlreadyExists(
+                f"consumer {name!r} of {stream!r} exists, and its configuration differs: "
+                "open it with consumer(), or change it with update_consumer()",
+                code=error.code,
+                err_code=error.err_code,
+            ) from None
 
     async def update_consumer(
         self, stream: str, config: ConsumerConfig, *, reset: Sequence[str] = ()

@@ -10,7 +10,7 @@ from typing import Self
 import trio
 
 from ..._link.content import HeadersLike, Payload, header_pairs
-from ..._link.errors import ClientClosed, MoonlinkError, restate
+from ..._link.errors import MoonlinkError, NoResponders, restate
 from ..._link.options import require_count, require_seconds
 from ..._link.outcome import Outcome
 from ..._link.tickets import Ticket
@@ -49,6 +49,12 @@ def read_ack(subject: str, reply: Msg) -> Json | JetStreamError:
     return JetStreamError(
         f"publish to {subject!r}: a subscriber that is no stream answered {reply.data[:80]!r}",
         outcome=Outcome.WRITTEN,
+    )
+
+
+def no_stream(subject: str) -> NoResponders:
+    return NoResponders(
+        f"no stream stores {subject!r}, or it has no leader", outcome=Outcome.REJECTED
     )
 
 
@@ -94,7 +100,9 @@ def publish_headers(
 
 
 def _text(name: str, value: str) -> str:
-    if isinstance(value, str) and not value.strip():
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+    if not value.strip():
         raise ValueError(f"{name} must not be blank: the server would ignore it")
     return value
 
@@ -123,8 +131,12 @@ class PublishTicket(Ticket):
     def _read(self) -> Json | MoonlinkError | None:
         request = self._request
         if self._verdict is None and request.done:
-            reply = request.reply
-            self._verdict = request.error if reply is None else read_ack(self._subject, reply)
+            if (reply := request.reply) is not None:
+                self._verdict = read_ack(self._subject, reply)
+            elif isinstance(request.error, NoResponders):
+                self._verdict = no_stream(self._subject)
+            else:
+                self._verdict = request.error
         return self._verdict
 
     @property
@@ -221,9 +233,7 @@ class Publisher:
         while len(self._open) + self._admitting >= self._window:
             await self._advance()
         if not self._entered:
-            raise ClientClosed(
-                "a publisher works only inside its async with block", outcome=Outcome.NOT_SENT
-            )
+            raise RuntimeError("a publisher works only inside its async with block")
         self._admitting += 1
         try:
             request = await self._api.nc.submit_request(

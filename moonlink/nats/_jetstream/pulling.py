@@ -41,6 +41,7 @@ _HEARTBEATS_PER_PULL = 6
 _ROOM_FOR_STATUSES = 64
 _LARGEST_MESSAGE = 65 * 2**20
 _PERMISSION_CHECK = 0.25
+_SETTLING = 0.1
 _PIN = "Nats-Pin-Id"
 
 
@@ -215,13 +216,13 @@ class Puller:
             self.ending, self.status = Ending.INTERRUPTED, "the server fell silent"
             return
         if not sub.pending and trio.current_time() >= self._silent_at:
-            self._retire(sub)
+            self.retire()
 
-    def _retire(self, sub: Subscription) -> None:
+    def retire(self) -> None:
         """Close the inbox to a pull that may yet be alive, keeping what is on its way."""
-        if not self._retiring:
+        if self.sub is not None and self.pull is not None and not self._retiring:
             self._retiring = True
-            sub.drain_nowait()
+            self.sub.drain_nowait()
 
     def poll(self) -> None:
         """Take in what has arrived, without waiting."""
@@ -318,9 +319,16 @@ class Puller:
     async def finish(self) -> None:
         """End the open pull and collect what it still brings, even under cancellation."""
         try:
+            if self.pull is not None and self.attempts is not None:
+                # What the server is sending just as the inbox closes is lost, and may have had
+                # its last attempt. So a pull that is young or busy gets a moment to finish.
+                quiet_at = self._silent_at - self.pull.patience + _SETTLING
+                with trio.move_on_at(quiet_at, shield=True), suppress(MoonlinkError):
+                    while self.pull is not None:
+                        await self.listen()
             if self.sub is not None and self.pull is not None:
                 with trio.move_on_after(PARTING_WAIT, shield=True), suppress(MoonlinkError):
-                    self._retire(self.sub)
+                    self.retire()
                     while self.pull is not None:
                         await self.listen()
         finally:
@@ -339,19 +347,35 @@ class Puller:
             self.held_bytes += spare[0]._cost
             self.messages.append(spare.popleft())
 
-    def hand_back(self, spare: deque[JetStreamMsg]) -> None:
-        """Have unread messages delivered again at once, or if they never would be, keep them."""
+    @property
+    def attempts(self) -> int | None:
+        """How often the server delivers one message at most, if there is a limit."""
         config = self.info.config
-        attempts = 1 if config.ack_policy == "none" else config.max_deliver or -1
+        limit = 1 if config.ack_policy == "none" else config.max_deliver or -1
+        return limit if limit > 0 else None
+
+    def hand_back(self, spare: deque[JetStreamMsg]) -> str | None:
+        """Have unread messages delivered again at once, or if they never would be, keep them.
+
+        Returns what the user must be told of those that are kept.
+        """
+        attempts = self.attempts
         kept = []
         while self.messages:
             msg = self.take()
-            if 0 < attempts <= msg.metadata.num_delivered:
+            if attempts is not None and attempts <= msg.metadata.num_delivered:
                 kept.append(msg)
             else:
                 with suppress(MoonlinkError):  # then ack_wait brings it back
                     self.api.nc.publish_nowait(msg._reply, b"-NAK", tracked=False)
+        if not kept:
+            return None
         spare.extendleft(reversed(kept))
+        return (
+            f"consumer {self.info.name!r} of {self.info.stream_name!r} will not deliver these "
+            f"unread messages again: stream sequences {[msg.metadata.stream_seq for msg in kept]}. "
+            "Only the next fetch or consume on the same Consumer object still gets them"
+        )
 
 
 def is_transient(error: MoonlinkError) -> bool:

@@ -42,12 +42,16 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
     """What `Messages` and `OrderedMessages` share. They differ in how they start and recover."""
 
     _puller: Puller
+    _noun = "these messages"
+    """What errors call it."""
 
     def __init__(self, api: Api) -> None:
         self._api = api
         self._pacer = Pacer()
         self._turn = trio.Lock()  # of the tasks that wait, one at a time drives the puller
         self._driving = trio.CancelScope()
+        self._fetches_ahead = True
+        self._waiting = 0  # tasks that wait for a message
         self._used = False
         self._reading = False
         self._end: MoonlinkError | None = None
@@ -99,7 +103,7 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         if self.pending:
             return self._take()
         self._check_open()
-        self._top_up()
+        self._top_up(self._puller.max_messages if self._fetches_ahead else 1)
         raise trio.WouldBlock
 
     async def receive_batch(self, max_messages: int) -> list[JetStreamMsg]:
@@ -124,11 +128,11 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
     def _take(self) -> JetStreamMsg:
         puller = self._puller
         msg = puller.take()
-        if len(puller.messages) * 2 <= puller.max_messages:
-            self._top_up()
+        if self._fetches_ahead and len(puller.messages) * 2 <= puller.max_messages:
+            self._top_up(puller.max_messages)
         return msg
 
-    def _top_up(self) -> None:
+    def _top_up(self, window: int) -> None:
         """Ask for more once half the window is free, so that it arrives before it is needed."""
         puller = self._puller
         if self._turn.locked() or self._end is not None:
@@ -136,28 +140,29 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         puller.poll()
         if puller.pull is None and puller.sub is not None and puller.ending in _HEALTHY:
             held = len(puller.messages)
-            if held * 2 <= puller.max_messages and puller.held_bytes * 2 <= puller.max_bytes:
-                puller.ask_nowait(puller.max_messages - held, puller.max_bytes - puller.held_bytes)
+            if held * 2 <= window and puller.held_bytes * 2 <= puller.max_bytes:
+                puller.ask_nowait(window - held, puller.max_bytes - puller.held_bytes)
                 self._pacer = Pacer()  # a new one is due at once, which lets the pull out
 
     def _check_open(self) -> None:
         if self._end is not None:
             raise restate(self._end)
         if not self._reading:
-            raise RuntimeError("enter the messages with async with before reading them")
+            raise RuntimeError(f"enter {self._noun} with async with before reading")
 
     async def _wait(self) -> None:
         self._check_open()
-        await self._turn.acquire()
+        self._waiting += 1
         try:
-            with trio.CancelScope() as self._driving:
-                while self._end is None and not self._puller.messages:
-                    try:
-                        await self._step()
-                    except MoonlinkError as error:
-                        self._note_failure(error)
+            async with self._turn:
+                with trio.CancelScope() as self._driving:
+                    while self._end is None and not self._puller.messages:
+                        try:
+                            await self._step()
+                        except MoonlinkError as error:
+                            self._note_failure(error)
         finally:
-            self._turn.release()
+            self._waiting -= 1
 
     async def _step(self) -> None:
         puller = self._puller
@@ -176,7 +181,8 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         elif puller.ending is Ending.TOO_LARGE:
             await puller.ask(1, None)
         else:
-            await puller.ask(puller.max_messages, puller.max_bytes)
+            wanted = puller.max_messages if self._fetches_ahead else self._waiting
+            await puller.ask(min(wanted, puller.max_messages), puller.max_bytes)
 
     def _note_failure(self, error: MoonlinkError) -> None:
         state = self._api.nc.state
@@ -205,9 +211,12 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         await self._leave()
         await trio.lowlevel.checkpoint()
 
+    def _closed(self) -> SubscriptionClosed:
+        return SubscriptionClosed(f"reading from {self._noun} has been stopped")
+
     async def _leave(self) -> None:
         reading, self._reading, self._used = self._reading, False, True
-        self._end = SubscriptionClosed("these messages are closed")
+        self._end = self._closed()
         self._driving.cancel()
         with trio.CancelScope(shield=True):
             async with self._turn:
@@ -216,7 +225,7 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
 
     async def __aenter__(self) -> Self:
         if self._used:
-            raise RuntimeError("these messages can be entered only once")
+            raise RuntimeError(f"{self._noun} can be entered only once")
         self._used = True
         try:
             await self._start()

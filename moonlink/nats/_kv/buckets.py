@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from ..._link.options import require_count, require_seconds
 from .._jetstream.config import Placement, StreamConfig
-from .._jetstream.errors import MessageNotFound
+from .._jetstream.errors import MessageNotFound, StreamNotFound
 from .._jetstream.info import StreamInfo
 from .._jetstream.message import StoredMsg
 
@@ -28,6 +29,17 @@ def stream_name(prefix: str, bucket: str) -> str:
             f"a bucket's name is made of A-Z, a-z, 0-9, '-' and '_', and {bucket!r} is not"
         )
     return prefix + bucket
+
+
+@contextmanager
+def speaking_of(kind: str, bucket: str) -> Iterator[None]:
+    """Report a missing stream as the bucket that the user asked for."""
+    try:
+        yield
+    except StreamNotFound as error:
+        raise StreamNotFound(
+            f"there is no {kind} bucket {bucket!r}", code=error.code, err_code=error.err_code
+        ) from None
 
 
 def bucket_config(

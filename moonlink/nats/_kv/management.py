@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, cast
 from ..._link.options import require_count, require_seconds
 from .._jetstream.config import Placement, Republish, StreamConfig
 from .._jetstream.errors import JetStreamError
-from .buckets import bucket_config, stream_name
+from .buckets import bucket_config, speaking_of, stream_name
 from .store import STREAM_PREFIX, KeyValue, KeyValueStatus
 
 if TYPE_CHECKING:
@@ -93,7 +93,8 @@ class KeyValueManagement:
     async def key_value(self, bucket: str) -> KeyValue:
         """Open a bucket, or raise `StreamNotFound`. Safe to cancel."""
         js = cast("JetStream", self)
-        config = (await js.stream_info(stream_name(STREAM_PREFIX, bucket))).config
+        with speaking_of("key-value", bucket):
+            config = (await js.stream_info(stream_name(STREAM_PREFIX, bucket))).config
         if not _is_bucket(config):
             raise JetStreamError(f"stream {config.name!r} is not a key-value bucket")
         return KeyValue(js, config)
@@ -105,7 +106,8 @@ class KeyValueManagement:
 
     async def delete_key_value(self, bucket: str) -> None:
         """Delete a bucket with all its keys. If it is cancelled, the bucket may be gone."""
-        await cast("JetStream", self).delete_stream(stream_name(STREAM_PREFIX, bucket))
+        with speaking_of("key-value", bucket):
+            await cast("JetStream", self).delete_stream(stream_name(STREAM_PREFIX, bucket))
 
 
 def _is_bucket(config: StreamConfig) -> bool:

@@ -121,11 +121,13 @@ class KeyValue:
     async def update(self, key: str, value: Payload, revision: int) -> int:
         """Set the key if it is still at ``revision``, and return its new revision.
 
-        Raises `WrongLastSequence` if it is not.
+        Raises `WrongLastSequence` if it is not. Revision 0 expects the key to have no entry at all,
+        not even a deletion.
 
         If it is cancelled, it may have been stored all the same.
         """
-        require_count("revision", revision)
+        if type(revision) is not int or revision < 0:
+            raise ValueError(f"revision must be a whole number of at least 0, not {revision!r}")
         return await self._write(key, value, revision=revision)
 
     async def delete(self, key: str, *, revision: int | None = None) -> int:

@@ -32,8 +32,8 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
 
     Enter it with ``async with``. It is a `trio.abc.ReceiveChannel` that fetches only as fast as it
     is read, so it never overflows, and it resumes where it was after a reconnect or a restart.
-    It raises `StreamNotFound` once the bucket is deleted. Leaving its block, also by
-    cancellation, removes its consumer from the server.
+    It raises `StreamNotFound` once the bucket is deleted, also if it has been created again.
+    Leaving its block, also by cancellation, removes its consumer from the server.
     """
 
     def __init__(
@@ -53,6 +53,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         self._cursor = Cursor(
             js, stream, subjects, start="new" if updates_only else start, headers_only=headers_only
         )
+        self._cursor.messages._noun = "this watcher"
         self._parse = parse
         self._updates_only = updates_only
         self._owed: set[str] = set()
@@ -66,7 +67,8 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         It has every key that was there and has not expired since. One that was overwritten before
         its turn comes with its newer value, behind the changes that precede that. A key may thus
         come more than once, and its last entry counts. Iterating over the watcher itself goes on
-        from there. A cancelled step takes nothing.
+        from there. A deleted key comes too, as its deletion, unless ``ignore_deletes`` is set.
+        A cancelled step takes nothing.
         """
         return _Initial(self)
 

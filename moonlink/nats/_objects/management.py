@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, cast
 
 from .._jetstream.config import Placement
-from .._kv.buckets import BucketStatus, bucket_config, stream_name
+from .._kv.buckets import BucketStatus, bucket_config, speaking_of, stream_name
 from .index import STREAM_PREFIX, Index
 from .store import ObjectStore
 
@@ -53,7 +53,8 @@ class ObjectStoreManagement:
     async def object_store(self, bucket: str) -> ObjectStore:
         """Open an object store, or raise `StreamNotFound`. Safe to cancel."""
         index = Index(cast("JetStream", self), bucket)
-        await index.js.stream_info(index.stream)
+        with speaking_of("object store", bucket):
+            await index.js.stream_info(index.stream)
         return ObjectStore(index)
 
     async def list_object_stores(self) -> list[BucketStatus]:
@@ -65,4 +66,5 @@ class ObjectStoreManagement:
 
     async def delete_object_store(self, bucket: str) -> None:
         """Delete a store with all its objects. If it is cancelled, the store may be gone."""
-        await cast("JetStream", self).delete_stream(stream_name(STREAM_PREFIX, bucket))
+        with speaking_of("object store", bucket):
+            await cast("JetStream", self).delete_stream(stream_name(STREAM_PREFIX, bucket))

@@ -12,11 +12,11 @@ from datetime import UTC, datetime
 from ..._link.content import Headers, HeadersLike
 from ..._link.options import require_count, require_instance
 from ..._link.outcome import Outcome
+from .._checks import checked_metadata
 from .._jetstream.errors import AlreadyExists, JetStreamError
 from .._jetstream.message import JetStreamMsg
 from .._kv.buckets import BucketStatus
 from .._kv.watcher import Watcher
-from .._service.endpoints import checked_metadata
 from .errors import ObjectReplaced
 from .index import Index
 from .reader import ObjectReader

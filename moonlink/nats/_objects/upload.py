@@ -2,7 +2,9 @@
 
 import hashlib
 import inspect
+import io
 import logging
+import os
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable
 from dataclasses import replace
@@ -32,8 +34,21 @@ Source: TypeAlias = Payload | AsyncFile | trio.abc.ReceiveStream | AsyncIterable
 Progress: TypeAlias = Callable[[int], object]
 
 
+def _refuse_near_misses(source: object) -> None:
+    if isinstance(source, os.PathLike):
+        raise TypeError(
+            "an object's source cannot be a path: give it the file from "
+            "'async with await trio.open_file(path, \"rb\") as file'"
+        )
+    if isinstance(getattr(source, "wrapped", source), io.TextIOBase):
+        raise TypeError(
+            'an object\'s source cannot be a file in text mode: use trio.open_file(path, "rb")'
+        )
+
+
 def _reader(source: Source, size: int) -> Callable[[], Awaitable[Payload]]:
     """Return a function that gives the source's next bytes, and none at its end."""
+    _refuse_near_misses(source)
     if isinstance(source, trio.abc.ReceiveStream):
         return lambda: source.receive_some(size)
     # Before iteration, which would cut a file into lines of any length.
@@ -79,7 +94,10 @@ class Chunker:
         while len(chunk) < self.size and not self._exhausted:
             if not self._rest:
                 self.release()
-                self._rest = memoryview(await self._read()).cast("B")
+                piece: Payload | str = await self._read()
+                if isinstance(piece, str):
+                    raise TypeError("an object's source must give bytes, not str: encode the text")
+                self._rest = memoryview(piece).cast("B")
                 self._exhausted = not self._rest
             wanted = self.size - len(chunk)
             chunk += self._rest[:wanted]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from ..._link.content import Headers, HeadersLike, Payload, header_pairs
 from ..._link.options import MailboxLimits, require_count, require_instance
 from ..._link.tickets import Ticket
 from .. import wire
+from .._checks import checked_metadata
 from .._message import Msg
 from .errors import error_headers
 from .reports import EndpointInfo, EndpointStats
@@ -28,11 +30,13 @@ def checked_name(role: str, name: str) -> str:
     return name
 
 
-def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
-    copy = dict(metadata or {})
-    if not all(isinstance(text, str) for pair in copy.items() for text in pair):
-        raise ValueError(f"metadata must map str to str, and {copy!r} does not")
-    return copy
+def _require_async(handler: object) -> None:
+    # Also an object with an async __call__, and what a decorator has made of an async function.
+    candidates = (
+        [handler, type(handler).__call__, inspect.unwrap(handler)] if callable(handler) else []
+    )
+    if not any(map(inspect.iscoroutinefunction, candidates)):
+        raise TypeError(f"an endpoint's handler must be an 'async def', and {handler!r} is not")
 
 
 def require_subscribable(subject: str, queue: str | None = None) -> None:
@@ -170,7 +174,8 @@ class ServiceGroup:
     ) -> Callable[[_HandlerT], _HandlerT]:
         """Return a decorator that makes an async function the handler of a subject.
 
-        The function takes a `ServiceRequest`, and is returned as it is. An endpoint that is
+        The function takes a `ServiceRequest`, and is returned as it is. It answers with
+        `ServiceRequest.respond`: to return a value instead is an error. An endpoint that is
         added while the service runs starts to listen shortly afterwards.
 
         Args:
@@ -197,6 +202,7 @@ class ServiceGroup:
         fixed_metadata = checked_metadata(metadata)
 
         def register(handler: _HandlerT) -> _HandlerT:
+            _require_async(handler)
             self._add(
                 Endpoint(
                     name=label,

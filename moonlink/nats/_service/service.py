@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 import trio
 
 from ..._link.options import MailboxLimits, require_instance
+from .._checks import checked_metadata, require_client
 from .._client import Client
 from .discovery import DEFAULT_PREFIX, checked_prefix, discovery_subject
 from .endpoints import (
@@ -17,7 +18,6 @@ from .endpoints import (
     ServiceGroup,
     ServiceRequest,
     Tally,
-    checked_metadata,
     checked_name,
 )
 from .reports import ServiceIdentity, ServiceInfo, ServiceStats, encode_report
@@ -87,6 +87,8 @@ class Service(ServiceGroup):
         self._endpoints: list[Endpoint] = []
         self._started = datetime.now(UTC)
         self._serving: Serving | None = None
+        self._ever_served = False
+        self._stopped_early = False
 
     @property
     def name(self) -> str:
@@ -110,9 +112,13 @@ class Service(ServiceGroup):
         the service stops as with `stop`, and this then raises that error. Cancelling it cancels
         the running handlers and leaves waiting requests unanswered.
         """
+        require_client(nc)
         if self._serving is not None:
             raise RuntimeError(f"{self!r} is being served already")
         serving = self._serving = Serving(nc, self._on_error)
+        if self._stopped_early:
+            serving.stop()
+        self._ever_served, self._stopped_early = True, False
         self.reset_stats()
         own_subject = discovery_subject(self._discovery_prefix, ServiceIdentity, self.name, self.id)
         try:
@@ -124,9 +130,16 @@ class Service(ServiceGroup):
     async def stop(self) -> None:
         """Take no more requests, and wait until those already received have been handled.
 
-        Called from a handler it does not wait, and on a service that is not being served it does
-        nothing. Cancelling it stops only the waiting.
+        Called from a handler it does not wait. Cancelling it stops only the waiting.
+
+        It cannot come too early: it also stops a `serve` that has just been given to
+        ``start_soon``, and if the service has never been served, the first `serve` returns at once.
         """
+        if self._serving is None:
+            self._stopped_early = not self._ever_served
+            # A task that is already scheduled runs in the next round, but maybe after this one.
+            for _ in range(2):
+                await trio.lowlevel.cancel_shielded_checkpoint()
         serving = self._serving
         if serving is not None:
             serving.stop()

@@ -7,11 +7,12 @@ Only a cancellation cuts handlers short.
 import inspect
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import TypeAlias
 
 import trio
 
-from ..._link.errors import MoonlinkError, SubscriptionClosed
+from ..._link.errors import Disconnected, MoonlinkError, SubscriptionClosed
 from ..._link.events import State
 from .._client import Client
 from .._subscription import Subscription
@@ -41,7 +42,7 @@ class Serving:
     ) -> None:
         # `Client.drain` closes the client once every subscription has shown its end, which the
         # listeners' do while handlers still run. This one is never read, and so holds it open.
-        anchor = self._nc.subscribe(own_subject, max_messages=1)
+        anchor = partial(self._nc.subscribe, own_subject, max_messages=1)
         async with AsyncExitStack() as stack:
             await self._enter(stack, anchor)
             async with trio.open_nursery() as self._nursery:
@@ -74,25 +75,34 @@ class Serving:
             task = nursery.parent_task
         return False
 
-    async def _enter(self, stack: AsyncExitStack, subscription: Subscription) -> bool:
-        """Subscribe, unless `stop` comes while there is no link to do it on."""
+    async def _enter(
+        self, stack: AsyncExitStack, subscribe: Callable[[], Subscription]
+    ) -> Subscription | None:
+        """Subscribe, on a later link if need be, unless `stop` comes before there is one."""
         with trio.CancelScope() as entry:
             self._entries.add(entry)
             try:
-                await stack.enter_async_context(subscription)
+                while not self._stopping:
+                    try:
+                        return await stack.enter_async_context(subscribe())
+                    except Disconnected:
+                        if self._nc.state is State.CLOSED:
+                            raise
+                    if not self._stopping:
+                        await self._nc.wait_state(State.CONNECTED)
             finally:
                 self._entries.remove(entry)
-        return not entry.cancelled_caught
+        return None
 
     async def _listen(
         self, endpoint: Endpoint, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
-        requests = self._nc.subscribe(
-            endpoint.subject, queue=endpoint.queue, limits=endpoint.limits
+        subscribe = partial(
+            self._nc.subscribe, endpoint.subject, queue=endpoint.queue, limits=endpoint.limits
         )
         try:
             async with AsyncExitStack() as stack:
-                if self._stopping or not await self._enter(stack, requests):
+                if (requests := await self._enter(stack, subscribe)) is None:
                     raise SubscriptionClosed
                 self._subscriptions.append(requests)
                 if self._stopping:
@@ -119,7 +129,12 @@ class Serving:
     ) -> None:
         began = trio.current_time()
         try:
-            await endpoint.handler(request)
+            result = await endpoint.handler(request)
+            if result is not None and not request._answered and request.reply is not None:
+                raise TypeError(
+                    f"the handler returned {type(result).__name__} and did not answer: "
+                    "use 'await request.respond(...)'"
+                )
         except Exception as error:
             # Anybody may ask for the stats, so the error's text stays out of them too.
             endpoint.tally.count(trio.current_time() - began, "{}:{}".format(*_INTERNAL_ERROR))
