@@ -170,8 +170,6 @@ def real_defaults():
             if isinstance(default, moonlink.SendBudget):
                 defaults[call, f"{option}.max_items"] = default.max_items
                 defaults[call, f"{option}.max_bytes"] = default.max_bytes
-            elif dataclasses.is_dataclass(default):
-                assert default == type(default)(), "the page gives the class's own defaults"
     return defaults
 
 
@@ -182,6 +180,9 @@ def test_the_table_of_defaults_is_right_and_whole():
         documented |= {(call.strip("`"), option.strip("`")): value for call in calls.split(", ")}
     real = real_defaults()
     assert documented == {key: real[key] for key in documented}
+    for key, value in real.items():
+        if dataclasses.is_dataclass(value) and not isinstance(value, moonlink.SendBudget):
+            assert value == type(value)() or key in documented, "it differs from its class's own"
     numbers = {key for key, value in real.items() if type(value) in (int, float) and value > 0}
     # That one describes a server, and limits nothing.
     assert numbers - documented.keys() <= {("nats.ServerInfo", "max_payload")}
