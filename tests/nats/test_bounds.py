@@ -36,7 +36,14 @@ async def send_endlessly(server, start, filler):
     return sent
 
 
-def allocated_blocks():
+async def allocated_blocks():
+    # trio keeps spent cancel scopes until it has a thousand. Make it drop those that it has now.
+    for _ in range(2000):
+        with trio.move_on_after(10**9):  # Later than any live deadline, so that they pile up.
+            pass
+    await wait_all_tasks_blocked()
+    # The interpreter's attribute cache keeps name strings alive, a few more with every round.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     gc.collect()
     return sys.getallocatedblocks()
 
@@ -44,9 +51,10 @@ def allocated_blocks():
 async def assert_levels_off(action, *, slack=500):
     """Once an action has filled whatever it can fill, doing it again must keep nothing more."""
     await action()
-    before = allocated_blocks()
+    before = await allocated_blocks()
     await action()
-    assert allocated_blocks() - before < slack
+    growth = await allocated_blocks() - before
+    assert growth < slack
 
 
 @contextmanager
