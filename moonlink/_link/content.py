@@ -103,8 +103,12 @@ def header_pairs(fields: HeadersLike | None) -> tuple[tuple[str, str], ...]:
     for pair in pairs:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError("headers must be a mapping or (name, value) pairs")
-        if not (isinstance(pair[0], str) and isinstance(pair[1], str)):
-            raise TypeError(f"the name and value of header {pair[0]!r} must both be str")
+        name, value = pair
+        if not isinstance(name, str):
+            raise TypeError(f"the header name {name!r} must be a str")
+        if not isinstance(value, str):
+            kind = type(value).__name__
+            raise TypeError(f"the value of header {name!r} must be a str, not {kind}")
     return tuple(map(tuple, pairs))  # type: ignore[arg-type]
 
 

@@ -4,13 +4,13 @@ It is a deque and not a memory channel, which could neither count bytes nor say 
 closed, and would cost several times as much for each message.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, Self, TypeVar
 from weakref import WeakSet
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled
+from trio.lowlevel import Task, checkpoint_if_cancelled, current_task
 
 from .blocks import NotAwaitable
 from .errors import MoonlinkError, SlowConsumer, SubscriptionClosed, restate
@@ -36,7 +36,6 @@ class Mailbox(Generic[MessageT]):
     __slots__ = (
         "_impatient",
         "_max_messages",
-        "_parked",
         "_receivers",
         "_reports",
         "_room",
@@ -62,13 +61,13 @@ class Mailbox(Generic[MessageT]):
         """Whether the next message accepted follows a drop or a reconnect."""
         self.ending: MoonlinkError | None = None
         """What consumers get after the last message, once no more are accepted."""
-        self.consumers: WeakSet[trio.lowlevel.Task] = WeakSet()
+        self.consumers: WeakSet[Task] = WeakSet()
         """The tasks that have waited or yielded in a receive, and have yet to see the end."""
         self.on_end_seen: Callable[[], None] | None = None
         self._reports = reports
         self._max_messages = limits.max_messages
-        self._receivers = trio.lowlevel.ParkingLot()
-        self._parked = 0  # At least as many as are in the lot, and quicker to ask.
+        # Not a ParkingLot, which would make each wake-up about a fifth dearer.
+        self._receivers: OrderedDict[Task, None] = OrderedDict()
         self._room: trio.Event | None = None
         self._wanted = 0
         self._impatient = False
@@ -82,9 +81,8 @@ class Mailbox(Generic[MessageT]):
         message.gap_before = self.gap
         self.gap = False
         self.messages.append(message)
-        if self._parked:
-            self._receivers.unpark()
-            self._parked = len(self._receivers)
+        if self._receivers:
+            self._wake_one()
         return True
 
     def put_when_full(self, message: MessageT) -> Iterator[Self]:
@@ -131,18 +129,24 @@ class Mailbox(Generic[MessageT]):
             self._note_room()
         return message
 
-    async def wait(self) -> None:
-        """Wait until there is a message or an end."""
-        while not self.messages and self.ending is None:
-            self._parked += 1
-            await self._receivers.park()
+    @trio.lowlevel.enable_ki_protection
+    async def park(self, task: Task) -> None:
+        """Put the current task to sleep until there may be a message or an end."""
+
+        def abort(_: object) -> trio.lowlevel.Abort:
+            del self._receivers[task]
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        self._receivers[task] = None
+        await trio.lowlevel.wait_task_rescheduled(abort)
 
     def end(self, error: MoonlinkError | None = None) -> None:
         """Accept no more. The first ending counts."""
         if self.ending is None:
             self.ending = error or SubscriptionClosed(f"the subscription to {self.subject!r} ended")
             self._max_messages = 0
-            self._receivers.unpark_all()
+            while self._receivers:
+                self._wake_one()
             if self._room is not None:
                 self._room.set()
 
@@ -155,10 +159,14 @@ class Mailbox(Generic[MessageT]):
     def show_ending(self) -> MoonlinkError:
         """Return the ending, for a consumer that is about to see it."""
         assert self.ending is not None
-        self.consumers.discard(trio.lowlevel.current_task())
+        self.consumers.discard(current_task())
         if self.on_end_seen is not None:
             self.on_end_seen()
         return restate(self.ending)
+
+    @trio.lowlevel.enable_ki_protection
+    def _wake_one(self) -> None:
+        trio.lowlevel.reschedule(self._receivers.popitem(last=False)[0])
 
     def _note_room(self) -> None:
         if not self.messages:
@@ -238,14 +246,15 @@ class Receiver(NotAwaitable, trio.abc.ReceiveChannel[MessageT]):
         return mailbox.take()
 
     async def _ready(self, *, always_yield: bool = False) -> None:
-        mailbox = self._mailbox
-        mailbox.consumers.add(trio.lowlevel.current_task())
+        mailbox, task = self._mailbox, current_task()
+        mailbox.consumers.add(task)
         if mailbox.messages or mailbox.ending is not None:
             must_yield = always_yield or self._pacer.due()
             await (self._pacer.rest() if must_yield else checkpoint_if_cancelled())
         if not mailbox.messages:
             self._require_opened()
-            await mailbox.wait()
+            while not mailbox.messages and mailbox.ending is None:
+                await mailbox.park(task)
             self._pacer.begin_turn()
             if not mailbox.messages:
                 raise mailbox.show_ending()

@@ -1,6 +1,5 @@
 """What a NATS client sends. The server checks next to nothing, so all checking is done here."""
 
-import functools
 import json
 import re
 from collections.abc import Mapping
@@ -19,6 +18,7 @@ _WORTH_JOINING = 4096
 
 _CACHED_SUBJECTS = 16384
 _CACHED_SUBJECT_BYTES = 256
+_CACHED_HEADER_NAMES = 256
 
 PLAIN_PUB = b"PUB %b %d\r\n%b\r\n"
 """Takes the route, the size and the body."""
@@ -67,6 +67,8 @@ def encode_subject(subject: str, *, wildcards: bool = False, role: str = "subjec
     return encoded
 
 
+_checked_names: set[str] = set()
+
 checked_subjects: dict[str, bytes] = {}
 """Recent results of `publish_subject`. Not an lru_cache, whose upkeep shows with many subjects."""
 
@@ -103,12 +105,17 @@ def reply_route(reply: str) -> bytes:
 def header_block(headers: HeadersLike | None) -> bytes:
     if headers is None:
         return b""
-    fields = ""
-    for name, value in headers.items() if type(headers) is dict else header_pairs(headers):
-        if not (type(value) is str and value.isascii() and value.isprintable()):
-            value = _checked_value(name, value)
-        fields += f"{_field_prefix(name)}{value}\r\n"
-    return f"NATS/1.0\r\n{fields}\r\n".encode() if fields else b""
+    if type(headers) is dict and headers and _checked_names.issuperset(headers):
+        # The usual case, checked and joined with no loop in Python. Faults take the long way.
+        try:
+            values = "".join(headers.values())
+        except TypeError:
+            values = "\n"
+        if values.isascii() and values.isprintable():
+            fields = "\r\n".join(map(": ".join, headers.items()))
+            return f"NATS/1.0\r\n{fields}\r\n\r\n".encode()
+    lines = [_checked_field(name, value) for name, value in header_pairs(headers)]
+    return "\r\n".join(["NATS/1.0", *lines, "", ""]).encode() if lines else b""
 
 
 def frame(route: bytes, block: bytes, data: bytes) -> bytes:
@@ -169,19 +176,16 @@ def _within_line(names: bytes) -> bytes:
     return names
 
 
-@functools.lru_cache(maxsize=256)
-def _field_prefix(name: str) -> str:
-    if not isinstance(name, str):
-        raise TypeError(f"the header name {name!r} must be a str")
-    if not _FIELD_NAME.fullmatch(name):
-        raise ValueError(f"the header name {name!r} must be printable ASCII without space or colon")
-    return name + ": "
-
-
-def _checked_value(name: str, value: object) -> str:
-    # The value stays out of these errors, as headers often carry credentials.
-    if not isinstance(value, str):
-        raise TypeError(f"the value of header {name!r} must be a str, not {type(value).__name__}")
+def _checked_field(name: str, value: str) -> str:
+    if name not in _checked_names:
+        if not _FIELD_NAME.fullmatch(name):
+            raise ValueError(
+                f"the header name {name!r} must be printable ASCII without space or colon"
+            )
+        if len(_checked_names) >= _CACHED_HEADER_NAMES:
+            _checked_names.clear()
+        _checked_names.add(name)
     if not _FIELD_VALUE.fullmatch(value):
+        # The value stays out of the error, as headers often carry credentials.
         raise ValueError(f"the value of header {name!r} must be printable ASCII, without CR or LF")
-    return str.__str__(value)  # A subclass, such as an enum, may format as something else.
+    return ": ".join((name, value))  # Formatting would give a str Enum's name, not its value.

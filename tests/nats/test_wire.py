@@ -363,3 +363,12 @@ def test_a_bad_header_value_is_refused_without_being_quoted(ending):
 def test_a_wrong_type_is_named(subject, data, headers, reason):
     with pytest.raises(TypeError, match=reason):
         wire.encode_pub(subject, data, headers=headers)
+
+
+@pytest.mark.parametrize(
+    ("value", "error"), [("a\r\nB: c", ValueError), ("é", ValueError), (7, TypeError)]
+)
+def test_a_header_value_is_checked_also_under_a_name_that_has_been_sent_before(value, error):
+    assert b"Known: fine\r\n\r\n" in wire.encode_pub("a", b"", headers={"Known": "fine"})
+    with pytest.raises(error, match="Known"):
+        wire.encode_pub("a", b"", headers={"Known": value})
