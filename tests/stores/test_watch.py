@@ -103,6 +103,26 @@ async def test_initial_does_not_end_early_when_a_key_moves_behind_other_writes(j
     assert "afterwards" not in seen
 
 
+async def test_a_superseded_entry_does_not_stand_for_its_key(js, proxy):
+    kv, keys = await js.create_key_value("config", history=2), names(MORE_THAN_IS_FETCHED_AHEAD)
+    await fill(js, keys)
+    await kv.delete("revived")
+    await fill(js, [f"more.{key}" for key in keys])
+    await fill(js, ["revived", "last"])
+    async with nats.connect(proxy.url) as nc:
+        theirs = await nats.JetStream(nc).key_value("config")
+        async with theirs.watch() as watcher:
+            await take(watcher, 1)
+            proxy.cut()  # It goes on by sequence, which shows the old deletion.
+            operations = []
+            async for entry in watcher.initial():
+                if entry.key == "revived":
+                    operations.append(entry.operation)
+                    if entry.operation is KeyOperation.DELETE:
+                        await fill(js, ["revived"] * 2)
+    assert operations[:2] == [KeyOperation.DELETE, KeyOperation.PUT]
+
+
 async def test_initial_ends_while_writers_outpace_the_reader(js, kv):
     keys, seen = names(20), set()
     await fill(js, keys)

@@ -56,6 +56,12 @@ class Cursor:
         self.position = msg.metadata.stream_seq
         return msg
 
+    def in_snapshot(self, msg: JetStreamMsg) -> bool:
+        """Whether the server chose it as its subject's last. A resumed cursor gets them all."""
+        first = self.messages._first
+        is_snapshot = first.config.deliver_policy == "last_per_subject"
+        return is_snapshot and msg.metadata.consumer == first.name
+
     async def latest(self, *subjects: str) -> int:
         """Return the sequence of the last message on these subjects or its own, or else 0."""
         found = [

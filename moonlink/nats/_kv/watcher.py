@@ -56,7 +56,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         self._cursor.messages._noun = "this watcher"
         self._parse = parse
         self._updates_only = updates_only
-        self._owed: set[str] = set()
+        self._owed: dict[str, int] = {}  # How many entries each key had on entry, less those seen.
         self._horizon = 0
         self._review_at = math.inf
         self._caught_up = False
@@ -114,11 +114,14 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
             if (due := await cursor.latest(subject)) > cursor.position:
                 self._review_at = due
                 break
-            self._owed.discard(subject)
+            self._owed.pop(subject, None)
         self._note_progress()
 
     def _accept(self, msg: JetStreamMsg) -> _T | None:
-        self._owed.discard(msg.subject)
+        unseen = self._owed.pop(msg.subject, 1) - 1
+        if unseen and self._cursor.position < self._horizon and not self._cursor.in_snapshot(msg):
+            # It may be a superseded entry, and the one that counts may yet move.
+            self._owed[msg.subject] = unseen
         self._note_progress()
         return self._parse(msg)
 
