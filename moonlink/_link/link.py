@@ -52,8 +52,6 @@ class Link(ABC):
         self.last_heard = trio.current_time()
         self.retiring = trio.Event()
         """Set by the protocol when the broker asks its clients to go elsewhere."""
-        self.may_write: trio.Event | None = None
-        """While the protocol leaves an unset event here, the writer waits for it."""
         self._tasks = trio.CancelScope()
         self._write_limits: list[Timer] = []
         transport.on_reply_owed = self.outbox.nudge
@@ -215,8 +213,6 @@ class Link(ABC):
         pacer = Pacer()
         try:
             while self.cause is None:
-                if self.may_write is not None:
-                    await self.may_write.wait()
                 parcels = self.writing = outbox.take()
                 if parcels:
                     for chunk in _chunks(parcels, self.before_write(parcels)):

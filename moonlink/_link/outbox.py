@@ -44,6 +44,8 @@ class Outbox:
         self._writer_parked = False
         self._withdrawn = 0
         self._nudge: Parcel | None = None
+        self._pause: trio.lowlevel.ParkingLot | None = None
+        self._nudged_in_pause = False
 
     def append(self, key: Hashable, frame: bytes) -> ParcelTicket | None:
         """Admit a small message with no deadline, or return `None` if it has to wait."""
@@ -79,9 +81,25 @@ class Outbox:
 
     def nudge(self) -> None:
         """Make sure that the writer writes again, for the sake of what it adds to each write."""
+        if self._pause is not None:
+            self._nudged_in_pause = True
+            self._pause.unpark()
         if self._link.cause is None and (self._nudge is None or self._nudge.stage != QUEUED):
-            self._nudge = Control([], 0, awaits_answer=False)
+            self._nudge = _nothing()
             self.put(self._nudge, charge=False)
+
+    def pause(self) -> None:
+        """Hold back all parcels. A nudge still gets its write, so keep-alives go on.
+
+        Only the writer may call this, since it must not be waiting on the channel.
+        """
+        if self._pause is None:
+            self._pause = trio.lowlevel.ParkingLot()
+
+    def resume(self) -> None:
+        if self._pause is not None:
+            self._pause.unpark()
+            self._pause, self._nudged_in_pause = None, False
 
     def withdraw(self, parcel: Parcel) -> None:
         parcel.stage = WITHDRAWN
@@ -108,17 +126,22 @@ class Outbox:
 
     async def wait(self) -> None:
         """Yield, until there may be something to take."""
-        if not self.is_empty():
+        if self._pause is not None:
+            await (trio.lowlevel.checkpoint() if self._nudged_in_pause else self._pause.park())
+        elif not self.is_empty():
             await trio.lowlevel.checkpoint()
-            return
-        self._writer_parked = True
-        try:
-            await self._receive_side.receive()
-        finally:
-            self._writer_parked = False
+        else:
+            self._writer_parked = True
+            try:
+                await self._receive_side.receive()
+            finally:
+                self._writer_parked = False
 
     def take(self) -> list[Parcel]:
         """Take the parcels for one write. The writer must offer them without yielding first."""
+        if self._pause is not None:
+            nudged, self._nudged_in_pause = self._nudged_in_pause, False
+            return [_nothing()] if nudged else []
         taken: list[Parcel] = []
         room = BATCH_BYTES
         now = trio.current_time()
@@ -168,3 +191,7 @@ class Outbox:
         self._in_channel = len(alive)
         self._withdrawn = 0
         return alive
+
+
+def _nothing() -> Parcel:
+    return Control([], 0, awaits_answer=False)

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import trio
-
 from .._link.addresses import Address
 from .._link.batch import BATCH_BYTES
 from .._link.errors import Disconnected, HeartbeatTimeout, MessageTooLarge, MoonlinkError
@@ -124,7 +122,7 @@ class NatsLink(Link):
             self._ping_scheduled = True
             self.timers.after(_CONFIRM_WITHIN, self._confirm_soon)
         if windows.weight >= _MAX_UNCONFIRMED_WEIGHT:
-            self.may_write = trio.Event()
+            self.outbox.pause()
         return trailer
 
     def hurry(self, parcel: Parcel) -> None:
@@ -176,9 +174,8 @@ class NatsLink(Link):
             self._pings_missed = 0
             self._last_words = None
             self._windows.note_pong(self.reports)
-            if self.may_write is not None and self._windows.weight < _MAX_UNCONFIRMED_WEIGHT:
-                self.may_write.set()
-                self.may_write = None
+            if self._windows.weight < _MAX_UNCONFIRMED_WEIGHT:
+                self.outbox.resume()
         elif isinstance(event, Ping):
             self._pongs_owed = min(self._pongs_owed + 1, _MAX_PONGS_OWED)
             self.outbox.nudge()

@@ -8,7 +8,7 @@ import trio
 from .._link.errors import HeartbeatBackpressure, HeartbeatTimeout
 from .._link.link import Link
 from .._link.options import require_instance
-from .._link.parcel import SECOND_LOOK, Control
+from .._link.parcel import SECOND_LOOK
 from .wire import Session
 
 # ActiveMQ's first beat comes after two intervals, and it drops a client that beats at 1.2.
@@ -47,6 +47,7 @@ class Pulse:
         self._send_interval = session.send_interval
         self._silence = session.receive_interval * _INTERVALS_OF_SILENCE
         self._close_when_blocked = close_when_blocked
+        self._beat_owed = False
 
     def start(self) -> None:
         self._beat()
@@ -54,7 +55,12 @@ class Pulse:
             self._listen()
 
     def stop_beating(self) -> None:
-        self._send_interval = 0.0
+        self._send_interval, self._beat_owed = 0.0, False
+
+    def take_beat(self) -> bytes:
+        """Return the beat, if one is owed. It ends a write, so it falls between whole frames."""
+        owed, self._beat_owed = self._beat_owed, False
+        return b"\n" if owed else b""
 
     def _beat(self) -> None:
         if not self._send_interval:
@@ -67,9 +73,8 @@ class Pulse:
             return
         link.timers.at(now + pause, self._beat)
         if not link.writing:
-            # Through the outbox, so it falls between whole frames.
-            if link.may_write is None:
-                link.outbox.put(Control([b"\n"], 1, awaits_answer=False), charge=False)
+            self._beat_owed = True
+            link.outbox.nudge()
         elif self._close_when_blocked and now >= progress + pause + pause:
             link.close_if_still(
                 lambda: link.transport.last_progress == progress and bool(link.writing),

@@ -50,13 +50,12 @@ class Receipts:
             elif isinstance(parcel, Send) and not parcel.in_transaction:
                 self._sends += 1
         if len(self.pending) >= MAX_PENDING:
-            self._link.may_write = trio.Event()
+            self._link.outbox.pause()
 
     def forget(self, receipt: str) -> Outbound | None:
         parcel = self.pending.pop(receipt, None)
-        if self._link.may_write is not None and len(self.pending) <= MAX_PENDING // 2:
-            self._link.may_write.set()
-            self._link.may_write = None
+        if len(self.pending) <= MAX_PENDING // 2:
+            self._link.outbox.resume()
         return parcel
 
     def on_receipt(self, receipt: str) -> None:

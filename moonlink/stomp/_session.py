@@ -165,7 +165,7 @@ class StompLink(Link):
 
     def before_write(self, parcels: list[Parcel]) -> bytes:
         self.receipts.expect(parcels)
-        return b""
+        return self._pulse.take_beat()
 
     def after_write(self) -> None:
         super().after_write()

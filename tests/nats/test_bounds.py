@@ -198,6 +198,13 @@ async def test_a_server_that_reads_and_never_answers_brings_publishers_to_a_halt
         assert published < 80
         assert last.outcome is Outcome.PENDING
 
+        swallowing.cancel()
+        await server.send("PING")
+        with trio.fail_after(1):
+            assert await server.stream.receive_some() == b"PONG\r\n"
+        assert last.outcome is Outcome.PENDING
+
+        swallowing = server.spawn(swallow, server)
         await server.send(*["PONG"] * 20)
         with trio.fail_after(1):
             await last.written()

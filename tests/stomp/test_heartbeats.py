@@ -8,7 +8,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from moonlink import HeartbeatBackpressure, HeartbeatTimeout, Outcome, State
-from moonlink.stomp import Heartbeat
+from moonlink.stomp import Heartbeat, _receipts
 from tests.stomp.scripted import nothing_is_scheduled
 
 Q = "/queue/a"
@@ -23,6 +23,21 @@ async def test_an_idle_client_beats_twice_an_interval_and_a_busy_one_never(scrip
             await client.send(Q, b"")
             await trio.sleep(0.4)
     assert script.line.beats == [0.5, 1, 1.5, 2]
+
+
+async def test_beats_go_on_while_sends_wait_for_outstanding_receipts(script, clock, monkeypatch):
+    monkeypatch.setattr(_receipts, "MAX_PENDING", 2)
+    script.ignored = {"SEND"}
+    async with script.connect(heartbeat=SENDING) as client:
+        for _ in range(3):
+            await client.submit(Q, b"", receipt=True)
+            await wait_all_tasks_blocked()
+        await trio.sleep(2.1)
+        assert (script.line.beats, len(script.line.bodies)) == ([0.5, 1, 1.5, 2], 2)
+        script.ignored = set()
+        for frame in script.line.of("SEND"):
+            script.line.confirm(frame)
+    assert len(script.line.bodies) == 3
 
 
 async def test_the_brokers_longer_interval_counts(script, clock):
