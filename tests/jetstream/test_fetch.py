@@ -156,6 +156,7 @@ async def test_a_lost_link_ends_the_batch_early(js, proxy, proxied):
     async with trio.open_nursery() as nursery:
         nursery.start_soon(cut)
         assert await consumer.fetch(timeout=1000) == []
+    await reaches(observer, num_waiting=0)  # Until it sees the cut, the server serves the old pull.
     await store(js, 1)
     assert sequences(await consumer.fetch()) == [1]
 
