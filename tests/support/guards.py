@@ -23,6 +23,11 @@ def _describe(task):
     return f"task {task.name}\n{stack}" + "".join(map(_describe, children))
 
 
+def pytest_configure():
+    # A shell starts its background jobs with SIGINT ignored, and trio then leaves it so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_timeout_set_timer(item, settings):
     """Interrupt trio as Ctrl-C does, so that blocks are left and child processes stopped.

@@ -1,5 +1,6 @@
 """The plugin that users get, and the guards of this suite, each in a pytest run of its own."""
 
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +48,9 @@ def test_another_project_gets_the_fixtures_with_no_set_up(run_pytest):
     result.assert_outcomes(passed=2)
 
 
-def test_a_hung_test_fails_with_its_stack_and_is_unwound(run_pytest):
+def test_a_hung_test_fails_with_its_stack_and_is_unwound(run_pytest, request):
+    as_it_was = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a shell's background job.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, as_it_was))
     result = run_pytest(
         """
         import time, pytest, trio
