@@ -199,6 +199,7 @@ async def test_a_server_that_reads_and_never_answers_brings_publishers_to_a_halt
         assert last.outcome is Outcome.PENDING
 
         swallowing.cancel()
+        await wait_all_tasks_blocked()
         await server.send("PING")
         with trio.fail_after(1):
             assert await server.stream.receive_some() == b"PONG\r\n"
