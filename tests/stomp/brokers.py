@@ -288,7 +288,11 @@ def rabbitmq():
             "LANG": "C.UTF-8",
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": str(epmd_port),
-            "ERL_AFLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+            "ERL_AFLAGS": (
+                "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+                # Busy-waiting makes every Erlang program, rabbitmqctl too, crawl on a busy machine.
+                " +sbwt none +sbwtdcpu none +sbwtdio none"
+            ),
             "RABBITMQ_NODENAME": f"stomp{ports[0]}@localhost",
             "RABBITMQ_DIST_PORT": str(distribution_port),
             "RABBITMQ_CONF_ENV_FILE": f"{folder}/none.conf",
@@ -298,9 +302,7 @@ def rabbitmq():
             "RABBITMQ_MNESIA_BASE": f"{folder}/data",
             "RABBITMQ_LOG_BASE": f"{folder}/log",
             "RABBITMQ_LOGS": "-",
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": (
-                "+S 2:2 +sbwt none +sbwtdcpu none +sbwtdio none"
-            ),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 2:2",
             "RUNNING_UNDER_SYSTEMD": "true",  # The script then becomes the VM, so we can end it.
         }
         broker = Broker("rabbitmq", folder, *ports, command=[server], environment=environment)
