@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from moonlink import testing
+from moonlink import nats, testing
 from moonlink.testing._ports import LOOPBACK, reserved_port
 from tests.support.executables import nats_executable
 
@@ -51,10 +51,12 @@ class Cluster(list):
         return [server.url for server in self]
 
     async def wait_ready(self):
-        """Wait until the running servers all have routes to each other, and agree on a leader."""
+        """Wait until the running servers all have routes to each other, and can hold a stream."""
         await eventually(self._routed)
         if self._jetstream:
             await eventually(self._led)
+            if all(server.running for server in self):
+                await eventually(self._all_online)
 
     def _running(self):
         return {f"n{index}": server for index, server in enumerate(self) if server.running}
@@ -82,6 +84,14 @@ class Cluster(list):
             return False
         current = {peer["name"] for peer in views[leader].get("replicas", []) if peer["current"]}
         return current | {leader} >= running.keys()
+
+    async def _all_online(self):
+        # The leader passes over a peer until its statistics come, up to a second after Raft is
+        # ready. No monitoring page shows that, but the refusal of an impossible stream does.
+        impossible = b'{"name":"PROBE","placement":{"tags":["nowhere"]}}'
+        async with nats.connect(self.urls) as nc:
+            refusal = await nc.request("$JS.API.STREAM.CREATE.PROBE", impossible)
+        return b"tags not matched" in refusal.data and b"peer offline" not in refusal.data
 
 
 @contextmanager
