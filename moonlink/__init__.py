@@ -3,8 +3,8 @@
 The clients are in `moonlink.nats` and `moonlink.stomp`. This is the vocabulary they share.
 """
 
-from ._link.content import Headers, HeadersLike, Payload
-from ._link.errors import (
+from ._common.content import Headers, HeadersLike, Payload
+from ._common.errors import (
     AuthenticationFailed,
     BrokerError,
     BudgetExceeded,
@@ -24,7 +24,7 @@ from ._link.errors import (
     TlsHandshakeFailed,
     Unconfirmed,
 )
-from ._link.events import (
+from ._common.events import (
     BrokerComplaint,
     Event,
     LameDuck,
@@ -34,9 +34,9 @@ from ._link.events import (
     State,
     Statistics,
 )
-from ._link.options import MailboxLimits, Reconnect, SendBudget, Tls
-from ._link.outcome import Outcome
-from ._link.tickets import Ticket
+from ._common.options import MailboxLimits, Reconnect, SendBudget, Tls
+from ._common.outcome import Outcome
+from ._engine.tickets import Ticket
 
 __all__ = [
     "AuthenticationFailed",

@@ -1,8 +1,14 @@
 """The NATS client: Core NATS, and JetStream, key-value, objects and services above it."""
 
 from . import wire
-from ._client import Client
-from ._connect import connect
+from ._core.client import Client
+from ._core.connect import connect
+from ._core.message import Msg
+from ._core.requests import ReplyTicket
+from ._core.server_info import ServerInfo
+from ._core.service_errors import ServiceError
+from ._core.subscription import Subscription
+from ._facade import JetStream
 from ._jetstream.config import (
     ConsumerConfig,
     ConsumerLimits,
@@ -14,7 +20,6 @@ from ._jetstream.config import (
     SubjectTransform,
 )
 from ._jetstream.consumer import Consumer, Messages
-from ._jetstream.context import JetStream
 from ._jetstream.errors import (
     AlreadyExists,
     ConsumerNotFound,
@@ -45,20 +50,8 @@ from ._jetstream.info import (
 from ._jetstream.message import JetStreamMsg, MsgMetadata, StoredMsg
 from ._jetstream.ordered import OrderedMessages
 from ._jetstream.publishing import PubAck, Publisher, PublishTicket
-from ._kv.buckets import BucketStatus
-from ._kv.entries import KeyExists, KeyOperation, KeyValueEntry
-from ._kv.store import KeyValue, KeyValueStatus
-from ._kv.watcher import Watcher
-from ._message import Msg
-from ._objects.errors import CorruptObject, ObjectNotFound, ObjectReplaced
-from ._objects.reader import ObjectReader
-from ._objects.records import ObjectInfo, ObjectLink
-from ._objects.store import ObjectStore
-from ._requests import ReplyTicket
-from ._server_info import ServerInfo
 from ._service.discovery import ServiceDirectory
 from ._service.endpoints import ServiceGroup, ServiceRequest
-from ._service.errors import ServiceError
 from ._service.reports import (
     EndpointInfo,
     EndpointStats,
@@ -67,7 +60,14 @@ from ._service.reports import (
     ServiceStats,
 )
 from ._service.service import Service
-from ._subscription import Subscription
+from ._stores.buckets import BucketStatus
+from ._stores.kv.entries import KeyExists, KeyOperation, KeyValueEntry
+from ._stores.kv.store import KeyValue, KeyValueStatus
+from ._stores.objects.errors import CorruptObject, ObjectNotFound, ObjectReplaced
+from ._stores.objects.reader import ObjectReader
+from ._stores.objects.records import ObjectInfo, ObjectLink
+from ._stores.objects.store import ObjectStore
+from ._stores.watcher import Watcher
 
 __all__ = [
     "AccountInfo",

@@ -4,8 +4,8 @@
 sends, and check every piece of the caller's text so that none of it can become a command.
 """
 
-from ._decoder import Decoder, Err, Event, Info, Msg, Ok, Ping, Pong
-from ._encoder import PING, PONG, encode_connect, encode_pub, encode_sub, encode_unsub
+from ._wire.decoder import Decoder, Err, Event, Info, Msg, Ok, Ping, Pong
+from ._wire.encoder import PING, PONG, encode_connect, encode_pub, encode_sub, encode_unsub
 
 __all__ = [
     "PING",

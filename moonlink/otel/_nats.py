@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from .._link.addresses import Address
-from .._link.content import Headers
-from .._link.outcome import Outcome
+from .._common.content import Headers
+from .._common.outcome import Outcome
+from .._net.addresses import Address
 from ..nats import Client, JetStream, JetStreamMsg, Msg, Publisher, ServiceRequest, StoredMsg
 from ._spans import Facts
 

@@ -10,9 +10,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind, TracerProvider
 
-from .._link.content import Headers
-from .._link.errors import MessageTooLarge, MoonlinkError
-from .._link.outcome import Outcome
+from .._common.content import Headers
+from .._common.errors import MessageTooLarge, MoonlinkError
+from .._common.outcome import Outcome
 from ._propagation import extract, fields_for
 from ._protocols import describer_of
 from ._spans import open_span

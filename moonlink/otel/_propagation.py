@@ -8,7 +8,7 @@ from opentelemetry import propagate, trace
 from opentelemetry.context import Context
 from opentelemetry.propagators.textmap import Getter
 
-from .._link.content import Headers
+from .._common.content import Headers
 from ._spans import error_type
 
 FAILURE = "moonlink.propagation_error"

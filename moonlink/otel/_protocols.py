@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from .._link.content import Headers
-from .._link.outcome import Outcome
+from .._common.content import Headers
+from .._common.outcome import Outcome
 from ._spans import Facts
 
 

@@ -9,7 +9,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode, TracerProvider
 
-from .._link.addresses import Address
+from .._net.addresses import Address
 
 _SCHEMA = "https://opentelemetry.io/schemas/1.44.0"
 _GLOBAL_TRACER = trace.get_tracer("moonlink", schema_url=_SCHEMA)

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from .._link.content import Headers
-from .._link.outcome import Outcome
+from .._common.content import Headers
+from .._common.outcome import Outcome
 from ..stomp import Client, Message, Transaction
-from ..stomp._session import StompLink
+from ..stomp._core.protocol import StompLink
 from ._spans import Facts
 
 SENDS: Mapping[object, Outcome | None] = {

@@ -1,13 +1,13 @@
 """The STOMP 1.2 and 1.1 client, for ActiveMQ Classic and RabbitMQ. Start with `connect`."""
 
 from . import wire
-from ._client import Client
-from ._connect import connect
-from ._heartbeat import Heartbeat
-from ._message import Message
-from ._parcels import SendTicket
-from ._subscription import Subscription
-from ._transaction import Transaction
+from ._core.client import Client
+from ._core.connect import connect
+from ._core.heartbeat import Heartbeat
+from ._core.message import Message
+from ._core.parcels import SendTicket
+from ._core.subscription import Subscription
+from ._core.transaction import Transaction
 
 __all__ = [
     "Client",

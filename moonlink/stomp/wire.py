@@ -4,8 +4,9 @@
 makes one, and refuses what it cannot carry faithfully. `Session` is what a handshake agreed.
 """
 
-from ._decoder import Decoder
-from ._frame import Frame, Version, encode
-from ._handshake import Session
+from ._wire.agreement import Session
+from ._wire.decoder import Decoder
+from ._wire.encoder import encode
+from ._wire.frame import Frame, Version
 
 __all__ = ["Decoder", "Frame", "Session", "Version", "encode"]

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from moonlink._link.options import require_count
+from moonlink._common.options import require_count
 from moonlink.testing._nats_parser import (
     Connect,
     Operation,

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 import trio
 
-from moonlink._link.options import require_count
+from moonlink._common.options import require_count
 from moonlink.testing._endpoint import Endpoint, Line
 from moonlink.testing._memory import memory_connection
 

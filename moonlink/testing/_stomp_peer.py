@@ -10,7 +10,7 @@ from functools import partial
 
 import trio
 
-from moonlink._link.errors import ProtocolError
+from moonlink._common.errors import ProtocolError
 from moonlink.stomp import wire
 from moonlink.testing._peer import DEFAULT_BUFFER_SIZE, Connection, Peer
 

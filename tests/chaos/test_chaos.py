@@ -5,10 +5,10 @@ import logging
 import pytest
 
 from moonlink import Outcome
-from moonlink._link.mailbox import Mailbox
-from moonlink._link.parcel import Parcel
-from moonlink._link.reports import Reports
-from moonlink.nats._link import NatsLink
+from moonlink._engine.mailbox import Mailbox
+from moonlink._engine.parcel import Parcel
+from moonlink._engine.reports import Reports
+from moonlink.nats._core.protocol import NatsLink
 from tests.chaos.brokers import Stomp, open_nats
 from tests.chaos.ledger import Ledger
 from tests.chaos.run import Run

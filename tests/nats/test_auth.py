@@ -20,7 +20,7 @@ from moonlink import (
     State,
     nats,
 )
-from moonlink.nats._auth import Login
+from moonlink.nats._core.auth import Login
 from tests.support import monitor, real_nats_server
 
 from .minting import Key, Operator

@@ -20,8 +20,8 @@ from moonlink import (
     Timeout,
     nats,
 )
-from moonlink.nats._decoder import _CACHED_LINES
-from moonlink.nats._encoder import _CACHED_SUBJECTS
+from moonlink.nats._wire.decoder import _CACHED_LINES
+from moonlink.nats._wire.encoder import _CACHED_SUBJECTS
 from tests.nats.scripted import listening, msg, scripted
 
 

@@ -432,7 +432,7 @@ class ControlC:
         self._task = trio.lowlevel.current_task()
 
     def __call__(self, frame, event, arg):
-        ours = frame.f_globals["__name__"].startswith(("moonlink._link", "moonlink.nats"))
+        ours = frame.f_globals["__name__"].startswith(("moonlink._", "moonlink.nats"))
         # These are where the interpreter looks for signals.
         if ours and event in ("call", "c_return") and not trio.lowlevel.currently_ki_protected():
             assert trio.lowlevel.current_task() is self._task

@@ -14,7 +14,7 @@ from moonlink import (
     TlsHandshakeFailed,
     nats,
 )
-from tests.link.test_websocket import Server
+from tests.engine.test_websocket import Server
 from tests.support import eventually, nats_cluster, real_nats_server
 
 from .test_auth import EAGER, assert_connects, assert_works, next_event, token_config

@@ -19,7 +19,7 @@ from moonlink import (
     Timeout,
     Unconfirmed,
 )
-from moonlink.stomp import _receipts
+from moonlink.stomp._core import receipts as _receipts
 from tests.stomp.scripted import nothing_is_scheduled
 
 Q = "/queue/a"

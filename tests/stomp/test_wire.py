@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moonlink._link.errors import ProtocolError
-from moonlink.stomp import _decoder
+from moonlink._common.errors import ProtocolError
+from moonlink.stomp._wire import decoder as _decoder
 from moonlink.stomp.wire import Decoder, Session, encode
 
 quick = settings(max_examples=120, deadline=None, derandomize=True, database=None)

@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from ..._link.errors import NoResponders
-from ..._link.options import require_seconds
-from .._client import Client
-from .._message import Msg
-from .._requests import ReplyTicket
+from ..._common.errors import NoResponders
+from ..._common.options import require_seconds
+from .._core.client import Client
+from .._core.message import Msg
+from .._core.requests import ReplyTicket
 from .config import checked_name
 from .errors import JetStreamError, JetStreamNotEnabled, NotSupported, reported_error
 from .mapping import Json

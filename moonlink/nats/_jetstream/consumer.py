@@ -7,9 +7,9 @@ from types import TracebackType
 
 import trio
 
-from ..._link.errors import Disconnected, MessageTooLarge, MoonlinkError, SubscriptionClosed
-from ..._link.events import State
-from ..._link.options import require_count, require_seconds
+from ..._common.errors import Disconnected, MessageTooLarge, MoonlinkError, SubscriptionClosed
+from ..._common.events import State
+from ..._common.options import require_count, require_seconds
 from .api import PARTING_WAIT, Api, endpoint
 from .errors import JetStreamError
 from .info import ConsumerInfo

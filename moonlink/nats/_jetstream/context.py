@@ -1,18 +1,13 @@
-"""The way in to JetStream."""
+"""Publishing into streams and reading them in order."""
 
 from collections.abc import Sequence
 from datetime import datetime
 
 import trio
 
-from ..._link.content import HeadersLike, Payload, snapshot
-from ..._link.errors import NoResponders
-from ..._link.options import require_count, require_seconds
-from .._checks import require_client
-from .._client import Client
-from .._kv.management import KeyValueManagement
-from .._objects.management import ObjectStoreManagement
-from .api import Api
+from ..._common.content import HeadersLike, Payload, snapshot
+from ..._common.errors import NoResponders
+from ..._common.options import require_count, require_seconds
 from .config import ConsumerConfig, DeliverPolicy, checked_name
 from .errors import JetStreamError
 from .management import Management
@@ -24,24 +19,8 @@ _RETRIES = 2
 _RETRY_PAUSE = 0.25
 
 
-class JetStream(Management, KeyValueManagement, ObjectStoreManagement):
-    """Streams and consumers, reached through a connected client.
-
-    It holds no resources, and making one does no I/O. ``domain`` selects the JetStream of a leaf
-    node or hub, and ``api_prefix`` one imported from another account. ``timeout`` bounds each
-    management request. Cancelling such a request leaves it either carried out whole or not at all.
-    """
-
-    def __init__(
-        self,
-        nc: Client,
-        *,
-        domain: str | None = None,
-        api_prefix: str | None = None,
-        timeout: float = 5.0,
-    ) -> None:
-        require_client(nc)
-        self._api = Api(nc, domain, api_prefix, timeout)
+class Streams(Management):
+    """The part of `JetStream` that knows streams and consumers, and on which the stores stand."""
 
     async def publish(
         self,

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..._link.errors import BrokerError
-from ..._link.outcome import Outcome
+from ..._common.errors import BrokerError
+from ..._common.outcome import Outcome
 
 
 class JetStreamError(BrokerError):

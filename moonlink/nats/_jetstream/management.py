@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Sequence
 from datetime import datetime
 
-from ..._link.content import Headers
-from ..._link.errors import NoResponders
-from ..._link.options import require_count, require_instance
+from ..._common.content import Headers
+from ..._common.errors import NoResponders
+from ..._common.options import require_count, require_instance
 from .. import wire
 from .api import Api, encode, endpoint
 from .config import ConsumerConfig, StreamConfig

@@ -11,7 +11,7 @@ import types
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
-from ..._link.options import require_choice, require_instance
+from ..._common.options import require_choice, require_instance
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance

@@ -9,13 +9,13 @@ from typing import Self
 
 import trio
 
-from ..._link.content import HeadersLike, Payload, header_pairs
-from ..._link.errors import MoonlinkError, NoResponders, restate
-from ..._link.options import require_count, require_seconds
-from ..._link.outcome import Outcome
-from ..._link.tickets import Ticket
-from .._message import Msg
-from .._requests import ReplyTicket
+from ..._common.content import HeadersLike, Payload, header_pairs
+from ..._common.errors import MoonlinkError, NoResponders, restate
+from ..._common.options import require_count, require_seconds
+from ..._common.outcome import Outcome
+from ..._engine.tickets import Ticket
+from .._core.message import Msg
+from .._core.requests import ReplyTicket
 from .api import PARTING_WAIT, Api
 from .errors import JetStreamError, PublishFailed, reported_error
 from .mapping import Json

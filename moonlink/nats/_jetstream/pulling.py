@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import trio
 
-from ..._link.errors import (
+from ..._common.errors import (
     BudgetExceeded,
     Disconnected,
     MoonlinkError,
@@ -22,10 +22,10 @@ from ..._link.errors import (
     SubscriptionClosed,
     Timeout,
 )
-from ..._link.options import MailboxLimits
-from ..._link.tickets import Ticket
-from .._message import Msg
-from .._subscription import Subscription
+from ..._common.options import MailboxLimits
+from ..._engine.tickets import Ticket
+from .._core.message import Msg
+from .._core.subscription import Subscription
 from .api import PARTING_WAIT, Api, encode, endpoint
 from .errors import ConsumerNotFound, JetStreamError
 from .info import ConsumerInfo

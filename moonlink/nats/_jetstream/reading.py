@@ -8,7 +8,7 @@ from typing import Self
 
 import trio
 
-from ..._link.errors import (
+from ..._common.errors import (
     ClientClosed,
     Disconnected,
     MoonlinkError,
@@ -16,9 +16,9 @@ from ..._link.errors import (
     SubscriptionClosed,
     restate,
 )
-from ..._link.events import State
-from ..._link.options import require_count, require_seconds
-from ..._link.pacing import Pacer
+from ..._common.events import State
+from ..._common.options import require_count, require_seconds
+from ..._engine.pacing import Pacer
 from .api import Api
 from .message import JetStreamMsg
 from .pulling import Ending, Puller, is_transient

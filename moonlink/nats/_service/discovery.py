@@ -3,12 +3,12 @@
 import logging
 from contextlib import suppress
 
-from ..._link.errors import NoResponders
+from ..._common.errors import NoResponders
 from .. import wire
-from .._client import Client
-from .._message import Msg
+from .._core.client import Client
+from .._core.message import Msg
+from .._core.service_errors import ServiceError
 from .endpoints import checked_name
-from .errors import ServiceError
 from .reports import VERBS, ReportT, ServiceIdentity, ServiceInfo, ServiceStats, decode_report
 
 DEFAULT_PREFIX = "$SRV"

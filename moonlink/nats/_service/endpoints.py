@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import TypeAlias, TypeVar
 
-from ..._link.content import Headers, HeadersLike, Payload, header_pairs
-from ..._link.options import MailboxLimits, require_count, require_instance
-from ..._link.tickets import Ticket
+from ..._common.content import Headers, HeadersLike, Payload, header_pairs
+from ..._common.options import MailboxLimits, require_count, require_instance
+from ..._engine.tickets import Ticket
 from .. import wire
-from .._checks import checked_metadata
-from .._message import Msg
-from .errors import error_headers
+from .._core.checks import checked_metadata
+from .._core.message import Msg
+from .._core.service_errors import error_headers
 from .reports import EndpointInfo, EndpointStats
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")

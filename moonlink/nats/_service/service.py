@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 
 import trio
 
-from ..._link.options import MailboxLimits, require_instance
-from .._checks import checked_metadata, require_client
-from .._client import Client
+from ..._common.options import MailboxLimits, require_instance
+from .._core.checks import checked_metadata, require_client
+from .._core.client import Client
 from .discovery import DEFAULT_PREFIX, checked_prefix, discovery_subject
 from .endpoints import (
     Endpoint,

@@ -12,10 +12,10 @@ from typing import TypeAlias
 
 import trio
 
-from ..._link.errors import Disconnected, MoonlinkError, SubscriptionClosed
-from ..._link.events import State
-from .._client import Client
-from .._subscription import Subscription
+from ..._common.errors import Disconnected, MoonlinkError, SubscriptionClosed
+from ..._common.events import State
+from .._core.client import Client
+from .._core.subscription import Subscription
 from .endpoints import Endpoint, ServiceRequest
 
 ErrorHook: TypeAlias = Callable[[ServiceRequest, Exception], object]

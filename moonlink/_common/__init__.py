@@ -1,0 +1,1 @@
+"""The vocabulary of every layer: errors, outcomes, options, events, headers. No I/O, no tasks."""

@@ -1,0 +1,108 @@
+"""The part of the public client that is the same for both protocols."""
+
+from collections.abc import AsyncIterator
+from typing import Generic
+
+import trio
+
+from .._common.blocks import async_block
+from .._common.events import Event, State, Statistics
+from .._common.options import require_instance
+from .connection import Connection
+from .dialer import LinkT
+
+
+class BaseClient(Generic[LinkT]):
+    """What the NATS and STOMP clients have in common."""
+
+    def __init__(self, connection: Connection[LinkT]) -> None:
+        self._connection = connection
+        self._admission = connection.admission
+
+    @property
+    def state(self) -> State:
+        """Where the client is in its life."""
+        return self._connection.state.value
+
+    @property
+    def servers(self) -> list[str]:
+        """The known servers as ``host:port``: the configured ones, then the discovered ones."""
+        return [str(address) for address in self._connection.dialer.addresses]
+
+    async def wait_state(self, state: State, /, *others: State) -> State:
+        """Wait until the client is in one of these states, and return which.
+
+        If it closes first, this raises what any call would. Cancelling it changes nothing.
+        """
+        wanted = (state, *others)
+        for candidate in wanted:
+            require_instance("state", candidate, State)
+        reached: State = await self._connection.state.wait_value(
+            lambda now: now in wanted or now is State.CLOSED
+        )
+        if reached not in wanted:
+            self._admission.raise_if_closed()
+        return reached
+
+    def statistics(self) -> Statistics:
+        """Return the client's counters as they are now."""
+        link, reports = self._connection.link, self._connection.reports
+        link.outbox.seal()
+        return Statistics(
+            server=str(link.address) if link.cause is None else None,
+            messages_sent=reports.messages_sent,
+            messages_received=reports.messages_received,
+            bytes_sent=reports.bytes_sent,
+            bytes_received=reports.bytes_received,
+            pending_sends=link.outbox.sends.items,
+            pending_send_bytes=link.outbox.sends.bytes,
+            pending_requests=link.count_requests(),
+            subscriptions=link.count_subscriptions(),
+            messages_dropped=reports.messages_dropped,
+            events_dropped=reports.events_dropped,
+            reconnects=reports.reconnects,
+        )
+
+    @async_block
+    async def events(self) -> AsyncIterator[trio.abc.ReceiveChannel[Event]]:
+        """Receive the client's events from now until it closes or the block ends.
+
+        Each caller gets its own copy, which keeps the latest 256 unread events. A cancelled
+        receive takes nothing.
+        """
+        with self._connection.reports.listen() as events:
+            await trio.lowlevel.checkpoint()
+            yield events
+
+    async def rtt(self) -> float:
+        """Time a round trip to the broker, behind whatever is queued, in seconds.
+
+        Cancelling it leaves nothing behind.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        link = await self._admission.wait_for_link()
+        started = trio.current_time()
+        await link.round_trip()
+        return trio.current_time() - started
+
+    async def flush(self) -> None:
+        """Wait until the broker has read everything sent so far.
+
+        If a lost link has cut messages off this raises `Unconfirmed`, and if the broker has
+        refused one it raises that refusal. A failure is raised by every flush under way and then
+        not again, so tasks that share a client and need their own answer use tickets.
+
+        Cancelling it withdraws no message, and keeps any failure for the next flush.
+        """
+        await self._connection.flush()
+
+    async def aclose(self) -> None:
+        """Close now, ending queued messages as ``NOT_SENT``. This raises no error of its own.
+
+        It takes leave of the broker first, within ``close_timeout``, so that what has been
+        written is not lost. If it is cancelled the client is closed all the same, without that.
+        """
+        await self._connection.aclose()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.state.name} {self._connection.link.address}>"

@@ -1,0 +1,1 @@
+"""Bytes to and from one server: addresses, sockets, TLS and WebSocket."""

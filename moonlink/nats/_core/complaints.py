@@ -1,0 +1,63 @@
+"""What the text of an -ERR means."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from ..._common.errors import BrokerError, MoonlinkError, PermissionDenied
+
+Target: TypeAlias = tuple[Literal["subject", "reply"], str]
+"""What a refused publish is known by."""
+
+_QUOTED = r'"((?:[^"\\]|\\.)*)"'
+_PUBLISH = re.compile(rf"permissions violation for publish (to|with reply of) {_QUOTED}", re.I)
+_REVOKED = re.compile(r'\(sid "([0-9]+)"\)$')
+_ESCAPE = re.compile(rb'\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8}|[abfnrtv"\\])')
+_ANONYMOUS_SUB_ERRORS = ("maximum subscriptions exceeded", "invalid subject")
+
+
+@dataclass(frozen=True, slots=True)
+class Complaint:
+    error: MoonlinkError
+    publish: Target | None = None
+    """The publish that was denied."""
+    about_subscribe: bool = False
+    """Whether it refuses the SUB that the next PONG answers."""
+    revoked_sid: str | None = None
+
+    @property
+    def may_be_fatal(self) -> bool:
+        """Whether it would explain the end of the connection, which alone can tell."""
+        return not isinstance(self.error, PermissionDenied)
+
+
+def understand(text: str) -> Complaint:
+    lowered = text.lower()
+    if match := _PUBLISH.match(text):
+        name = _unquote(match[2])
+        target: Target = ("subject", name) if match[1].lower() == "to" else ("reply", name)
+        return Complaint(PermissionDenied(text), publish=target)
+    if lowered.startswith("permissions violation for subscription"):
+        if match := _REVOKED.search(text):
+            return Complaint(PermissionDenied(text), revoked_sid=match[1])
+        return Complaint(PermissionDenied(text), about_subscribe=True)
+    return Complaint(BrokerError(text), about_subscribe=lowered in _ANONYMOUS_SUB_ERRORS)
+
+
+def refuses_login(text: str) -> bool:
+    """Whether the credentials themselves were refused. A timeout is worth another try."""
+    lowered = text.lower()
+    return lowered == "authorization violation" or (
+        "authentication" in lowered and "timeout" not in lowered
+    )
+
+
+def _unquote(quoted: str) -> str:
+    """Undo Go's quoting, whose escapes are Python's except that ``\\x`` is a byte."""
+
+    def unescape(match: re.Match[bytes]) -> bytes:
+        character = codecs.decode(match[0], "unicode_escape", "ignore")
+        return character.encode("latin-1" if match[0][1:2] == b"x" else "utf-8", "ignore")
+
+    return _ESCAPE.sub(unescape, quoted.encode()).decode("utf-8", "surrogateescape")

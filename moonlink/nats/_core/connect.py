@@ -1,0 +1,112 @@
+"""`connect`: the options, and the block that a client lives in."""
+
+import os
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AbstractAsyncContextManager
+
+from ..._common.blocks import async_block
+from ..._common.options import MailboxLimits, Reconnect, SendBudget, Tls
+from ..._common.secrets import Provided, Secret
+from ..._engine.connection import Connection
+from ..._engine.dialer import Dialer
+from ..._net.addresses import Scheme, parse_addresses
+from ..._net.transport import Dial
+from .auth import Login
+from .client import Client
+from .handshake import Greeter
+from .session import Session
+
+_SCHEMES = {
+    "nats": Scheme(4222),
+    "tls": Scheme(4222, tls=True),
+    "ws": Scheme(80, websocket=True),
+    "wss": Scheme(443, tls=True, websocket=True),
+}
+_BUDGET = SendBudget(max_items=65536, max_bytes=8 * 2**20)
+_LIMITS = MailboxLimits()
+_RECONNECT = Reconnect()
+
+
+def connect(
+    servers: str | Iterable[str] = "nats://127.0.0.1:4222",
+    *,
+    token: Secret | None = None,
+    user: Secret | None = None,
+    password: Secret | None = None,
+    nkey_seed: Secret | None = None,
+    credentials: Provided[str | os.PathLike[str]] | None = None,
+    tls: Tls | None = None,
+    reconnect: Reconnect | None = _RECONNECT,
+    budget: SendBudget = _BUDGET,
+    limits: MailboxLimits = _LIMITS,
+    name: str | None = None,
+    echo: bool = True,
+    inbox_prefix: str = "_INBOX",
+    dedicated_inboxes: bool = False,
+    ping_interval: float = 20.0,
+    max_missed_pings: int = 2,
+    connect_timeout: float = 5.0,
+    close_timeout: float = 5.0,
+    dial: Dial | None = None,
+) -> AbstractAsyncContextManager[Client]:
+    """Connect to NATS for the length of an ``async with`` block.
+
+    Leaving the block normally flushes, and raises what `Client.flush` would. Leaving it by an
+    exception or a cancellation tries the same quietly for 0.25 s, and logs what it abandons.
+    Either way no task or socket is left, nor is one if the entry is cancelled.
+
+    Args:
+        servers: A URL (``nats://``, ``tls://``, ``ws://``, ``wss://``) or ``host:port``, or
+            several, as a sequence or separated by commas. They are tried in order.
+        token: One way to log in. This and the other secrets may each be a function, plain or
+            async, which is asked again for every link.
+        user: Another way, together with ``password``.
+        password: The password of ``user``.
+        nkey_seed: A user's NKey seed. It needs the ``nkeys`` extra.
+        credentials: The path of a ``.creds`` file. It needs the ``nkeys`` extra.
+        tls: TLS settings. Giving them makes TLS compulsory.
+        reconnect: How a lost link is replaced. With `None`, it ends the block.
+        budget: How much may be waiting for the socket.
+        limits: The default mailbox limits of its subscriptions.
+        name: What the server's monitoring calls this client.
+        echo: Whether the client receives what it publishes itself.
+        inbox_prefix: The start of every reply subject.
+        dedicated_inboxes: Whether each request has a subscription of its own.
+        ping_interval: The time between keep-alive pings.
+        max_missed_pings: How many may go unanswered before the link counts as lost.
+        connect_timeout: How long one server may take over the handshake.
+        close_timeout: How long leaving the block may take.
+        dial: An async function from host and port to a stream, in place of TCP.
+    """
+    addresses, from_url = parse_addresses(servers, _SCHEMES)
+    login = Login(
+        token=token,
+        user=user,
+        password=password,
+        nkey_seed=nkey_seed,
+        credentials=credentials,
+        from_url=from_url,
+    )
+    greeter = Greeter(login, name=name, echo=echo)
+    connection = Connection(
+        Dialer(addresses, greeter.shake_hands, tls=tls, dial=dial, connect_timeout=connect_timeout),
+        reconnect=reconnect,
+        budget=budget,
+        default_budget=_BUDGET,
+        close_timeout=close_timeout,
+    )
+    greeter.session = Session(
+        connection,
+        limits=limits,
+        inbox_prefix=inbox_prefix,
+        dedicated_inboxes=dedicated_inboxes,
+        ping_interval=ping_interval,
+        max_missed_pings=max_missed_pings,
+    )
+    return _open(greeter.session)
+
+
+@async_block
+async def _open(session: Session) -> AsyncIterator[Client]:
+    async with session.connection.open():
+        yield Client(session)

@@ -1,0 +1,27 @@
+"""The way in to JetStream and to the stores that are built on it."""
+
+from ._core.checks import require_client
+from ._core.client import Client
+from ._jetstream.api import Api
+from ._stores.kv.management import KeyValueManagement
+from ._stores.objects.management import ObjectStoreManagement
+
+
+class JetStream(KeyValueManagement, ObjectStoreManagement):
+    """Streams and consumers, reached through a connected client.
+
+    It holds no resources, and making one does no I/O. ``domain`` selects the JetStream of a leaf
+    node or hub, and ``api_prefix`` one imported from another account. ``timeout`` bounds each
+    management request. Cancelling such a request leaves it either carried out whole or not at all.
+    """
+
+    def __init__(
+        self,
+        nc: Client,
+        *,
+        domain: str | None = None,
+        api_prefix: str | None = None,
+        timeout: float = 5.0,
+    ) -> None:
+        require_client(nc)
+        self._api = Api(nc, domain, api_prefix, timeout)

@@ -1,0 +1,69 @@
+"""Keys and entries, and how they are stored in messages."""
+
+import enum
+import re
+from dataclasses import dataclass
+from datetime import datetime
+
+from ...._common.content import Headers
+from ..._jetstream.errors import WrongLastSequence
+
+_TOKEN = r"[A-Za-z0-9/=_-]+"
+_KEY = re.compile(rf"(?:{_TOKEN}\.)*{_TOKEN}")
+_PATTERN = re.compile(rf"(?:(?:{_TOKEN}|\*)\.)*(?:{_TOKEN}|\*|>)")
+_SYNTAX = "tokens of A-Z, a-z, 0-9, '-', '_', '/' and '=' joined by dots"
+
+OPERATION_HEADER = "KV-Operation"
+
+
+class KeyExists(WrongLastSequence):
+    """`KeyValue.create` found that the key has a value."""
+
+
+class KeyOperation(enum.Enum):
+    """What an entry did to its key."""
+
+    PUT = "PUT"
+    """Gave it a value, which may be empty."""
+    DELETE = "DEL"
+    """Removed its value, and kept its history."""
+    PURGE = "PURGE"
+    """Removed its value and its history, on request or because it expired."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class KeyValueEntry:
+    """One revision of a key."""
+
+    key: str
+    value: bytes
+    """Empty unless the operation is ``PUT``."""
+    revision: int
+    """Rises with every write to the bucket, whichever key that is for."""
+    operation: KeyOperation
+    created: datetime
+    """When the server stored it."""
+
+
+def checked_key(key: str) -> str:
+    if not isinstance(key, str) or not _KEY.fullmatch(key):
+        raise ValueError(f"a key is {_SYNTAX}, and {key!r} is not")
+    return key
+
+
+def checked_pattern(pattern: str) -> str:
+    if not isinstance(pattern, str) or not _PATTERN.fullmatch(pattern):
+        raise ValueError(
+            f"a key pattern is {_SYNTAX}, where a token may be '*' and the last one '>', "
+            f"and {pattern!r} is not"
+        )
+    return pattern
+
+
+def operation_of(headers: Headers) -> KeyOperation:
+    stated = headers.get(OPERATION_HEADER)
+    if stated is None and (reason := headers.get("Nats-Marker-Reason")) is not None:
+        return KeyOperation.DELETE if reason == "Remove" else KeyOperation.PURGE
+    if stated in (None, "PUT"):
+        return KeyOperation.PUT
+    return KeyOperation.PURGE if stated == "PURGE" else KeyOperation.DELETE

@@ -1,0 +1,247 @@
+"""A key-value bucket."""
+
+from dataclasses import dataclass
+
+from ...._common.content import HeadersLike, Payload, snapshot
+from ...._common.options import require_count
+from ..._jetstream.config import StreamConfig
+from ..._jetstream.context import Streams
+from ..._jetstream.errors import WrongLastSequence
+from ..._jetstream.message import JetStreamMsg
+from ..buckets import ROLLUP, BucketStatus, find_message
+from ..watcher import Watcher
+from .entries import (
+    OPERATION_HEADER,
+    KeyExists,
+    KeyOperation,
+    KeyValueEntry,
+    checked_key,
+    checked_pattern,
+    operation_of,
+)
+
+STREAM_PREFIX = "KV_"
+
+
+@dataclass(frozen=True, slots=True)
+class KeyValueStatus(BucketStatus):
+    """A key-value bucket, as the server saw it when asked."""
+
+    @property
+    def entries(self) -> int:
+        """How many entries it holds, counting history and deletions."""
+        return self.stream_info.state.messages
+
+    @property
+    def history(self) -> int:
+        """How many entries it keeps for each key."""
+        return self.stream_info.config.max_msgs_per_subject or 0
+
+    @property
+    def marker_ttl(self) -> float | None:
+        """How long it keeps the entry that says a key has expired. `None` if it writes none."""
+        return self.stream_info.config.subject_delete_marker_ttl or None
+
+
+class KeyValue:
+    """A key-value bucket. Made by `JetStream.create_key_value` or `JetStream.key_value`.
+
+    It holds no resources, and any number of tasks may share it. Cancelling a read leaves nothing
+    behind. A write that is cancelled, or that fails with ``outcome_unknown``, is stored whole or
+    not at all.
+    """
+
+    def __init__(self, js: Streams, config: StreamConfig) -> None:
+        self._js = js
+        self._stream = config.name
+        self._direct = bool(config.allow_direct)
+        # A mirror holds its origin's subjects, and writes go to the origin.
+        origin = config.mirror or config
+        self._prefix = f"$KV.{origin.name.removeprefix(STREAM_PREFIX)}."
+        external = config.mirror and config.mirror.external
+        api = external.api if external else js._api.prefix
+        self._write_prefix = self._prefix if api == "$JS.API" else f"{api}.{self._prefix}"
+
+    @property
+    def bucket(self) -> str:
+        """The bucket's name."""
+        return self._stream.removeprefix(STREAM_PREFIX)
+
+    async def status(self) -> KeyValueStatus:
+        """Ask the server for the bucket's settings and size. Safe to cancel."""
+        return KeyValueStatus(await self._js.stream_info(self._stream))
+
+    async def get(self, key: str, *, revision: int | None = None) -> KeyValueEntry | None:
+        """Return the key's value, or the one that it had at ``revision``.
+
+        That is `None` if the key is absent, deleted or expired, or if the bucket does not hold that
+        revision of it. In a cluster any replica may answer, so a very recent write may be missing.
+
+        Safe to cancel.
+        """
+        if revision is not None:
+            require_count("revision", revision)
+        entry = await self._find(key, revision, direct=self._direct)
+        return entry if entry is not None and entry.operation is KeyOperation.PUT else None
+
+    async def put(self, key: str, value: Payload) -> int:
+        """Set the key, and return its new revision.
+
+        If it is cancelled, it may have been stored all the same.
+        """
+        return await self._write(key, value)
+
+    async def create(self, key: str, value: Payload, *, ttl: float | None = None) -> int:
+        """Set a key that has no value, and return its revision. Raises `KeyExists` if it has one.
+
+        With ``ttl`` the value expires after so many seconds, rounded up. That needs a bucket with
+        a ``marker_ttl``. If it is cancelled, it may have been stored all the same.
+        """
+        value, revision = snapshot(value), 0
+        while True:
+            try:
+                return await self._write(key, value, revision=revision, ttl=ttl)
+            except WrongLastSequence as refusal:
+                # Asked of the leader, as a replica might show a deleted key's old value.
+                last = await self._find(key, None, direct=False)
+                if last is not None and last.operation is KeyOperation.PUT:
+                    raise KeyExists(
+                        f"key {key!r} of {self.bucket!r} exists, at revision {last.revision}",
+                        code=refusal.code,
+                        err_code=refusal.err_code,
+                        outcome=refusal.outcome,
+                    ) from None
+                revision = 0 if last is None else last.revision
+
+    async def update(self, key: str, value: Payload, revision: int) -> int:
+        """Set the key if it is still at ``revision``, and return its new revision.
+
+        Raises `WrongLastSequence` if it is not. Revision 0 expects the key to have no entry at all,
+        not even a deletion.
+
+        If it is cancelled, it may have been stored all the same.
+        """
+        if type(revision) is not int or revision < 0:
+            raise ValueError(f"revision must be a whole number of at least 0, not {revision!r}")
+        return await self._write(key, value, revision=revision)
+
+    async def delete(self, key: str, *, revision: int | None = None) -> int:
+        """Remove the key's value and keep its history. Return the revision of the deletion.
+
+        With ``revision``, this raises `WrongLastSequence` unless the key is still at it.
+
+        If it is cancelled, it may have been stored all the same.
+        """
+        return await self._write(key, b"", [(OPERATION_HEADER, "DEL")], revision=revision)
+
+    async def purge(
+        self, key: str, *, revision: int | None = None, ttl: float | None = None
+    ) -> int:
+        """Like `delete`, but remove the key's history too.
+
+        One entry stays, to tell watchers. With ``ttl``, as in `create`, that expires in its turn.
+
+        If it is cancelled, it may have been stored all the same.
+        """
+        headers = [(OPERATION_HEADER, "PURGE"), ROLLUP]
+        return await self._write(key, b"", headers, revision=revision, ttl=ttl)
+
+    async def history(self, key: str) -> list[KeyValueEntry]:
+        """Return the entries that the bucket holds for a key, oldest first, deletions included.
+
+        Safe to cancel.
+        """
+        async with self.watch(checked_key(key), include_history=True) as watcher:
+            return [entry async for entry in watcher.initial()]
+
+    async def keys(self, *patterns: str) -> list[str]:
+        """Return the keys that have a value, sorted: all, or those that match a pattern.
+
+        No key that has a value throughout the call is missing, whatever is written meanwhile.
+
+        Safe to cancel.
+        """
+        async with self.watch(*patterns, keys_only=True) as watcher:
+            last = {entry.key: entry.operation async for entry in watcher.initial()}
+        return sorted(key for key, operation in last.items() if operation is KeyOperation.PUT)
+
+    def watch(
+        self,
+        *patterns: str,
+        updates_only: bool = False,
+        include_history: bool = False,
+        ignore_deletes: bool = False,
+        keys_only: bool = False,
+    ) -> Watcher[KeyValueEntry]:
+        """Follow keys, in an ``async with``: first each one's latest entry, then every change.
+
+        Args:
+            patterns: Keys, or patterns with ``*`` and ``>`` that do not overlap. By default, all.
+            updates_only: Begin with the changes.
+            include_history: Begin with every entry that the bucket holds.
+            ignore_deletes: Leave out the entries that are not ``PUT``.
+            keys_only: Do not fetch values, so that every entry's is empty.
+        """
+
+        def parse(msg: JetStreamMsg) -> KeyValueEntry | None:
+            operation = operation_of(msg.headers)
+            if ignore_deletes and operation is not KeyOperation.PUT:
+                return None
+            return KeyValueEntry(
+                key=msg.subject.removeprefix(self._prefix),
+                value=msg.data,
+                revision=msg.metadata.stream_seq,
+                operation=operation,
+                created=msg.metadata.timestamp,
+            )
+
+        return Watcher(
+            self._js,
+            self._stream,
+            [self._prefix + checked_pattern(pattern) for pattern in patterns or [">"]],
+            parse,
+            updates_only=updates_only,
+            include_history=include_history,
+            headers_only=keys_only,
+        )
+
+    async def _find(self, key: str, revision: int | None, *, direct: bool) -> KeyValueEntry | None:
+        subject = self._prefix + checked_key(key)
+        stored = await find_message(
+            self._js,
+            self._stream,
+            seq=revision,
+            subject=None if revision else subject,
+            direct=direct,
+        )
+        if stored is None or stored.subject != subject:
+            return None
+        return KeyValueEntry(
+            key=key,
+            value=stored.data,
+            revision=stored.seq,
+            operation=operation_of(stored.headers),
+            created=stored.time,
+        )
+
+    async def _write(
+        self,
+        key: str,
+        value: Payload,
+        headers: HeadersLike | None = None,
+        *,
+        revision: int | None = None,
+        ttl: float | None = None,
+    ) -> int:
+        ack = await self._js.publish(
+            self._write_prefix + checked_key(key),
+            value,
+            headers=headers,
+            ttl=ttl,
+            expected_last_subject_seq=revision,
+            timeout=self._js._api.timeout,
+        )
+        return ack.seq
+
+    def __repr__(self) -> str:
+        return f"<KeyValue {self.bucket!r}>"

@@ -1,0 +1,65 @@
+"""Creating, opening, listing and deleting object stores."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from ..._jetstream.config import Placement
+from ..._jetstream.context import Streams
+from ..buckets import BucketStatus, bucket_config, speaking_of, stream_name
+from .index import STREAM_PREFIX, Index
+from .store import ObjectStore
+
+
+class ObjectStoreManagement(Streams):
+    """The part of `JetStream` that administers object stores."""
+
+    async def create_object_store(
+        self,
+        bucket: str,
+        *,
+        ttl: float | None = None,
+        max_bytes: int | None = None,
+        storage: Literal["file", "memory"] = "file",
+        replicas: int = 1,
+        compression: bool = False,
+        placement: Placement | None = None,
+        description: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> ObjectStore:
+        """Create an object store, in the way and with the options of `create_key_value`.
+
+        If it is cancelled, the store may exist.
+        """
+        index = Index(self, bucket)
+        config = bucket_config(
+            index.stream,
+            [index.all_chunks, index.all_records],
+            description,
+            ttl,
+            max_bytes,
+            storage,
+            replicas,
+            compression,
+            placement,
+            metadata,
+        )
+        await self.create_stream(config)
+        return ObjectStore(index)
+
+    async def object_store(self, bucket: str) -> ObjectStore:
+        """Open an object store, or raise `StreamNotFound`. Safe to cancel."""
+        index = Index(self, bucket)
+        await index.require_store()
+        return ObjectStore(index)
+
+    async def list_object_stores(self) -> list[BucketStatus]:
+        """Return the status of every object store. Safe to cancel."""
+        streams = await self.list_streams(subject="$O.*.C.>")
+        return [
+            BucketStatus(each) for each in streams if each.config.name.startswith(STREAM_PREFIX)
+        ]
+
+    async def delete_object_store(self, bucket: str) -> None:
+        """Delete a store with all its objects. If it is cancelled, the store may be gone."""
+        with speaking_of("object store", bucket):
+            await self.delete_stream(stream_name(STREAM_PREFIX, bucket))

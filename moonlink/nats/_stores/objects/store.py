@@ -1,0 +1,204 @@
+"""An object store."""
+
+from __future__ import annotations
+
+import builtins
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from ...._common.content import Headers, HeadersLike
+from ...._common.options import require_count, require_instance
+from ...._common.outcome import Outcome
+from ..._core.checks import checked_metadata
+from ..._jetstream.errors import AlreadyExists, JetStreamError
+from ..._jetstream.message import JetStreamMsg
+from ..buckets import BucketStatus
+from ..watcher import Watcher
+from .errors import ObjectReplaced
+from .index import Index
+from .reader import ObjectReader
+from .records import ObjectInfo, ObjectLink, encode_name, salvage_info
+from .upload import Chunker, Progress, Source, Upload
+
+_CHUNK_SIZE = 128 * 1024
+_REREADS = 2
+
+
+class ObjectStore:
+    """Named objects of any size. Made by `JetStream.create_object_store` or `.object_store`.
+
+    It holds no resources, and any number of tasks may share it. Cancelling a read leaves nothing
+    behind. A change that raises or is cancelled has not happened, unless the error's ``outcome``
+    says otherwise; even then, the name has either its earlier version or the new one, whole. A
+    cancellation that comes during a change's last step is put off until that is done.
+    """
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+
+    @property
+    def bucket(self) -> str:
+        """The store's name."""
+        return self._index.bucket
+
+    async def status(self) -> BucketStatus:
+        """Ask the server for the store's settings and size. Safe to cancel."""
+        return BucketStatus(await self._index.js.stream_info(self._index.stream))
+
+    async def put(
+        self,
+        name: str,
+        source: Source,
+        *,
+        description: str = "",
+        headers: HeadersLike | None = None,
+        metadata: Mapping[str, str] | None = None,
+        chunk_size: int | None = None,
+        progress: Progress | None = None,
+    ) -> ObjectInfo:
+        """Store an object in constant memory, in place of any earlier one of that name.
+
+        If it fails or is cancelled, the earlier version stays whole, and this removes its own
+        chunks before it raises. If the server cannot be reached, that takes up to three times the
+        `JetStream`'s ``timeout``, and a note on the error names the subject that is left to purge.
+
+        Args:
+            name: Any text that is not empty.
+            source: Bytes, an async binary file, a `trio.abc.ReceiveStream`, or an async iterable
+                of bytes. It is read to its end, and not closed.
+            description: Kept with the object.
+            headers: Kept with the object.
+            metadata: Kept with the object.
+            chunk_size: By default 128 KiB, or the server's ``max_payload`` if that is less.
+            progress: A plain function that is given the number of bytes stored so far.
+        """
+        require_instance("description", description, str)
+        if chunk_size is None:
+            chunk_size = min(_CHUNK_SIZE, self._index.js._api.nc.max_payload)
+        require_count("chunk_size", chunk_size)
+        draft = replace(
+            self._draft(name),
+            description=description,
+            headers=Headers(headers or ()),
+            metadata=checked_metadata(metadata),
+            chunk_size=chunk_size,
+        )
+        return await Upload(self._index, draft, Chunker(source, chunk_size), progress).run()
+
+    def open(self, name: str, *, progress: Progress | None = None) -> ObjectReader:
+        """Read an object in constant memory: ``async with store.open(name) as stream``.
+
+        Entry follows a link, and raises `ObjectNotFound` if there is nothing to read. Leaving,
+        also by cancellation, removes the reader's consumer from the server. ``progress`` is a
+        plain function that is given the number of bytes read so far.
+        """
+        encode_name(name)
+        return ObjectReader(self._index, name, progress)
+
+    async def get(self, name: str, *, progress: Progress | None = None) -> bytes:
+        """Return an object's contents, checked against its digest, or raise `ObjectNotFound`.
+
+        If the object is overwritten meanwhile this starts again, and the third time raises
+        `ObjectReplaced`. Safe to cancel.
+        """
+        for _ in range(_REREADS):
+            with suppress(ObjectReplaced):
+                return await self._read_whole(name, progress)
+        return await self._read_whole(name, progress)
+
+    async def info(self, name: str) -> ObjectInfo:
+        """Describe an object, or a link itself, or raise `ObjectNotFound`. Safe to cancel."""
+        return self._index.require(name, await self._index.find(name))
+
+    async def list(self) -> builtins.list[ObjectInfo]:
+        """Describe every object and link, sorted by name.
+
+        None that exists throughout the call is missing, whatever is written meanwhile. One whose
+        record cannot be read has ``malformed`` set.
+
+        Safe to cancel.
+        """
+        async with self.watch() as watcher:
+            latest = {info.name: info async for info in watcher.initial()}
+        return [latest[name] for name in sorted(latest) if not latest[name].deleted]
+
+    def watch(
+        self, *, updates_only: bool = False, ignore_deletes: bool = False
+    ) -> Watcher[ObjectInfo]:
+        """Follow the store, in an ``async with``: first what it holds, then every change.
+
+        The options are those of `KeyValue.watch`. A record that cannot be read comes with
+        ``malformed`` set.
+        """
+
+        def parse(msg: JetStreamMsg) -> ObjectInfo | None:
+            info = salvage_info(msg.subject, msg.data, msg.metadata.timestamp)
+            return None if ignore_deletes and info.deleted else info
+
+        index = self._index
+        return Watcher(
+            index.js, index.stream, [index.all_records], parse, updates_only=updates_only
+        )
+
+    async def delete(self, name: str) -> None:
+        """Remove an object, or a link itself, or raise `ObjectNotFound`.
+
+        If the object is deleted but its chunks cannot be removed, this raises `JetStreamError`
+        with the outcome ``CONFIRMED``. A cancelled call has changed nothing.
+        """
+
+        def deletion(earlier: ObjectInfo | None) -> ObjectInfo:
+            info = self._index.require(name, earlier)
+            return replace(info, deleted=True, size=0, chunks=0, digest="")
+
+        earlier = await self._index.change(name, deletion)
+        if left := await self._index.discard_chunks(earlier):
+            raise JetStreamError(
+                f"object {name!r} of {self.bucket!r} is deleted, but {left}",
+                outcome=Outcome.CONFIRMED,
+            )
+
+    async def link(self, name: str, target: str, *, bucket: str | None = None) -> ObjectInfo:
+        """Make ``name`` stand for the object ``target``, of this store or of ``bucket``.
+
+        The target must exist and not be a link. A link may replace a link, but replacing an object
+        raises `AlreadyExists`. A cancelled call has changed nothing.
+        """
+        there = self._index if bucket is None else Index(self._index.js, bucket)
+        await there.link_target(target)
+        return await self._link(name, ObjectLink(bucket=there.bucket, name=target))
+
+    async def link_store(self, name: str, bucket: str) -> ObjectInfo:
+        """Make ``name`` point to a whole store. `info` shows such a link, but it cannot be read.
+
+        A cancelled call has changed nothing.
+        """
+        await Index(self._index.js, bucket).require_store()
+        return await self._link(name, ObjectLink(bucket=bucket))
+
+    async def _link(self, name: str, link: ObjectLink) -> ObjectInfo:
+        info = replace(self._draft(name), link=link)
+
+        def linked(earlier: ObjectInfo | None) -> ObjectInfo:
+            if earlier is not None and earlier.link is None:
+                raise AlreadyExists(f"{name!r} of {self.bucket!r} is an object: delete it first")
+            return info
+
+        await self._index.change(name, linked)
+        return info
+
+    async def _read_whole(self, name: str, progress: Progress | None) -> bytes:
+        async with self.open(name, progress=progress) as stream:
+            return b"".join([piece async for piece in stream])
+
+    def _draft(self, name: str) -> ObjectInfo:
+        encode_name(name)
+        return ObjectInfo(
+            name=name, bucket=self.bucket, nuid=secrets.token_hex(11), modified=datetime.now(UTC)
+        )
+
+    def __repr__(self) -> str:
+        return f"<ObjectStore {self.bucket!r}>"

@@ -1,0 +1,1 @@
+"""NATS as bytes: the decoder and the encoder, with no I/O."""

@@ -1,0 +1,1 @@
+"""STOMP as bytes: the decoder and the encoder, with no I/O."""

@@ -1,0 +1,52 @@
+"""A hot loop yields after a millisecond of real time or 1,024 calls, and never by trio's clock."""
+
+import pytest
+import trio
+from trio.testing import assert_checkpoints
+
+from moonlink._engine import pacing
+
+
+class RealTime:
+    now = 100.0
+
+
+@pytest.fixture
+def real_time(monkeypatch):
+    clock = RealTime()
+    monkeypatch.setattr(pacing, "perf_counter", lambda: clock.now)
+    return clock
+
+
+@pytest.fixture
+def pacer(real_time):
+    pacer = pacing.Pacer()
+    pacer.begin_turn()
+    return pacer
+
+
+async def test_a_turn_ends_with_its_1024th_call_and_a_rest_begins_the_next(pacer):
+    for _ in range(2):
+        assert [pacer.due() for _ in range(1025)] == [False] * 1023 + [True] * 2
+        with assert_checkpoints():
+            await pacer.rest()
+
+
+def test_a_turn_ends_after_a_millisecond(pacer, real_time):
+    real_time.now += 0.0009
+    assert not pacer.due()
+    real_time.now += 0.0002
+    assert pacer.due()
+
+
+async def test_trios_clock_has_no_say(pacer, autojump_clock):
+    await trio.sleep(3600)
+    assert not pacer.due()
+
+
+async def test_a_loop_that_never_waits_still_meets_its_deadline(pacer, mock_clock):
+    with trio.move_on_after(1) as scope:
+        mock_clock.jump(2)
+        for _ in range(1024):
+            await (pacer.rest() if pacer.due() else trio.lowlevel.checkpoint_if_cancelled())
+    assert scope.cancelled_caught
