@@ -60,6 +60,10 @@ class Disconnected(MoonlinkError):
     """The link was lost."""
 
 
+class LockedOut(AuthenticationFailed, Disconnected):
+    """Every server refuses the credentials that once worked, so the link is lost for good."""
+
+
 class HeartbeatTimeout(Disconnected):
     """The broker stopped answering pings, or stopped sending heart-beats."""
 

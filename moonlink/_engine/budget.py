@@ -1,12 +1,18 @@
 """A limit on queued work, and the line of tasks that wait for room under it."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from time import perf_counter
+from typing import Protocol
 
-import trio
-
+from .._common.errors import BudgetExceeded, MessageTooLarge
+from .._common.outcome import Outcome
 from .pacing import TURN
+from .waiting import Line
+
+
+class Load(Protocol):
+    items: int
+    size: int
 
 
 class Budget:
@@ -16,65 +22,69 @@ class Budget:
     which nobody has to queue: admitting strictly one by one costs a task switch per message.
     """
 
-    __slots__ = (
-        "_catch_up",
-        "_line",
-        "_needs_waking",
-        "_turn_ends",
-        "bytes",
-        "items",
-        "max_bytes",
-        "max_items",
-    )
+    __slots__ = ("_bytes", "_growing", "_items", "_line", "_turn_ends", "max_bytes", "max_items")
 
-    def __init__(
-        self, max_items: int, max_bytes: int, catch_up: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, max_items: int, max_bytes: int) -> None:
         self.max_items = max_items
         self.max_bytes = max_bytes
-        self.items = 0
-        self.bytes = 0
-        self._catch_up = catch_up  # Books what the owner has admitted and not yet charged.
-        self._line: OrderedDict[trio.lowlevel.ParkingLot, None] = OrderedDict()
+        self._items = 0
+        self._bytes = 0
+        self._growing: Load | None = None
+        self._line = Line()
         self._turn_ends = 0.0
-        self._needs_waking = False  # One write releases many frames, and one wake-up is enough.
 
-    def fits(self, items: int, size: int) -> bool:
-        self._catch_up()
-        return self.items + items <= self.max_items and self.bytes + size <= self.max_bytes
+    def in_use(self) -> tuple[int, int]:
+        """Return the items and the bytes."""
+        growing = self._growing
+        if growing is None:
+            return self._items, self._bytes
+        return self._items + growing.items, self._bytes + growing.size
 
     def admits(self, items: int, size: int) -> bool:
         """Whether this fits, and may go ahead of whoever is waiting."""
-        return self.fits(items, size) and (not self._line or perf_counter() < self._turn_ends)
+        return self._fits(items, size) and (not self._line or perf_counter() < self._turn_ends)
 
-    def release(self, items: int, size: int) -> None:
-        self.items -= items
-        self.bytes -= size
-        if self._needs_waking and self._line:
-            self._wake_first()
+    def follow(self, load: Load) -> None:
+        """Count a load that is still growing, until it is charged."""
+        self._growing = load
 
-    @trio.lowlevel.enable_ki_protection
+    def charge(self, load: Load) -> None:
+        self._growing = None
+        self._items += load.items
+        self._bytes += load.size
+
+    def release(self, load: Load) -> None:
+        self._items -= load.items
+        self._bytes -= load.size
+        if self._line:
+            self._line.wake_first()
+
     async def wait(self, items: int, size: int, is_open: Callable[[], bool]) -> bool:
         """Wait in line until this fits, and return true; or return false once not `is_open`."""
-        place = trio.lowlevel.ParkingLot()
-        self._line[place] = None
-        try:
-            while is_open():
-                if next(iter(self._line)) is place and self.fits(items, size):
-                    self._turn_ends = perf_counter() + TURN
-                    return True
-                self._needs_waking = True
-                await place.park()
-            return False
-        finally:
-            del self._line[place]
-            if self._line:
-                self._wake_first()
+        is_served = await self._line.wait(lambda: self._fits(items, size), is_open)
+        self._turn_ends = perf_counter() + TURN
+        return is_served
 
     def wake_all(self) -> None:
-        for place in self._line:
-            place.unpark()
+        self._line.wake_all()
 
-    def _wake_first(self) -> None:
-        self._needs_waking = False
-        next(iter(self._line)).unpark()
+    def require_possible(self, items: int, size: int) -> None:
+        if items > self.max_items:
+            excess = f"{items} messages can never fit SendBudget(max_items={self.max_items})"
+        elif size > self.max_bytes:
+            excess = f"{size} bytes can never fit SendBudget(max_bytes={self.max_bytes})"
+        else:
+            return
+        raise MessageTooLarge(excess, outcome=Outcome.NOT_SENT)
+
+    def exceeded(self) -> BudgetExceeded:
+        items, size = self.in_use()
+        return BudgetExceeded(
+            f"the send budget is full: {items} of max_items={self.max_items} and "
+            f"{size} of max_bytes={self.max_bytes} are in use",
+            outcome=Outcome.NOT_SENT,
+        )
+
+    def _fits(self, items: int, size: int) -> bool:
+        used_items, used_bytes = self.in_use()
+        return used_items + items <= self.max_items and used_bytes + size <= self.max_bytes

@@ -6,23 +6,27 @@ from typing import Generic
 import trio
 
 from .._common.blocks import async_block
+from .._common.errors import MoonlinkError
 from .._common.events import Event, State, Statistics
 from .._common.options import require_instance
+from .block import close_now
 from .connection import Connection
-from .dialer import LinkT
+from .lifecycle import STATES
+from .protocol import ProtocolT
 
 
-class BaseClient(Generic[LinkT]):
+class BaseClient(Generic[ProtocolT]):
     """What the NATS and STOMP clients have in common."""
 
-    def __init__(self, connection: Connection[LinkT]) -> None:
+    def __init__(self, connection: Connection[ProtocolT]) -> None:
         self._connection = connection
-        self._admission = connection.admission
+        self._lifecycle = connection.lifecycle
+        self._home = connection.home
 
     @property
     def state(self) -> State:
         """Where the client is in its life."""
-        return self._connection.state.value
+        return self._lifecycle.state
 
     @property
     def servers(self) -> list[str]:
@@ -37,27 +41,26 @@ class BaseClient(Generic[LinkT]):
         wanted = (state, *others)
         for candidate in wanted:
             require_instance("state", candidate, State)
-        reached: State = await self._connection.state.wait_value(
-            lambda now: now in wanted or now is State.CLOSED
-        )
-        if reached not in wanted:
-            self._admission.raise_if_closed()
-        return reached
+        self._home.require()
+        phase = await self._lifecycle.wait_for(lambda now: STATES[now] in (*wanted, State.CLOSED))
+        if STATES[phase] not in wanted:
+            self._lifecycle.raise_if_ending()
+        return STATES[phase]
 
     def statistics(self) -> Statistics:
         """Return the client's counters as they are now."""
         link, reports = self._connection.link, self._connection.reports
-        link.outbox.seal()
+        pending_sends, pending_send_bytes = link.outbox.sends.in_use()
         return Statistics(
             server=str(link.address) if link.cause is None else None,
             messages_sent=reports.messages_sent,
             messages_received=reports.messages_received,
             bytes_sent=reports.bytes_sent,
             bytes_received=reports.bytes_received,
-            pending_sends=link.outbox.sends.items,
-            pending_send_bytes=link.outbox.sends.bytes,
-            pending_requests=link.count_requests(),
-            subscriptions=link.count_subscriptions(),
+            pending_sends=pending_sends,
+            pending_send_bytes=pending_send_bytes,
+            pending_requests=len(link.protocol.requests),
+            subscriptions=self._connection.session.count_subscriptions(),
             messages_dropped=reports.messages_dropped,
             events_dropped=reports.events_dropped,
             reconnects=reports.reconnects,
@@ -70,6 +73,7 @@ class BaseClient(Generic[LinkT]):
         Each caller gets its own copy, which keeps the latest 256 unread events. A cancelled
         receive takes nothing.
         """
+        self._home.require()
         with self._connection.reports.listen() as events:
             await trio.lowlevel.checkpoint()
             yield events
@@ -79,10 +83,11 @@ class BaseClient(Generic[LinkT]):
 
         Cancelling it leaves nothing behind.
         """
+        self._home.require()
         await trio.lowlevel.checkpoint_if_cancelled()
-        link = await self._admission.wait_for_link()
+        link = await self._connection.wait_for_link()
         started = trio.current_time()
-        await link.round_trip()
+        await link.protocol.round_trip()
         return trio.current_time() - started
 
     async def flush(self) -> None:
@@ -94,7 +99,18 @@ class BaseClient(Generic[LinkT]):
 
         Cancelling it withdraws no message, and keeps any failure for the next flush.
         """
-        await self._connection.flush()
+        self._home.require()
+        connection, reports = self._connection, self._connection.reports
+        failures = reports.failures
+        try:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            # Bad news need not wait for the next link.
+            if connection.link.cause is None or failures.as_error() is None:
+                await (await connection.wait_for_link()).protocol.round_trip()
+        except MoonlinkError:
+            reports.raise_once(failures)
+            raise
+        reports.raise_once(failures)
 
     async def aclose(self) -> None:
         """Close now, ending queued messages as ``NOT_SENT``. This raises no error of its own.
@@ -102,7 +118,8 @@ class BaseClient(Generic[LinkT]):
         It takes leave of the broker first, within ``close_timeout``, so that what has been
         written is not lost. If it is cancelled the client is closed all the same, without that.
         """
-        await self._connection.aclose()
+        self._home.require()
+        await close_now(self._connection)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.state.name} {self._connection.link.address}>"

@@ -4,38 +4,33 @@ import logging
 import random
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Generic, TypeVar
+from typing import TypeAlias, TypeVar
 
 import trio
 
 from .._common.errors import (
     AuthenticationFailed,
     ConnectFailed,
-    Disconnected,
     MoonlinkError,
     TlsHandshakeFailed,
 )
 from .._common.options import Reconnect, Tls, require_instance, require_seconds
 from .._net.addresses import Address
 from .._net.transport import Dial, Transport, require_websocket, tls_context
-from .link import Link
 from .reports import Reports
 
-LinkT = TypeVar("LinkT", bound=Link)
+_LinkT = TypeVar("_LinkT")
+
+Handshake: TypeAlias = Callable[[Transport, Address], Awaitable[_LinkT]]
 
 _MAX_DISCOVERED = 1024
 _CONNECT_ERRORS = (MoonlinkError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 
-class LockedOut(AuthenticationFailed, Disconnected):
-    """Every server refuses the credentials that once worked, so the link is lost for good."""
-
-
-class Dialer(Generic[LinkT]):
+class Dialer:
     def __init__(
         self,
         addresses: list[Address],
-        handshake: Callable[[Transport, Address], Awaitable[LinkT]],
         *,
         tls: Tls | None,
         dial: Dial | None,
@@ -52,7 +47,6 @@ class Dialer(Generic[LinkT]):
         """Once true for one server it is true for all: TLS never falls back to plaintext."""
         self._configured = addresses
         self._discovered: list[Address] = []
-        self._handshake = handshake
         self._dial = dial
         self._connect_timeout = connect_timeout
         self._refusals: Counter[Address] = Counter()
@@ -75,14 +69,16 @@ class Dialer(Generic[LinkT]):
         await transport.start_tls(tls_context(self.tls), name)
         self.needs_tls = True
 
-    async def try_each(self, addresses: list[Address], *, retrying: bool) -> LinkT:
+    async def try_each(
+        self, addresses: list[Address], handshake: Handshake[_LinkT], *, retrying: bool
+    ) -> _LinkT:
         """Return a link to the first server that completes the handshake."""
         # Nobody could catch what a secret's function raises in the background, and it may pass.
         tolerated = Exception if retrying else _CONNECT_ERRORS
         failures: list[tuple[Address, Exception]] = []
         for address in addresses:
             try:
-                link = await self._attempt(address)
+                link = await self._attempt(address, handshake)
             except tolerated as error:
                 failures.append((address, error))
                 refused = isinstance(error, AuthenticationFailed)
@@ -92,7 +88,13 @@ class Dialer(Generic[LinkT]):
                 return link
         raise _summary(failures)
 
-    async def keep_trying(self, policy: Reconnect, reports: Reports, lost: Address | None) -> LinkT:
+    async def keep_trying(
+        self,
+        handshake: Handshake[_LinkT],
+        policy: Reconnect,
+        reports: Reports,
+        lost: Address | None,
+    ) -> _LinkT:
         """Go round the servers, the one just lost last, for as long as the policy allows."""
         ceiling = policy.min_delay
         rounds = 0
@@ -104,18 +106,18 @@ class Dialer(Generic[LinkT]):
             rounds += 1
             addresses = sorted(self.addresses, key=lambda address: address == lost)
             try:
-                return await self.try_each(addresses, retrying=True)
+                return await self.try_each(addresses, handshake, retrying=True)
             except ConnectFailed as error:
                 locked_out = all(self._refusals[address] >= 2 for address in addresses)
                 if locked_out or rounds == policy.max_attempts:
                     raise
                 reports.log("ConnectFailed", logging.INFO, error)
 
-    async def _attempt(self, address: Address) -> LinkT:
+    async def _attempt(self, address: Address, handshake: Handshake[_LinkT]) -> _LinkT:
         with trio.move_on_after(self._connect_timeout):
             transport = await Transport.open(address, self._dial)
             try:
-                return await self._handshake(transport, address)
+                return await handshake(transport, address)
             except BaseException:
                 await transport.aclose()
                 raise

@@ -4,8 +4,8 @@ It is a deque and not a memory channel, which could neither count bytes nor say 
 closed, and would cost several times as much for each message.
 """
 
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Generic, Protocol, Self, TypeVar
 from weakref import WeakSet
 
@@ -15,8 +15,10 @@ from trio.lowlevel import Task, checkpoint_if_cancelled, current_task
 from .._common.blocks import NotAwaitable
 from .._common.errors import MoonlinkError, SlowConsumer, SubscriptionClosed, restate
 from .._common.options import MailboxLimits, require_count
+from .home import Home
 from .pacing import Pacer
 from .reports import Reports
+from .waiting import WaitList
 
 # The reader waits 50 ms for a full mailbox. It counts naps and not seconds, so that time in
 # which the loop was blocked, and no consumer could run, costs one nap at most.
@@ -66,8 +68,7 @@ class Mailbox(Generic[MessageT]):
         self.on_end_seen: Callable[[], None] | None = None
         self._reports = reports
         self._max_messages = limits.max_messages
-        # Not a ParkingLot, which would make each wake-up about a fifth dearer.
-        self._receivers: OrderedDict[Task, None] = OrderedDict()
+        self._receivers = WaitList()
         self._room: trio.Event | None = None
         self._wanted = 0
         self._impatient = False
@@ -82,7 +83,7 @@ class Mailbox(Generic[MessageT]):
         self.gap = False
         self.messages.append(message)
         if self._receivers:
-            self._wake_one()
+            self._receivers.wake_one()
         return True
 
     def put_when_full(self, message: MessageT) -> Iterator[Self]:
@@ -129,24 +130,19 @@ class Mailbox(Generic[MessageT]):
             self._note_room()
         return message
 
-    @trio.lowlevel.enable_ki_protection
-    async def park(self, task: Task) -> None:
+    def park(self) -> Awaitable[None]:
         """Put the current task to sleep until there may be a message or an end."""
+        return self._receivers.wait()
 
-        def abort(_: object) -> trio.lowlevel.Abort:
-            del self._receivers[task]
-            return trio.lowlevel.Abort.SUCCEEDED
-
-        self._receivers[task] = None
-        await trio.lowlevel.wait_task_rescheduled(abort)
+    def mark_gap(self) -> None:
+        self.gap = True
 
     def end(self, error: MoonlinkError | None = None) -> None:
         """Accept no more. The first ending counts."""
         if self.ending is None:
             self.ending = error or SubscriptionClosed(f"the subscription to {self.subject!r} ended")
             self._max_messages = 0
-            while self._receivers:
-                self._wake_one()
+            self._receivers.wake_all()
             if self._room is not None:
                 self._room.set()
 
@@ -163,10 +159,6 @@ class Mailbox(Generic[MessageT]):
         if self.on_end_seen is not None:
             self.on_end_seen()
         return restate(self.ending)
-
-    @trio.lowlevel.enable_ki_protection
-    def _wake_one(self) -> None:
-        trio.lowlevel.reschedule(self._receivers.popitem(last=False)[0])
 
     def _note_room(self) -> None:
         if not self.messages:
@@ -198,9 +190,9 @@ class Receiver(NotAwaitable, trio.abc.ReceiveChannel[MessageT]):
 
     __slots__ = ("_mailbox", "_opened", "_pacer")
 
-    def __init__(self, mailbox: Mailbox[MessageT]) -> None:
+    def __init__(self, mailbox: Mailbox[MessageT], home: Home) -> None:
         self._mailbox = mailbox
-        self._pacer = Pacer()
+        self._pacer = Pacer(home)
         self._opened = False
 
     @property
@@ -254,7 +246,7 @@ class Receiver(NotAwaitable, trio.abc.ReceiveChannel[MessageT]):
         if not mailbox.messages:
             self._require_opened()
             while not mailbox.messages and mailbox.ending is None:
-                await mailbox.park(task)
+                await mailbox.park()
             self._pacer.begin_turn()
             if not mailbox.messages:
                 raise mailbox.show_ending()

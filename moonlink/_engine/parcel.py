@@ -1,26 +1,26 @@
 """The unit that the outbox carries: bytes that go out together and share one fate.
 
-A parcel is one frame, one control exchange, or a batch of small messages. It moves one way,
-QUEUED, WRITING, OUT, and is settled exactly once. Whoever stops believing in it (a timer, a
-cancelled caller, a dying link) calls `Parcel.give_up`, and the stage alone decides the outcome,
-which is why no outcome can lie.
+A parcel is one frame, one control exchange, or a batch of messages. It moves one way, QUEUED,
+WRITING, OUT, and is settled exactly once. Whoever stops believing in it (a timer, a cancelled
+caller, a dying link) calls `Parcel.give_up`, and the stage alone decides the outcome, which is why
+no outcome can lie. Only the parcel's own methods assign its fields.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, ClassVar, Final
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, Final, Protocol, Self
 
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from .._common.errors import MoonlinkError, Timeout, restate
 from .._common.outcome import Outcome
-
-if TYPE_CHECKING:
-    from .budget import Budget
-    from .link import Link
-    from .timers import Timer
+from .budget import Budget
+from .home import Home
+from .timers import SECOND_LOOK
+from .waiting import Waiter, WaitList
 
 # Plain constants: looking up an enum member costs as much as a function call on Python 3.11.
 QUEUED: Final = 0
@@ -35,28 +35,42 @@ _CONFIRMED = Outcome.CONFIRMED
 GRACE = 0.25
 """How long a write may go on once its caller has been cancelled."""
 
-SECOND_LOOK = 0.05
-"""How long a verdict waits, so that a task held up by a blocked loop can still refute it."""
+
+class Courier(Protocol):
+    """All that a parcel knows of the outbox that has admitted it."""
+
+    home: Home
+
+    def withdraw(self, parcel: Parcel) -> None:
+        """It will never be written."""
+
+    def limit_write(self, parcel: Parcel, seconds: float) -> None:
+        """Nobody wants the write that it is in, which must still end."""
+
+    def nudge(self, *, urgent: bool = False) -> None:
+        """Make the writer write, and if urgent ask the broker for an answer."""
+
+    def forget(self, parcel: Parcel) -> None:
+        """It is settled."""
 
 
-class Parcel:
-    """Protocols subclass this to say what answers a parcel, and what to clean up after it."""
+class Parcel(Waiter):
+    """Protocols subclass this to say what kind of thing it carries, and what answers it."""
 
     __slots__ = (
-        "_caller",
-        "_timer",
+        "_budget",
+        "_callbacks",
+        "_courier",
+        "_scope_deadline",
         "_watchers",
         "awaits_answer",
-        "budget",
         "deadline",
         "done",
         "error",
         "items",
         "keys",
-        "link",
         "outcome",
         "parts",
-        "scope_deadline",
         "size",
         "stage",
         "urgent",
@@ -72,47 +86,66 @@ class Parcel:
     """Whether its errors say how far it got. A mere barrier's would be taken for a message's."""
     bounds_write: ClassVar[bool] = False
     """Whether its deadline covers the write, so that a write which stays blocked ends the link."""
+    presumes_messages: ClassVar[bool] = False
+    """Whether it must not go out once a message ahead of it has been discarded."""
+    can_be_hurried: ClassVar[bool] = False
+    """Whether its answer comes only when the protocol asks for one."""
 
     def __init__(
         self,
-        parts: list[bytes],
+        parts: Sequence[bytes],
         size: int,
-        *,
-        items: int = 1,
+        keys: Sequence[Hashable] = (None,),
         deadline: float = math.inf,
         awaits_answer: bool = True,
     ) -> None:
-        self.parts: Sequence[bytes] = parts
+        self.parts = parts
         self.size = size
-        self.items = items
+        self.keys = keys  # One for each message: what a refusal would name.
+        self.items = len(keys)
         self.deadline = deadline
-        self.scope_deadline = math.inf
         self.awaits_answer = awaits_answer
-        self.keys: Sequence[Hashable] = ()  # One for each message: what a refusal would name.
         self.verdicts: dict[Hashable, MoonlinkError] | None = None
         self.stage = QUEUED
         self.outcome = _PENDING
         self.error: MoonlinkError | None = None
-        self.done = False
-        self.written = False
-        self.urgent = False
-        self.link: Link | None = None
-        self.budget: Budget | None = None
-        self._timer: Timer | None = None
-        self._caller: trio.lowlevel.Task | None = None
-        self._watchers: trio.lowlevel.ParkingLot | None = None
-
-    def on_settled(self, link: Link) -> None:
-        """Drop whatever refers to this parcel. Called once, if it was ever admitted."""
+        self.done = self.written = self.urgent = False
+        self._task = None
+        self._scope_deadline = math.inf
+        self._courier: Courier | None = None
+        self._budget: Budget | None = None
+        self._callbacks: tuple[Callable[[Any], object], ...] = ()
+        self._watchers: dict[Hashable, WaitList] | None = None
 
     def timed_out(self) -> Timeout:
         """Return the error for a deadline that passed."""
         return Timeout("the timeout ran out")
 
-    def admit(self, link: Link) -> None:
-        self.link = link
-        if self.deadline != math.inf:
-            self._timer = link.timers.at(self.deadline, self.expire)
+    def on_settled(self, callback: Callable[[Self], object]) -> None:
+        """Have whatever refers to this parcel told, once, that it is settled."""
+        self._callbacks += (callback,)
+
+    def admit(self, courier: Courier, budget: Budget | None) -> None:
+        self._courier = courier
+        if budget is not None:
+            self._budget = budget
+            budget.charge(self)
+
+    def begin_write(self, now: float) -> bool:
+        """Say whether it may be written now. If not, it is either withdrawn or to be asked again.
+
+        The second takes one pass of the scheduler, which alone knows whether the caller's scope
+        has been extended since. After that pass it is withdrawn, or the call goes on.
+        """
+        if now >= self.deadline:
+            self.expire()
+        if self.stage != QUEUED:
+            return False
+        if now >= self._scope_deadline:
+            self._scope_deadline = math.inf
+            return False
+        self.stage = WRITING
+        return True
 
     def mark_written(self) -> None:
         if self.bounds_write and not self.done and trio.current_time() > self.deadline:
@@ -127,11 +160,20 @@ class Parcel:
             return
         self.outcome = _WRITTEN
         if self._watchers is not None:
-            self._watchers.unpark_all()
+            self._wake_watchers()
+
+    def hurry(self) -> None:
+        """Somebody has begun to wait for its answer."""
+        if self.can_be_hurried and self._courier is not None:
+            if self.stage == QUEUED:
+                self.urgent = True
+            else:
+                self._courier.nudge(urgent=True)
 
     def confirm(self) -> None:
         """The broker has read it."""
         self.answer(_CONFIRMED)
+        self.keys = ()
 
     def reject(self, error: MoonlinkError) -> None:
         """The broker has refused all of it."""
@@ -150,8 +192,8 @@ class Parcel:
         if self.verdicts is None:
             self.verdicts = {}
         self.verdicts.setdefault(key, error)
-        if self._watchers is not None:
-            self._watchers.unpark_all()
+        if self._watchers is not None and key in self._watchers:
+            self._watchers.pop(key).wake_all()
 
     def undecided(self) -> int:
         """Count the messages that have no verdict of their own."""
@@ -164,21 +206,23 @@ class Parcel:
             self.give_up(self.timed_out(), SECOND_LOOK)
 
     def abandon(self) -> None:
+        self.require_home()
         self.give_up(MoonlinkError("cancelled by the caller"))
 
-    @trio.lowlevel.enable_ki_protection
+    @enable_ki_protection
     def give_up(self, cause: MoonlinkError, grace: float = GRACE) -> None:
         """Settle it with the worst that may have happened so far."""
-        link = self.link
-        if self.done or link is None:
+        courier = self._courier
+        if courier is None:
             return
         if self.stage == QUEUED:
-            outcome = Outcome.NOT_SENT
-            link.outbox.withdraw(self)
+            outcome, self.stage = Outcome.NOT_SENT, WITHDRAWN
+            courier.withdraw(self)
+            self.release()
         elif self.stage == WRITING:
             outcome = Outcome.UNKNOWN
             if self.bounds_write:
-                link.require_write_within(grace)
+                courier.limit_write(self, grace)
         else:
             outcome = _WRITTEN
         self.settle(outcome, restate(cause, outcome if self.tells_outcome else None))
@@ -187,51 +231,58 @@ class Parcel:
         self.done = True
         self.outcome = outcome
         self.error = error
-        link, self.link = self.link, None  # A ticket that is kept must not keep the link.
-        if link is not None:
-            if self._timer is not None:
-                link.timers.cancel(self._timer)
-            self.on_settled(link)
-        if self._caller is not None:
-            trio.lowlevel.reschedule(self._caller)
-            self._caller = None
+        # A ticket that is kept must not keep the link.
+        courier, self._courier = self._courier, None
+        callbacks, self._callbacks = self._callbacks, ()
+        if courier is not None:
+            courier.forget(self)
+        for callback in callbacks:
+            callback(self)
+        if self._task is not None:
+            self.wake()
         if self._watchers is not None:
-            self._watchers.unpark_all()
+            self._wake_watchers()
 
     def release(self) -> None:
         """Give back its memory and its share of the budget."""
         self.parts = ()
-        if self.budget is not None:
-            self.budget.release(self.items, self.size)
-            self.budget = None
+        if self._budget is not None:
+            self._budget.release(self)
+            self._budget = None
 
-    @trio.lowlevel.enable_ki_protection
+    @enable_ki_protection
     async def attend(self) -> None:
         """Wait until it is settled, give up on it if cancelled, and raise its error.
 
         Call this straight after admission, with no checkpoint between.
         """
         if not self.done:
-            self.scope_deadline = trio.current_effective_deadline()
-            self._caller = trio.lowlevel.current_task()
-            await trio.lowlevel.wait_task_rescheduled(self._abort)
+            self._scope_deadline = trio.current_effective_deadline()
+            await self.sleep()
         if self.error is not None:
             if isinstance(self.error, Timeout):
                 # A blocked loop may have carried the clock past a scope's deadline too.
                 await trio.lowlevel.checkpoint_if_cancelled()
             raise self.error
 
-    async def watch(self) -> None:
-        """Wait for its next step. Cancelling this leaves the parcel alone."""
-        if self._watchers is None:
-            self._watchers = trio.lowlevel.ParkingLot()
-        await self._watchers.park()
-
-    def _abort(self, _: object) -> trio.lowlevel.Abort:
+    def on_cancelled(self) -> None:
         # Here and not under `except Cancelled`: the writer could run before the caller does.
-        self._caller = None
         self.abandon()
-        return trio.lowlevel.Abort.SUCCEEDED
+
+    async def watch(self, key: Hashable = None) -> None:
+        """Wait for its next step, or a verdict on this key. Cancelling this leaves it alone."""
+        if self._watchers is None:
+            self._watchers = {}
+        await self._watchers.setdefault(key, WaitList()).wait()
+
+    def require_home(self) -> None:
+        if (courier := self._courier) is not None:
+            courier.home.require()
+
+    def _wake_watchers(self) -> None:
+        watchers, self._watchers = self._watchers or {}, None
+        for each in watchers.values():
+            each.wake_all()
 
 
 class Control(Parcel):
@@ -241,3 +292,20 @@ class Control(Parcel):
     is_message = False
     fails_flush = False
     tells_outcome = False
+
+
+class Nudge(Control):
+    """No bytes, for the sake of what the protocol adds to each write."""
+
+    __slots__ = ()
+
+    def __init__(self, urgent: bool) -> None:
+        super().__init__((), 0, awaits_answer=False)
+        self.urgent = urgent
+
+
+async def wait_until_settled(parcels: Sequence[Parcel]) -> None:
+    # The last first: answers mostly come in order, so that a waiter is mostly woken for one.
+    for parcel in reversed(parcels):
+        while not parcel.done:
+            await parcel.watch()

@@ -103,19 +103,20 @@ class ParcelTicket(Ticket):
         return self._parcel.written or self._verdict() is not None
 
     async def wait(self) -> Outcome:
-        link = self._parcel.link
-        if link is None or self.done:
+        self._parcel.require_home()
+        if self.done:
             await trio.lowlevel.checkpoint()
         else:
-            link.hurry(self._parcel)
+            self._parcel.hurry()
         while not self.done:
-            await self._parcel.watch()
+            await self._parcel.watch(self._key)
         return self.outcome
 
     async def written(self) -> None:
+        self._parcel.require_home()
         await trio.lowlevel.checkpoint()
         while not (self.done or self.local_write_complete):
-            await self._parcel.watch()
+            await self._parcel.watch(self._key)
         if not self.local_write_complete:
             self._raise_error()
 

@@ -2,6 +2,8 @@
 
 A scope of its own would cost a request more than all its other work. And since trio looks at
 I/O before deadlines, a parked reader sees what arrived in time before any of these fire.
+
+Callbacks run in the reader, so one that raises `Disconnected` ends the link with that cause.
 """
 
 import heapq
@@ -11,6 +13,15 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import trio
+
+from .._common.errors import Disconnected
+
+SECOND_LOOK = 0.05
+"""How long a verdict waits, so that a task held up by a blocked loop can still refute it."""
+
+# Such a task needs a few passes of the scheduler to show its progress.
+_LOOKS = 4
+_BETWEEN_LOOKS = 0.001
 
 Timer: TypeAlias = list[Any]
 """Deadline, tie-breaker and callback, as a list so that the heap compares them in C."""
@@ -36,6 +47,24 @@ class Timers:
 
     def after(self, seconds: float, callback: Callable[[], object]) -> Timer:
         return self.at(trio.current_time() + seconds, callback)
+
+    def fail_if_still(
+        self,
+        is_wrong: Callable[[], bool],
+        cause: Disconnected,
+        after: float = SECOND_LOOK,
+        looks: int = _LOOKS,
+    ) -> Timer:
+        """End the link if something that looks wrong now still does a moment later."""
+
+        def look() -> None:
+            if not is_wrong():
+                return
+            if looks == 1:
+                raise cause
+            self.fail_if_still(is_wrong, cause, _BETWEEN_LOOKS, looks - 1)
+
+        return self.after(after, look)
 
     def cancel(self, timer: Timer) -> None:
         if timer[2] is None:

@@ -57,14 +57,11 @@ def _facts(owner: object, subject: str | None, headers: Headers) -> Facts:
 
 def _server(owner: object) -> Address | None:
     match owner:
-        case Client():
-            link = owner._connection.link
-        case Msg():
-            link = owner._publisher._connection.link
+        case Client() | Msg():
+            return owner._sender.server
         case JetStream() | Publisher():
             return _server(owner._api.nc)
         case ServiceRequest() | JetStreamMsg():
             return _server(owner._msg)
         case _:
             return None
-    return link.address if link.cause is None else None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from .._common.content import Headers
 from .._common.outcome import Outcome
 from ..stomp import Client, Message, Transaction
-from ..stomp._core.protocol import StompLink
+from ..stomp._core.sender import Sender
 from ._spans import Facts
 
 SENDS: Mapping[object, Outcome | None] = {
@@ -30,29 +30,29 @@ _TEMPORARY = (
 
 def outbound(owner: object, arguments: Mapping[str, object], headers: Headers) -> Facts:
     if isinstance(owner, Message):
-        return _facts(owner._source.link, owner.headers.get("reply-to"), owner.headers)
+        return _facts(owner._origin.sender, owner.headers.get("reply-to"), owner.headers)
     if isinstance(owner, Transaction):
-        facts = _facts(owner._link, arguments["destination"], headers)
+        facts = _facts(owner._sender, arguments["destination"], headers)
         facts.more["moonlink.in_transaction"] = True
         return facts
     assert isinstance(owner, Client)
-    return _facts(owner._connection.link, arguments["destination"], headers)
+    return _facts(owner._connection.link.protocol.sender, arguments["destination"], headers)
 
 
 def inbound(message: object) -> Facts | None:
     if not isinstance(message, Message):
         return None
-    facts = _facts(message._source.link, message.destination, message.headers)
+    facts = _facts(message._origin.sender, message.destination, message.headers)
     facts.more["messaging.message.id"] = message.headers.get("message-id")
     return facts
 
 
-def _facts(link: StompLink, destination: object, headers: Headers) -> Facts:
-    broker = link.dialect.name.lower()
+def _facts(sender: Sender, destination: object, headers: Headers) -> Facts:
+    broker = sender.dialect.name.lower()
     name = destination if isinstance(destination, str) else None
     return Facts(
         system=broker if broker in _WELL_KNOWN_SYSTEMS else "stomp",
-        server=link.address if link.cause is None else None,
+        server=sender.server,
         destination=name,
         temporary=name is not None and name.startswith(_TEMPORARY),
         more={"messaging.message.conversation_id": headers.get("correlation-id")},

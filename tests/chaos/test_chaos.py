@@ -8,7 +8,7 @@ from moonlink import Outcome
 from moonlink._engine.mailbox import Mailbox
 from moonlink._engine.parcel import Parcel
 from moonlink._engine.reports import Reports
-from moonlink.nats._core.protocol import NatsLink
+from moonlink.nats._core.routes import Routes
 from tests.chaos.brokers import Stomp, open_nats
 from tests.chaos.ledger import Ledger
 from tests.chaos.run import Run
@@ -77,11 +77,11 @@ def hide_gaps(patch):
 
 
 def forget_to_unsubscribe(patch):
-    def remove_in_secret(link, sid, *, tell_server):
-        remove(link, sid, tell_server=False)
+    def remove_in_secret(routes, sid, *, tell_server):
+        remove(routes, sid, tell_server=False)
 
-    remove = NatsLink.remove_route
-    patch.setattr(NatsLink, "remove_route", remove_in_secret)
+    remove = Routes.remove
+    patch.setattr(Routes, "remove", remove_in_secret)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ class Line:
 
     def __init__(self, nursery):
         self.budget = Budget(10, 100)
-        self.budget.items, self.budget.bytes = 10, 100
+        self.budget.charge(SimpleNamespace(items=10, size=100))
         self.open = True
         self.served = []
         self.turned_away = []
@@ -35,14 +35,13 @@ class Line:
         return scope
 
     async def release(self, items, size):
-        self.budget.release(items, size)
+        self.budget.release(SimpleNamespace(items=items, size=size))
         await wait_all_tasks_blocked()
 
     async def _wait(self, scope, name, items, size):
         with scope:
             if await self.budget.wait(items, size, lambda: self.open):
-                self.budget.items += items
-                self.budget.bytes += size
+                self.budget.charge(SimpleNamespace(items=items, size=size))
                 self.served.append(name)
             else:
                 self.turned_away.append(name)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from trio.testing import MockClock, wait_all_tasks_blocked
 
 from moonlink import Disconnected, MailboxLimits, SlowConsumer, SubscriptionClosed
+from moonlink._engine.home import Home
 from moonlink._engine.mailbox import Mailbox, Receiver
 from moonlink._engine.reports import Reports
 
@@ -24,7 +25,7 @@ class Box(Receiver):
     """Both sides of a mailbox: a consumer's, and `deliver`, which does as the reader does."""
 
     def __init__(self, **limits):
-        super().__init__(Mailbox("orders", MailboxLimits(**limits), Reports()))
+        super().__init__(Mailbox("orders", MailboxLimits(**limits), Reports()), Home())
         self._opened = True
         self._sent = 0
         self.end = self._mailbox.end

@@ -5,6 +5,7 @@ import trio
 from trio.testing import assert_checkpoints
 
 from moonlink._engine import pacing
+from moonlink._engine.home import Home
 
 
 class RealTime:
@@ -20,7 +21,7 @@ def real_time(monkeypatch):
 
 @pytest.fixture
 def pacer(real_time):
-    pacer = pacing.Pacer()
+    pacer = pacing.Pacer(Home())
     pacer.begin_turn()
     return pacer
 

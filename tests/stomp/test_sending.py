@@ -152,11 +152,12 @@ async def test_text_never_becomes_a_header_or_a_frame(script, clock):
 
 async def test_endless_destinations_cost_bounded_memory(script, clock):
     async with script.connect() as client:
+        sender = client._connection.link.protocol.sender
         for number in range(5000):
-            client._sender.encode(f"/queue/{number}", b"", None, False, None)
+            sender.encode_send(f"/queue/{number}", b"", None, False, None)
         await client.send("/" * 1000, b"")
-        assert sum(map(len, client._sender._openings)) < 4096 * len("/queue/1000")
-        assert "/" * 1000 not in client._sender._openings
+        assert sum(map(len, sender._openings)) < 4096 * len("/queue/1000")
+        assert "/" * 1000 not in sender._openings
 
 
 async def test_a_call_that_is_already_cancelled_does_nothing(script, clock):

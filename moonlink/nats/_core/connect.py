@@ -1,12 +1,12 @@
 """`connect`: the options, and the block that a client lives in."""
 
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 
-from ..._common.blocks import async_block
-from ..._common.options import MailboxLimits, Reconnect, SendBudget, Tls
+from ..._common.options import MailboxLimits, Reconnect, SendBudget, Tls, require_instance
 from ..._common.secrets import Provided, Secret
+from ..._engine.block import open_block
 from ..._engine.connection import Connection
 from ..._engine.dialer import Dialer
 from ..._net.addresses import Scheme, parse_addresses
@@ -14,7 +14,9 @@ from ..._net.transport import Dial
 from .auth import Login
 from .client import Client
 from .handshake import Greeter
-from .session import Session
+from .protocol import KeepAlive, NatsProtocol
+from .sender import Sender
+from .session import NatsSession
 
 _SCHEMES = {
     "nats": Scheme(4222),
@@ -87,26 +89,16 @@ def connect(
         credentials=credentials,
         from_url=from_url,
     )
-    greeter = Greeter(login, name=name, echo=echo)
-    connection = Connection(
-        Dialer(addresses, greeter.shake_hands, tls=tls, dial=dial, connect_timeout=connect_timeout),
+    require_instance("limits", limits, MailboxLimits)
+    session = NatsSession(inbox_prefix=inbox_prefix, dedicated_inboxes=dedicated_inboxes)
+    connection = Connection[NatsProtocol](
+        Dialer(addresses, tls=tls, dial=dial, connect_timeout=connect_timeout),
+        session,
         reconnect=reconnect,
         budget=budget,
         default_budget=_BUDGET,
         close_timeout=close_timeout,
     )
-    greeter.session = Session(
-        connection,
-        limits=limits,
-        inbox_prefix=inbox_prefix,
-        dedicated_inboxes=dedicated_inboxes,
-        ping_interval=ping_interval,
-        max_missed_pings=max_missed_pings,
-    )
-    return _open(greeter.session)
-
-
-@async_block
-async def _open(session: Session) -> AsyncIterator[Client]:
-    async with session.connection.open():
-        yield Client(session)
+    sender, keep_alive = Sender(connection), KeepAlive(ping_interval, max_missed_pings)
+    greeter = Greeter(connection, session, sender, login, keep_alive, name=name, echo=echo)
+    return open_block(connection, greeter.shake_hands, Client(connection, session, sender, limits))

@@ -3,13 +3,17 @@
 import ssl
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 import trio
 
 from ..._common.errors import AuthenticationFailed, ConnectFailed, TlsHandshakeFailed
 from ..._common.options import require_flag
 from ..._common.version import VERSION
+from ..._engine.connection import Connection
 from ..._engine.dialer import Dialer
+from ..._engine.outbox import Outbox
+from ..._engine.timers import Timers
 from ..._net.addresses import Address
 from ..._net.transport import Transport
 from .._wire.decoder import Err, Event, Info, Ping, Pong
@@ -17,8 +21,9 @@ from .._wire.encoder import PING, PONG, encode_connect
 from .auth import Login
 from .complaints import refuses_login
 from .message import MsgDecoder
-from .protocol import NatsLink
-from .session import Session
+from .protocol import KeepAlive, NatsProtocol
+from .sender import Sender
+from .session import NatsSession
 
 _MAX_NAME_BYTES = 1024
 
@@ -26,15 +31,32 @@ _MAX_NAME_BYTES = 1024
 class Greeter:
     """Does the handshake of each of one client's links."""
 
-    session: Session
-
-    def __init__(self, login: Login, *, name: str | None, echo: bool) -> None:
+    def __init__(
+        self,
+        connection: Connection[NatsProtocol],
+        session: NatsSession,
+        sender: Sender,
+        login: Login,
+        keep_alive: KeepAlive,
+        *,
+        name: str | None,
+        echo: bool,
+    ) -> None:
         if name is not None and not (
             isinstance(name, str) and len(name.encode()) <= _MAX_NAME_BYTES
         ):
             raise ValueError(f"name must be a str of at most {_MAX_NAME_BYTES} bytes")
         require_flag("echo", echo)
+        self._dialer = connection.dialer
         self._login = login
+        self._make_protocol = partial(
+            NatsProtocol,
+            session=session,
+            sender=sender,
+            reports=connection.reports,
+            keep_alive=keep_alive,
+            discover=connection.dialer.discover,
+        )
         self._fields: dict[str, object] = {
             "verbose": False,
             "pedantic": False,
@@ -48,8 +70,10 @@ class Greeter:
         if name is not None:
             self._fields["name"] = name
 
-    async def shake_hands(self, transport: Transport, address: Address) -> NatsLink:
-        dialer = self.session.connection.dialer
+    async def shake_hands(
+        self, transport: Transport, address: Address, outbox: Outbox, timers: Timers
+    ) -> NatsProtocol:
+        dialer = self._dialer
         if dialer.needs_tls and (address.websocket or dialer.tls.handshake_first):
             await dialer.start_tls(transport, address)
         if address.websocket:
@@ -68,12 +92,10 @@ class Greeter:
         # An account's own max_payload comes in an INFO that follows the first PONG.
         await exchange.round_trip()
         infos = [greeting, Info(exchange.news)]
-        return NatsLink(self.session, transport, address, exchange.decoder, infos)
+        return self._make_protocol(address, outbox, timers, exchange.decoder, infos)
 
 
-async def _upgrade(
-    dialer: Dialer[NatsLink], transport: Transport, address: Address, greeting: Info
-) -> None:
+async def _upgrade(dialer: Dialer, transport: Transport, address: Address, greeting: Info) -> None:
     required = greeting.fields.get("tls_required")
     if required or (dialer.needs_tls and greeting.fields.get("tls_available")):
         await dialer.start_tls(transport, address)

@@ -1,68 +1,105 @@
-"""What one NATS client keeps from link to link."""
-
-from __future__ import annotations
+"""What one NATS client keeps from link to link: its subscriptions and its inboxes' names."""
 
 import itertools
 import secrets
-from typing import TYPE_CHECKING
 
-from ..._common.errors import ClientClosed
-from ..._common.events import State
-from ..._common.options import (
-    MailboxLimits,
-    require_count,
-    require_flag,
-    require_instance,
-    require_seconds,
-)
-from ..._common.outcome import Outcome
+import trio
+
+from ..._common.errors import MoonlinkError, SubscriptionClosed
+from ..._common.options import require_flag
+from ..._engine.protocol import BaseSession
+from ..._engine.waiting import WaitList
 from .._wire.encoder import encode_subject
-from .interests import Interests
-from .sender import Publisher
-
-if TYPE_CHECKING:
-    from ..._engine.connection import Connection
-    from .protocol import NatsLink
+from .interest import Interest
+from .routes import Routes
 
 _INBOX_RANDOM_BYTES = 12
 
 
-class Session:
-    def __init__(
-        self,
-        connection: Connection[NatsLink],
-        *,
-        limits: MailboxLimits,
-        inbox_prefix: str,
-        dedicated_inboxes: bool,
-        ping_interval: float,
-        max_missed_pings: int,
-    ) -> None:
-        require_instance("limits", limits, MailboxLimits)
+class NatsSession(BaseSession):
+    def __init__(self, *, inbox_prefix: str, dedicated_inboxes: bool) -> None:
         encode_subject(inbox_prefix, role="inbox_prefix")
-        require_seconds("ping_interval", ping_interval)
         require_flag("dedicated_inboxes", dedicated_inboxes)
-        require_count("max_missed_pings", max_missed_pings)
-        self.connection = connection
-        self.limits = limits
         self.dedicated_inboxes = dedicated_inboxes
-        self.ping_interval = ping_interval
-        self.max_missed_pings = max_missed_pings
-        self.publisher = Publisher(connection)
-        self.interests = Interests()
+        self.live: dict[str, Interest] = {}
+        """The subscriptions that still accept messages."""
         self.sids = itertools.count(1)
         self.inbox_numbers = itertools.count(1)
         self.reply_prefix = f"{inbox_prefix}.{secrets.token_hex(_INBOX_RANDOM_BYTES)}."
         """The start of the inboxes that the shared wildcard subscription covers."""
         self._inbox_prefix = f"{inbox_prefix}.{secrets.token_hex(_INBOX_RANDOM_BYTES)}."
-        connection.on_closed = self.interests.end_all
+        self.unfinished: set[Interest] = set()
+        self.progress = WaitList()
+        self._closed = False
 
     def new_inbox(self) -> str:
         return f"{self._inbox_prefix}{next(self.inbox_numbers)}"
 
-    def refuse_if_draining(self) -> None:
-        if self.connection.state.value is State.DRAINING:
-            raise ClientClosed(
-                "the client is draining, and takes no new subscription or request",
-                outcome=Outcome.NOT_SENT,
-            )
+    def count_subscriptions(self) -> int:
+        return len(self.live)
+
+    def restore(self, routes: Routes) -> None:
+        for interest in self.live.values():
+            interest.install(routes, charge=False)
+
+    def detach(self, cause: MoonlinkError) -> None:
+        for interest in list(self.live.values()):
+            interest.link_lost(cause)
+
+    def end_all(self, error: MoonlinkError | None) -> None:
+        for interest in list(self.live.values()):
+            interest.end(error)
+        self._closed = True
+        self.progress.wake_all()
+
+    def finish(self, interest: Interest) -> None:
+        self.unfinished.discard(interest)
+        self.progress.wake_all()
+
+    def leave(self, interest: Interest) -> None:
+        interest.end()
+        interest.mailbox.discard()
+        interest.mailbox.consumers.clear()
+        interest.mailbox.on_end_seen = None
+        self.finish(interest)
+
+    async def wait_for_stragglers(self, interests: list[Interest], patience: float) -> None:
+        """Let the other tasks that share a subscription finish the messages that they hold.
+
+        The wait is bounded, since a task that has stopped reading looks like one that is busy.
+        """
+        me = trio.lowlevel.current_task()
+        with trio.move_on_after(patience):
+            for interest in interests:
+                while not self._closed and set(interest.mailbox.consumers) - {me}:
+                    await self.progress.wait()
+
+    async def wait_drained(self, interest: Interest) -> None:
+        """Wait for a consumer to finish, but raise at once if the drain itself has failed."""
+        me = trio.lowlevel.current_task()
+        while (
+            interest in self.unfinished
+            and isinstance(interest.mailbox.ending, SubscriptionClosed | None)
+            and not _only_awaits(interest, me)
+        ):
+            await self.progress.wait()
+
+    async def wait_all_drained(self, patience: float) -> None:
+        """Wait for every consumer to finish, or for the client to close."""
+        me, interests = trio.lowlevel.current_task(), list(self.unfinished)
+        for interest in interests:
+            while interest in self.unfinished and not self._closed:
+                if not _only_awaits(interest, me):
+                    await self.progress.wait()
+                elif interest.mailbox.messages:
+                    raise RuntimeError(
+                        f"drain() would wait for ever for its own task to read the rest of "
+                        f"{interest.mailbox.subject!r}: read that first, or drain from another task"
+                    )
+                else:
+                    break
+        await self.wait_for_stragglers(interests, patience)
+
+
+def _only_awaits(interest: Interest, task: trio.lowlevel.Task) -> bool:
+    return interest.mailbox.ending is not None and set(interest.mailbox.consumers) == {task}

@@ -1,20 +1,19 @@
 """The public face of a subscription."""
 
-from __future__ import annotations
-
 import math
+from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import trio
 
 from ..._common.errors import SubscriptionClosed, Timeout, restate
+from ..._engine.connection import Connection
 from ..._engine.mailbox import Receiver
-from .interests import Interest
+from .interest import Interest
 from .message import Msg
-
-if TYPE_CHECKING:
-    from .session import Session
+from .protocol import NatsProtocol
+from .session import NatsSession
 
 
 class Subscription(Receiver[Msg]):
@@ -25,10 +24,17 @@ class Subscription(Receiver[Msg]):
     Leaving unsubscribes, and never waits for the server.
     """
 
-    __slots__ = ("_interest", "_session", "_timeout")
+    __slots__ = ("_connection", "_interest", "_session", "_timeout")
 
-    def __init__(self, session: Session, interest: Interest, timeout: float | None) -> None:
-        super().__init__(interest.mailbox)
+    def __init__(
+        self,
+        connection: Connection[NatsProtocol],
+        session: NatsSession,
+        interest: Interest,
+        timeout: float | None,
+    ) -> None:
+        super().__init__(interest.mailbox, connection.home)
+        self._connection = connection
         self._session = session
         self._interest = interest
         self._timeout = math.inf if timeout is None else timeout
@@ -49,7 +55,7 @@ class Subscription(Receiver[Msg]):
                 return self
             raise Timeout(f"no subscription to {self.subject!r} within {self._timeout:g} s")
         except BaseException:
-            self._interest.leave()
+            self._session.leave(self._interest)
             raise
 
     async def __aexit__(
@@ -59,7 +65,7 @@ class Subscription(Receiver[Msg]):
         traceback: TracebackType | None,
     ) -> None:
         # No checkpoint, whose Cancelled could replace the block's own exception.
-        self._interest.leave()
+        self._session.leave(self._interest)
 
     async def unsubscribe(self) -> None:
         """Stop delivery at once, and discard the messages that have not been read.
@@ -67,7 +73,7 @@ class Subscription(Receiver[Msg]):
         It does not wait for the server: `Client.flush` does. If it is cancelled, the
         subscription has ended all the same.
         """
-        self._interest.leave()
+        self._session.leave(self._interest)
         await trio.lowlevel.checkpoint()
 
     async def aclose(self) -> None:
@@ -76,7 +82,7 @@ class Subscription(Receiver[Msg]):
 
     def drain_nowait(self) -> None:
         """Begin to drain, without waiting for the consumer. The consumer itself may call this."""
-        self._session.interests.drain(self._session.connection.link, [self._interest])
+        self._interest.drain()
 
     async def drain(self) -> None:
         """Unsubscribe without losing a message, and wait until the consumer has had them all.
@@ -91,19 +97,21 @@ class Subscription(Receiver[Msg]):
         self._require_opened()
         self.drain_nowait()
         await trio.lowlevel.checkpoint()
-        await self._session.interests.wait_drained(self._interest)
+        await self._session.wait_drained(self._interest)
         ending = self._mailbox.ending
         if ending is not None and not isinstance(ending, SubscriptionClosed):
             raise restate(ending)
-        patience = self._session.connection.close_timeout
-        await self._session.interests.wait_for_stragglers([self._interest], patience)
+        patience = self._connection.lifecycle.close_timeout
+        await self._session.wait_for_stragglers([self._interest], patience)
 
     async def _install(self) -> None:
         session, interest = self._session, self._interest
         size = len(interest.frames)
-        link = await session.connection.admission.wait_for_room(1, size, control=True)
-        session.refuse_if_draining()
-        await interest.install(link, charge=True).attend()
+        link = await self._connection.wait_for_room(1, size, control=True)
+        self._connection.refuse_if_draining()
+        session.unfinished.add(interest)
+        interest.mailbox.on_end_seen = partial(session.finish, interest)
+        await interest.install(link.protocol.routes, charge=True).attend()
         if interest.refusal is not None:
             raise restate(interest.refusal)
 

@@ -9,7 +9,7 @@ from datetime import datetime
 from ..._common.content import Headers
 from ..._common.errors import NoResponders
 from ..._common.options import require_count, require_instance
-from .. import wire
+from .._wire.decoder import Msg
 from .api import Api, encode, endpoint
 from .config import ConsumerConfig, StreamConfig
 from .consumer import Consumer
@@ -154,9 +154,7 @@ class Management:
         return StoredMsg(
             subject=stored["subject"],
             data=data,
-            headers=wire.Msg(
-                stored["subject"], "", None, block, data, len(block) + len(data)
-            ).headers,
+            headers=Msg(stored["subject"], "", None, block, data, len(block) + len(data)).headers,
             seq=stored["seq"],
             time=datetime.fromisoformat(stored["time"]),
         )

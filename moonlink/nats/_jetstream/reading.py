@@ -47,7 +47,7 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
 
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._pacer = Pacer()
+        self._pacer = Pacer(api.nc._home)
         self._turn = trio.Lock()  # of the tasks that wait, one at a time drives the puller
         self._driving = trio.CancelScope()
         self._fetches_ahead = True
@@ -142,7 +142,7 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
             held = len(puller.messages)
             if held * 2 <= window and puller.held_bytes * 2 <= puller.max_bytes:
                 puller.ask_nowait(window - held, puller.max_bytes - puller.held_bytes)
-                self._pacer = Pacer()  # a new one is due at once, which lets the pull out
+                self._pacer.end_turn()  # which lets the pull out
 
     def _check_open(self) -> None:
         if self._end is not None:

@@ -4,10 +4,10 @@ import logging
 from contextlib import suppress
 
 from ..._common.errors import NoResponders
-from .. import wire
 from .._core.client import Client
 from .._core.message import Msg
 from .._core.service_errors import ServiceError
+from .._wire.encoder import encode_pub
 from .endpoints import checked_name
 from .reports import VERBS, ReportT, ServiceIdentity, ServiceInfo, ServiceStats, decode_report
 
@@ -17,7 +17,7 @@ _logger = logging.getLogger("moonlink")
 
 
 def checked_prefix(prefix: str) -> str:
-    wire.encode_pub(prefix, b"")
+    encode_pub(prefix, b"")
     return prefix
 
 

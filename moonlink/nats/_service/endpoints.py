@@ -12,10 +12,10 @@ from typing import TypeAlias, TypeVar
 from ..._common.content import Headers, HeadersLike, Payload, header_pairs
 from ..._common.options import MailboxLimits, require_count, require_instance
 from ..._engine.tickets import Ticket
-from .. import wire
 from .._core.checks import checked_metadata
 from .._core.message import Msg
 from .._core.service_errors import error_headers
+from .._wire.encoder import encode_sub
 from .reports import EndpointInfo, EndpointStats
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
@@ -40,7 +40,7 @@ def _require_async(handler: object) -> None:
 
 
 def require_subscribable(subject: str, queue: str | None = None) -> None:
-    wire.encode_sub(subject, 0, queue=queue)
+    encode_sub(subject, 0, queue=queue)
 
 
 class ServiceRequest:

@@ -12,7 +12,7 @@ from ..._common.errors import (
     PermissionDenied,
 )
 from ..._common.outcome import Outcome
-from ..wire import Frame
+from .._wire.frame import Frame
 
 # Each broker ignores the other's, and RabbitMQ reuses the last value where none is given.
 PREFETCH_HEADERS = ("activemq.prefetchSize", "prefetch-count")

@@ -1,15 +1,17 @@
 """Heart-beats in both directions, as timers of the link."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import trio
 
 from ..._common.errors import HeartbeatBackpressure, HeartbeatTimeout
 from ..._common.options import require_instance
-from ..._engine.link import Link
-from ..._engine.parcel import SECOND_LOOK
-from ..wire import Session
+from ..._engine.outbox import Outbox
+from ..._engine.timers import SECOND_LOOK, Timers
+from ..._net.addresses import Address
+from .._wire.agreement import Session as Agreement
 
 # ActiveMQ's first beat comes after two intervals, and it drops a client that beats at 1.2.
 _INTERVALS_OF_SILENCE = 2.75
@@ -42,12 +44,26 @@ class Heartbeat:
 
 
 class Pulse:
-    def __init__(self, link: Link, session: Session, close_when_blocked: bool) -> None:
-        self._link = link
-        self._send_interval = session.send_interval
-        self._silence = session.receive_interval * _INTERVALS_OF_SILENCE
+    """Is told of what is heard and written, and keeps both sides to their intervals."""
+
+    def __init__(
+        self,
+        address: Address,
+        agreement: Agreement,
+        close_when_blocked: bool,
+        outbox: Outbox,
+        timers: Timers,
+        last_progress: Callable[[], float],
+    ) -> None:
+        self._address = address
+        self._send_interval = agreement.send_interval
+        self._silence = agreement.receive_interval * _INTERVALS_OF_SILENCE
         self._close_when_blocked = close_when_blocked
-        self._beat_owed = False
+        self._outbox = outbox
+        self._timers = timers
+        self._last_progress = last_progress
+        self._last_heard = trio.current_time()
+        self._beat_owed = self._is_writing = False
 
     def start(self) -> None:
         self._beat()
@@ -57,41 +73,45 @@ class Pulse:
     def stop_beating(self) -> None:
         self._send_interval, self._beat_owed = 0.0, False
 
-    def take_beat(self) -> bytes:
-        """Return the beat, if one is owed. It ends a write, so it falls between whole frames."""
-        owed, self._beat_owed = self._beat_owed, False
+    def note_heard(self) -> None:
+        self._last_heard = trio.current_time()
+
+    def begin_write(self) -> bytes:
+        """Return the beat, if one is owed. It ends the write, so it falls between whole frames."""
+        owed, self._beat_owed, self._is_writing = self._beat_owed, False, True
         return b"\n" if owed else b""
+
+    def end_write(self) -> None:
+        self._is_writing = False
 
     def _beat(self) -> None:
         if not self._send_interval:
             return
-        link, now = self._link, trio.current_time()
+        now, progress = trio.current_time(), self._last_progress()
         pause = self._send_interval / _BEATS_PER_INTERVAL
-        progress = link.transport.last_progress
         if now < progress + pause:
-            link.timers.at(progress + pause, self._beat)
+            self._timers.at(progress + pause, self._beat)
             return
-        link.timers.at(now + pause, self._beat)
-        if not link.writing:
+        self._timers.at(now + pause, self._beat)
+        if not self._is_writing:
             self._beat_owed = True
-            link.outbox.nudge()
+            self._outbox.nudge()
         elif self._close_when_blocked and now >= progress + pause + pause:
-            link.close_if_still(
-                lambda: link.transport.last_progress == progress and bool(link.writing),
+            self._timers.fail_if_still(
+                lambda: self._last_progress() == progress and self._is_writing,
                 HeartbeatBackpressure(
-                    f"a heart-beat is due, but {link.address} has taken no byte for "
+                    f"a heart-beat is due, but {self._address} has taken no byte for "
                     f"{self._send_interval:g} s; Heartbeat(close_when_blocked=False) would wait"
                 ),
             )
 
     def _listen(self) -> None:
-        link, now = self._link, trio.current_time()
-        heard = link.last_heard
-        if now < heard + self._silence:
-            link.timers.at(heard + self._silence, self._listen)
+        heard = self._last_heard
+        if trio.current_time() < heard + self._silence:
+            self._timers.at(heard + self._silence, self._listen)
             return
-        link.timers.after(2 * SECOND_LOOK, self._listen)
-        link.close_if_still(
-            lambda: link.last_heard == heard,
-            HeartbeatTimeout(f"{link.address} has been silent for {self._silence:g} s"),
+        self._timers.after(2 * SECOND_LOOK, self._listen)
+        self._timers.fail_if_still(
+            lambda: self._last_heard == heard,
+            HeartbeatTimeout(f"{self._address} has been silent for {self._silence:g} s"),
         )

@@ -1,21 +1,15 @@
 """The kinds of frame that STOMP hands to the outbox, and the ticket for a SEND."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, ClassVar, cast
+from collections.abc import Callable
+from typing import ClassVar
 
 import trio
 
 from ..._common.errors import MoonlinkError, Timeout, restate
 from ..._common.outcome import Outcome
-from ..._engine.link import Link
-from ..._engine.parcel import GRACE, OUT, QUEUED, WRITING, Parcel
+from ..._engine.parcel import OUT, QUEUED, WRITING, Parcel
 from ..._engine.tickets import ParcelTicket
-
-if TYPE_CHECKING:
-    from .message import Message
-    from .protocol import StompLink
 
 _STILL = {QUEUED: "still queued", WRITING: "being written", OUT: "waiting for its answer"}
 
@@ -31,17 +25,14 @@ class Outbound(Parcel):
     """How many SENDs without a receipt had been offered before it."""
 
     def __init__(self, frames: bytes, receipt: str | None, deadline: float = math.inf) -> None:
-        Parcel.__init__(
-            self, [frames], len(frames), deadline=deadline, awaits_answer=receipt is not None
-        )
+        Parcel.__init__(self, (frames,), len(frames), (None,), deadline, receipt is not None)
         self.receipt = receipt
+
+    def note_offered(self, sends_before: int) -> None:
+        self.sends_before = sends_before
 
     def on_receipt(self) -> None:
         self.confirm()
-
-    def on_settled(self, link: StompLink) -> None:  # type: ignore[override]
-        if self.receipt is not None:
-            link.receipts.forget(self.receipt)
 
     def timed_out(self) -> Timeout:
         return Timeout(f"the timeout ran out with the frame {_STILL[self.stage]}")
@@ -81,42 +72,33 @@ class Settlement(Command):
     """An ACK, NACK or COMMIT, which may consume the input that an earlier SEND was made from."""
 
     __slots__ = ()
+    presumes_messages = True
+
+    def count_at_most(self, size: int) -> None:
+        self.size = min(self.size, size)
 
 
-class ReplySubscribe(Command):
-    """The SUBSCRIBE to the queue on which replies come."""
+class Subscribe(Command):
+    __slots__ = ("_end_subscription",)
 
-    __slots__ = ()
+    def __init__(
+        self, frames: bytes, receipt: str, deadline: float, end: Callable[[MoonlinkError], None]
+    ) -> None:
+        super().__init__(frames, receipt, deadline)
+        self._end_subscription = end
 
-    def on_settled(self, link: StompLink) -> None:  # type: ignore[override]
-        super().on_settled(link)
-        if self.error is not None and self.outcome is Outcome.REJECTED:
-            link.fail_requests(self.error)
+    def blame(self, error: MoonlinkError) -> None:
+        """Take an ERROR that names no frame for its refusal."""
+        # That is a guess, and a subscription left with the broker would swallow messages.
+        self._end_subscription(restate(error, Outcome.REJECTED))
+        self.reject(error)
 
 
 class Send(Outbound):
     __slots__ = ()
     bounds_write = True
     in_transaction: ClassVar[bool] = False
-
-    def admit(self, link: StompLink) -> None:  # type: ignore[override]
-        if self.receipt is not None:
-            Parcel.admit(self, link)
-            return
-        # Nearly all are written long before their deadline, so only stragglers get a timer.
-        self.link = link
-        if self.deadline < link.next_roll_call:
-            link.call_roll_at(self.deadline)
-
-    def needs_timer(self, link: Link) -> None:
-        if self._timer is None and not self.done:
-            Parcel.admit(self, link)
-
-    def give_up(self, cause: MoonlinkError, grace: float = GRACE) -> None:
-        link = cast("StompLink | None", self.link)
-        super().give_up(cause, grace)
-        if link is not None:
-            link.dismiss_idle_roll_call()
+    is_request: ClassVar[bool] = False
 
 
 class Submission(Send):
@@ -125,35 +107,13 @@ class Submission(Send):
     __slots__ = ("noticed",)
     fails_flush = True
 
-    noticed: bool
-    """Once it has failed: whether its ticket has told anyone."""
+    def __init__(self, frames: bytes, receipt: str | None, deadline: float) -> None:
+        Outbound.__init__(self, frames, receipt, deadline)
+        self.noticed = False
+        """Whether its ticket has told anyone that it failed."""
 
-    def on_settled(self, link: StompLink) -> None:  # type: ignore[override]
-        Outbound.on_settled(self, link)
-        if self.error is not None:
-            self.noticed = False
-            link.receipts.note_failure(self)
-
-
-class Request(Send):
-    """A SEND that a reply answers. Its receipt only rules out that an ERROR is about it."""
-
-    __slots__ = ("reply",)
-
-    reply: Message
-
-    def admit(self, link: StompLink) -> None:  # type: ignore[override]
-        assert self.receipt is not None
-        link.requests[self.receipt] = self
-        super().admit(link)
-
-    def on_receipt(self) -> None:
-        pass
-
-    def on_settled(self, link: StompLink) -> None:  # type: ignore[override]
-        assert self.receipt is not None
-        del link.requests[self.receipt]
-        super().on_settled(link)
+    def notice(self) -> None:
+        self.noticed = self.error is not None
 
 
 class SendTicket(ParcelTicket):
@@ -186,5 +146,5 @@ class SendTicket(ParcelTicket):
         return self.outcome is Outcome.NOT_SENT
 
     def _notice(self) -> None:
-        if self._parcel.error is not None and isinstance(self._parcel, Submission):
-            self._parcel.noticed = True
+        if isinstance(self._parcel, Submission):
+            self._parcel.notice()

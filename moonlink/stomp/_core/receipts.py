@@ -5,22 +5,17 @@ to that call alone. One that names nothing could be about any frame on its way, 
 of them in doubt, and is kept for the next flush.
 """
 
-from __future__ import annotations
-
 from collections import OrderedDict
-from typing import TYPE_CHECKING
 
 import trio
 
-from ..._common.errors import MoonlinkError, restate
+from ..._common.errors import ClientClosed, MoonlinkError, restate
 from ..._common.outcome import Outcome
+from ..._engine.outbox import Outbox
 from ..._engine.parcel import Parcel
-from .parcels import Marker, Outbound, Send, Submission
-from .subscription import Subscribe
-
-if TYPE_CHECKING:
-    from .protocol import StompLink
-    from .transaction import Ledger
+from ..._engine.reports import Reports
+from ..._engine.waiting import WaitList
+from .parcels import Marker, Outbound, Send, Submission, Subscribe
 
 MAX_PENDING = 16384
 """With this many receipts outstanding the writer waits, and so in turn do the callers."""
@@ -30,33 +25,55 @@ TRANSACTION_PREFIX = "tx"
 _MAX_FAILURES_KEPT = 1024
 
 
+class Ledger:
+    """What the broker has said about one transaction's SENDs."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self.unanswered = 0
+        self.failure: MoonlinkError | None = None
+        self.changes = WaitList()
+
+    def require_open(self) -> None:
+        if not self.is_open:
+            raise ClientClosed("the transaction's block has ended", outcome=Outcome.NOT_SENT)
+
+    def count(self, change: int) -> None:
+        self.unanswered += change
+        if not self.unanswered:
+            self.changes.wake_all()
+
+    def doom(self, error: MoonlinkError) -> None:
+        self.failure = self.failure or error
+        self.changes.wake_all()
+
+
 class Receipts:
-    def __init__(self, link: StompLink) -> None:
-        self.pending: OrderedDict[str, Outbound] = OrderedDict()
+    def __init__(self, outbox: Outbox, reports: Reports) -> None:
+        self.pending: OrderedDict[str | None, Outbound] = OrderedDict()
         """The parcels that have been offered to the stream and not answered, oldest first."""
         self.transactions: dict[str, Ledger] = {}
-        self._link = link
+        self._outbox = outbox
+        self._reports = reports
         self._sends = 0  # Offered without a receipt and outside any transaction.
-        self._sends_read = 0  # How many of those came before a frame that has been answered.
+        self._sends_written = 0
+        self._sends_read = 0  # How many came before a frame that has been answered.
         self._failures: list[Submission] = []
 
     def expect(self, parcels: list[Parcel]) -> None:
         for parcel in parcels:
             if parcel.awaits_answer:
                 assert isinstance(parcel, Outbound)
-                assert parcel.receipt is not None
-                parcel.sends_before = self._sends
+                parcel.note_offered(self._sends)
+                parcel.on_settled(self._forget)
                 self.pending[parcel.receipt] = parcel
             elif isinstance(parcel, Send) and not parcel.in_transaction:
                 self._sends += 1
         if len(self.pending) >= MAX_PENDING:
-            self._link.outbox.pause()
+            self._outbox.pause()
 
-    def forget(self, receipt: str) -> Outbound | None:
-        parcel = self.pending.pop(receipt, None)
-        if len(self.pending) <= MAX_PENDING // 2:
-            self._link.outbox.resume()
-        return parcel
+    def note_written(self) -> None:
+        self._sends_written = self._sends
 
     def on_receipt(self, receipt: str) -> None:
         if (parcel := self._answered(receipt)) is not None:
@@ -73,18 +90,15 @@ class Receipts:
             self.transactions[receipt].doom(restate(error, Outcome.REJECTED))
             self.transactions[receipt].count(-1)
         elif not receipt.startswith(TRANSACTION_PREFIX):  # An aborted one has lost nothing.
-            self._link.reports.refused(error)
+            self._reports.refused(error)
 
     def sends_in_doubt(self) -> int:
         """Count the SENDs that were written without a receipt, and may never have been read."""
-        being_written = sum(
-            isinstance(parcel, Send) and not (parcel.awaits_answer or parcel.in_transaction)
-            for parcel in self._link.writing
-        )
-        return max(0, self._sends - self._sends_read - being_written)
+        return max(0, self._sends_written - self._sends_read)
 
-    def note_failure(self, submission: Submission) -> None:
-        if self._link.cause is None:  # A link that closes counts its own losses.
+    def note_if_failed(self, submission: Submission) -> None:
+        # A link that closes counts its own losses.
+        if submission.error is not None and self._outbox.cause is None:
             if len(self._failures) >= _MAX_FAILURES_KEPT:
                 self.report_unnoticed_failures()
             self._failures.append(submission)
@@ -94,11 +108,17 @@ class Receipts:
         failures, self._failures = self._failures, []
         for submission in failures:
             if not submission.noticed and submission.error is not None:
-                self._link.reports.refused(submission.error)
+                self._reports.refused(submission.error)
+
+    def _forget(self, parcel: Outbound) -> None:
+        self.pending.pop(parcel.receipt, None)
+        if len(self.pending) <= MAX_PENDING // 2:
+            self._outbox.resume()
 
     def _answered(self, receipt: str) -> Outbound | None:
-        parcel = self.forget(receipt)
+        parcel = self.pending.get(receipt)
         if parcel is not None:
+            self._forget(parcel)
             self._sends_read = max(self._sends_read, parcel.sends_before)
         return parcel
 
@@ -108,13 +128,12 @@ class Receipts:
         if isinstance(oldest, Subscribe) and oldest.sends_before <= self._sends_read:
             oldest.blame(error)
             return
-        link = self._link
-        link.reports.refused(restate(error, Outcome.UNKNOWN))
+        self._reports.refused(restate(error, Outcome.UNKNOWN))
         for transaction in self.transactions.values():
             transaction.doom(restate(error, Outcome.NOT_SENT))
         for parcel in list(self.pending.values()):
             # A client that is leaving must still wait, or closing could lose the later writes.
-            if link.outbox.accepting or not isinstance(parcel, Marker):
+            if self._outbox.accepting or not isinstance(parcel, Marker):
                 # The ERROR may not be about it, so a write under way keeps the time that it had.
                 parcel.give_up(error, grace=parcel.deadline - trio.current_time())
         self.report_unnoticed_failures()

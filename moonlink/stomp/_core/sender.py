@@ -1,24 +1,23 @@
 """From a caller's arguments to a frame in the outbox, for every call that sends one."""
 
-from __future__ import annotations
-
-import itertools
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import trio
 
 from ..._common.content import HeadersLike, Payload, header_pairs, snapshot
-from ..._common.errors import Disconnected, MessageTooLarge, Timeout
-from ..._common.options import require_count, require_seconds
+from ..._common.errors import Disconnected, MessageTooLarge, Timeout, restate
+from ..._common.options import require_seconds
 from ..._common.outcome import Outcome
-from ..._engine.connection import Connection
-from .._wire.encoder import escaped_lines
-from .dialects import TEXT_MESSAGE
-from .parcels import Outbound, Request, Send, SendTicket
-
-if TYPE_CHECKING:
-    from .protocol import StompLink
+from ..._engine.lifecycle import Lifecycle
+from ..._engine.outbox import Outbox
+from ..._engine.parcel import wait_until_settled
+from ..._net.addresses import Address
+from .._wire.agreement import Session as Agreement
+from .._wire.encoder import encode, escaped_lines
+from .dialects import TEXT_MESSAGE, dialect_of
+from .parcels import Command, Marker, Outbound, Send, SendTicket, Submission
+from .receipts import Receipts
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -60,19 +59,35 @@ def custom_headers(headers: HeadersLike | None, reserved: frozenset[str]) -> Pai
 
 
 class Sender:
-    def __init__(self, connection: Connection[StompLink], max_frame_bytes: int) -> None:
-        require_count("max_frame_bytes", max_frame_bytes)
-        self.connection = connection
-        self._admission = connection.admission
-        self._max_frame_bytes = max_frame_bytes
-        self._numbers = itertools.count(1)
+    """The sending side of one link. Messages and transactions keep that of their own."""
+
+    def __init__(
+        self,
+        address: Address,
+        outbox: Outbox,
+        receipts: Receipts,
+        agreement: Agreement,
+        lifecycle: Lifecycle,
+        new_id: Callable[..., str],
+    ) -> None:
+        self.outbox = outbox
+        self.receipts = receipts
+        self.agreement = agreement
+        self.dialect = dialect_of(agreement.server)
+        self.new_id = new_id
+        self._address = address
+        self._lifecycle = lifecycle
         self._openings: dict[str, bytes] = {}
 
-    def new_id(self, prefix: str = "") -> str:
-        """Return a name for a receipt, subscription or transaction that is never used again."""
-        return f"{prefix}{next(self._numbers)}"
+    @property
+    def server(self) -> Address | None:
+        """Where a frame would go now."""
+        return self._address if self.outbox.cause is None else None
 
-    def encode(
+    def encode(self, command: str, headers: HeadersLike) -> bytes:
+        return encode(command, headers, version=self.agreement.version)
+
+    def encode_send(
         self,
         destination: str,
         body: Payload,
@@ -93,7 +108,7 @@ class Sender:
         if headers is not None or own:
             reserved = _SET_BY_THE_CLIENT.union(dict(own)) if own else _SET_BY_THE_CLIENT
             custom = custom_headers(headers, reserved)
-            opening += escaped_lines(own + custom, self.connection.link.session.version)
+            opening += escaped_lines(own + custom, self.agreement.version)
             is_text = TEXT_MESSAGE in custom
         if receipt is not None:
             opening += b"receipt:%b\n" % receipt.encode()
@@ -103,55 +118,70 @@ class Sender:
             raise ValueError("a text message has no content-length, so it cannot hold a NUL")
         else:
             frame = b"%b\n%b\0" % (opening, body)
-        if len(frame) > self._max_frame_bytes:
+        if len(frame) > (limit := self.outbox.largest_message):
             raise MessageTooLarge(
-                f"a frame of {len(frame)} bytes is over max_frame_bytes={self._max_frame_bytes}",
+                f"a frame of {len(frame)} bytes is over max_frame_bytes={limit}",
                 outcome=Outcome.NOT_SENT,
             )
         return frame
 
     def _opening(self, destination: str) -> bytes:
         require_destination(destination)
-        version = self.connection.link.session.version
-        opening = b"SEND\n" + escaped_lines((("destination", destination),), version)
+        opening = b"SEND\n" + escaped_lines((("destination", destination),), self.agreement.version)
         if len(opening) <= _LONGEST_OPENING_KEPT:
             if len(self._openings) >= _OPENINGS_KEPT:
                 self._openings.clear()
             self._openings[destination] = opening
         return opening
 
-    async def send(self, parcel: Send, on: StompLink | None = None) -> SendTicket:
-        """Admit a SEND, on the given link or else on any, and see it through."""
-        await trio.lowlevel.checkpoint_if_cancelled()
-        if on is None:
-            on = self._admission.try_now(1, parcel.size) or await self._admission.wait_for_room(
-                1, parcel.size, parcel.deadline
-            )
-        else:
-            await self.wait_for_room_on(on, parcel, parcel.deadline)
-        if isinstance(parcel, Request):
-            on.listen_for_replies()
-        on.outbox.put(parcel)
-        await parcel.attend()
+    def post(self, command: str, headers: HeadersLike) -> None:
+        """Queue a frame that nobody waits for, and whose number something else bounds."""
+        if self.outbox.accepting:
+            self.outbox.put(Command(self.encode(command, headers), None), charge=False)
+
+    def submit(self, parcel: Submission) -> SendTicket:
+        """Admit a SEND that is known to fit, and whose caller goes on."""
+        parcel.on_settled(self.receipts.note_if_failed)
+        self.outbox.put(parcel)
         return SendTicket(parcel)
 
-    async def wait_for_room_on(
-        self, link: StompLink, parcel: Outbound, deadline: float = math.inf
-    ) -> None:
+    async def wait_for_room(self, parcel: Outbound, deadline: float = math.inf) -> None:
         """Wait for room for a frame that means nothing on any other link."""
-        budget = link.outbox.sends if parcel.is_message else link.outbox.control
-        if link.outbox.accepting and budget.admits(1, parcel.size):
+        control = not parcel.is_message
+        if self.outbox.has_room(1, parcel.size, control=control):
             return
         with trio.move_on_at(deadline):
-            await self._admission.wait_on(link, 1, parcel.size, control=not parcel.is_message)
-            self.require_accepting(link)
+            await self.outbox.wait_for_room(1, parcel.size, control=control)
+            self.require_accepting()
             return
         raise Timeout("the timeout ran out before there was room to send", outcome=Outcome.NOT_SENT)
 
-    def require_accepting(self, link: StompLink) -> None:
-        if not link.outbox.accepting:
-            self._admission.raise_if_closed()
+    def require_accepting(self) -> None:
+        if not self.outbox.accepting:
+            self._lifecycle.raise_if_ending()
             raise Disconnected(
-                f"the link that this belongs to has been lost: {link.cause}",
+                f"the link that this belongs to has been lost: {self.outbox.cause}",
                 outcome=Outcome.NOT_SENT,
             )
+
+    async def round_trip(self) -> None:
+        """Return once the broker has read all that was admitted before the call."""
+        try:
+            # RabbitMQ would let the marker's receipt overtake theirs.
+            await wait_until_settled(list(filter(_awaits_receipt, self.outbox.unsettled())))
+            name = self.new_id()
+            begin = self.encode("BEGIN", {"transaction": name})
+            abort = self.encode("ABORT", {"transaction": name, "receipt": name})
+            await self.exchange(Marker(begin + abort, name))
+        finally:
+            self.receipts.report_unnoticed_failures()
+
+    async def exchange(self, marker: Marker) -> None:
+        if self.outbox.cause is not None:
+            raise restate(self.outbox.cause)
+        self.outbox.put(marker, charge=False)
+        await marker.attend()
+
+
+def _awaits_receipt(parcel: object) -> bool:
+    return isinstance(parcel, Send) and parcel.awaits_answer and not parcel.is_request

@@ -5,70 +5,37 @@ ActiveMQ commits what is left after a malformed one. So where the dialect says w
 come, each SEND asks for a receipt under the transaction's own name, and they are counted.
 """
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import trio
 
 from ..._common.content import HeadersLike, Payload
-from ..._common.errors import ClientClosed, MoonlinkError, Timeout, restate
+from ..._common.errors import ClientClosed, Timeout, restate
 from ..._common.outcome import Outcome
+from ..._engine.connection import Connection
 from .message import Message
 from .parcels import Command, Send, SendTicket, Settlement
-from .receipts import TRANSACTION_PREFIX
+from .protocol import StompProtocol
+from .receipts import TRANSACTION_PREFIX, Ledger
 from .sender import Sender, deadline_after
-
-if TYPE_CHECKING:
-    from .protocol import StompLink
-
-
-class Ledger:
-    """What the broker has said about one transaction's SENDs."""
-
-    def __init__(self) -> None:
-        self.unanswered = 0
-        self.failure: MoonlinkError | None = None
-        self.changes = trio.lowlevel.ParkingLot()
-
-    def count(self, change: int) -> None:
-        self.unanswered += change
-        if not self.unanswered:
-            self.wake()
-
-    def doom(self, error: MoonlinkError) -> None:
-        self.failure = self.failure or error
-        self.wake()
-
-    def wake(self) -> None:
-        self.changes.unpark_all()
 
 
 class _Part(Send):
-    __slots__ = ("ledger",)
+    __slots__ = ()
     in_transaction = True
-
-    ledger: Ledger | None
-
-    def on_settled(self, link: StompLink) -> None:  # type: ignore[override]
-        super().on_settled(link)
-        if self.ledger is not None and self.outcome is Outcome.NOT_SENT:
-            self.ledger.count(-1)
 
 
 class Transaction:
     """Sends and acknowledgements that take effect together. See `Client.transaction`."""
 
-    def __init__(self, link: StompLink, name: str) -> None:
-        self._link = link
-        self._sender = link.sender
+    def __init__(self, sender: Sender, name: str) -> None:
+        self._sender = sender
         self._name = name
         self._header = (("transaction", name),)
         self._ledger = Ledger()
         self._acknowledged: list[Message] = []
-        self._is_open = True
 
     async def send(
         self,
@@ -90,17 +57,18 @@ class Transaction:
             raise ValueError(
                 "there are no receipts inside a transaction: its commit confirms the sends"
             )
-        deadline, link = deadline_after(timeout), self._link
-        name = self._name if link.dialect.transaction_receipts else None
-        frame = self._sender.encode(destination, body, headers, persistent, name, self._header)
+        deadline, sender = deadline_after(timeout), self._sender
+        name = self._name if sender.dialect.transaction_receipts else None
+        frame = sender.encode_send(destination, body, headers, persistent, name, self._header)
         parcel = _Part(frame, None, deadline)
-        parcel.ledger = self._ledger if name else None
+        sender.outbox.home.require()
         await trio.lowlevel.checkpoint_if_cancelled()
-        await self._sender.wait_for_room_on(link, parcel, deadline)
-        self._require_open()
+        await sender.wait_for_room(parcel, deadline)
+        self._ledger.require_open()
         if name:
             self._ledger.count(+1)
-        link.outbox.put(parcel)
+            parcel.on_settled(self._uncount_if_withdrawn)
+        sender.outbox.put(parcel)
         await parcel.attend()
         return SendTicket(parcel)
 
@@ -112,38 +80,39 @@ class Transaction:
         """
         if not isinstance(message, Message):
             raise TypeError(f"ack takes the received Message itself, not {type(message).__name__}")
-        deadline, source = deadline_after(timeout), message._source
+        deadline, origin = deadline_after(timeout), message._origin
+        self._sender.outbox.home.require()
         await trio.lowlevel.checkpoint()
-        self._sender.require_accepting(self._link)
-        self._sender.require_accepting(source.link)
-        if source.link is not self._link:
+        self._sender.require_accepting()
+        origin.sender.require_accepting()
+        if origin.sender is not self._sender:
             raise ValueError("the message was delivered to another client")
-        _, covered = await source.queue(message, "ACK", self._header, None, deadline, self)
+        _, covered = await origin.queue(message, "ACK", self._header, None, deadline, self._ledger)
         self._acknowledged += covered
 
-    def _require_open(self) -> None:
-        if not self._is_open:
-            raise ClientClosed("the transaction's block has ended", outcome=Outcome.NOT_SENT)
+    def _uncount_if_withdrawn(self, part: _Part) -> None:
+        if part.outcome is Outcome.NOT_SENT:
+            self._ledger.count(-1)
 
     async def _commit(self, deadline: float) -> None:
-        link, sender = self._link, self._sender
+        sender = self._sender
         name = sender.new_id()
-        frame = link.encode("COMMIT", (*self._header, ("receipt", name)))
+        frame = sender.encode("COMMIT", (*self._header, ("receipt", name)))
         commit = Settlement(frame, name, deadline)
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
-            if link.dialect.transaction_receipts == "before commit":
+            if sender.dialect.transaction_receipts == "before commit":
                 await self._wait_for_answers(deadline, Outcome.NOT_SENT)
-            sender.require_accepting(link)
+            sender.require_accepting()
             if self._ledger.failure is not None:
                 raise self._ledger.failure
-            if not all(message._source.is_open for message in self._acknowledged):
+            if not all(message._origin.is_open for message in self._acknowledged):
                 raise ClientClosed(
                     "the transaction was aborted, as it acknowledges a message whose "
                     "subscription has ended: commit inside the subscription's block",
                     outcome=Outcome.NOT_SENT,
                 )
-            link.outbox.put(commit, charge=False)
+            sender.outbox.put(commit, charge=False)
             await commit.attend()
         finally:
             if commit.outcome in (Outcome.PENDING, Outcome.NOT_SENT):
@@ -152,7 +121,7 @@ class Transaction:
                 self._reopen_messages()
             else:
                 for message in self._acknowledged:
-                    message._source.forget([message])
+                    message._origin.forget([message])
         await self._wait_for_answers(deadline, Outcome.WRITTEN)
         if self._ledger.failure is not None:
             raise restate(self._ledger.failure, Outcome.WRITTEN)
@@ -161,9 +130,9 @@ class Transaction:
         ledger = self._ledger
         with trio.move_on_at(deadline):
             while ledger.unanswered and ledger.failure is None:
-                if self._link.cause is not None:
-                    raise restate(self._link.cause, outcome)
-                await ledger.changes.park()
+                if (cause := self._sender.outbox.cause) is not None:
+                    raise restate(cause, outcome)
+                await ledger.changes.wait()
             return
         raise Timeout(
             "the timeout ran out before the broker had answered the transaction's sends",
@@ -171,23 +140,28 @@ class Transaction:
         )
 
     def _abort(self) -> None:
-        self._link.post("ABORT", self._header)
+        self._sender.post("ABORT", self._header)
         self._reopen_messages()
 
     def _reopen_messages(self) -> None:
         for message in self._acknowledged:
-            message._source.reopen(message)
+            message._origin.reopen(message)
 
 
 @asynccontextmanager
-async def open_transaction(sender: Sender, timeout: float) -> AsyncIterator[Transaction]:
-    deadline, name = deadline_after(timeout), sender.new_id(TRANSACTION_PREFIX)
-    begin = Command(sender.connection.link.encode("BEGIN", {"transaction": name}), None)
+async def open_transaction(
+    connection: Connection[StompProtocol], timeout: float
+) -> AsyncIterator[Transaction]:
+    connection.home.require()
+    latest = connection.link.protocol.sender
+    deadline, name = deadline_after(timeout), latest.new_id(TRANSACTION_PREFIX)
+    begin = Command(latest.encode("BEGIN", {"transaction": name}), None)
     await trio.lowlevel.checkpoint()
-    link = await sender.connection.admission.wait_for_room(1, begin.size, deadline, control=True)
+    link = await connection.wait_for_room(1, begin.size, deadline, control=True)
     link.outbox.put(begin)
-    transaction = Transaction(link, name)
-    link.receipts.transactions[name] = transaction._ledger
+    sender = link.protocol.sender
+    transaction = Transaction(sender, name)
+    sender.receipts.transactions[name] = transaction._ledger
     try:
         try:
             yield transaction
@@ -195,7 +169,7 @@ async def open_transaction(sender: Sender, timeout: float) -> AsyncIterator[Tran
             transaction._abort()
             raise
         finally:
-            transaction._is_open = False
+            transaction._ledger.is_open = False
         await transaction._commit(deadline_after(timeout))
     finally:
-        del link.receipts.transactions[name]
+        del sender.receipts.transactions[name]

@@ -1,0 +1,29 @@
+"""Where a client may be used: under trio, in the thread that entered its block."""
+
+from threading import get_ident
+
+import trio
+
+
+class Home:
+    __slots__ = ("thread",)
+
+    def __init__(self) -> None:
+        self.thread = get_ident()
+
+    def move_in(self) -> None:
+        """Make the calling task's thread the client's."""
+        if not trio.lowlevel.in_trio_task():
+            raise RuntimeError(
+                "moonlink needs trio, and this is not a trio task: start the program with "
+                "trio.run(). To come from asyncio, see docs/migrating.md in the manual"
+            )
+        self.thread = get_ident()
+
+    def require(self) -> None:
+        """Refuse another thread, which would take a task off its wait list and never wake it."""
+        if get_ident() != self.thread:
+            raise RuntimeError(
+                "this call must be made in the client's own trio thread: from another, use "
+                "trio.from_thread.run() or trio.from_thread.run_sync()"
+            )

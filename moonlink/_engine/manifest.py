@@ -1,0 +1,58 @@
+"""Every parcel of one link from its admission until it is settled, and their deadlines.
+
+Nearly all are settled long before their deadline. So they share one timer, set for the earliest,
+and only those still here when it fires get a timer of their own.
+"""
+
+import math
+from itertools import takewhile
+
+from .parcel import Parcel
+from .timers import Timer, Timers
+
+
+class Manifest:
+    __slots__ = ("_next_roll_call", "_parcels", "_roll_call", "_timers")
+
+    def __init__(self, timers: Timers) -> None:
+        self._timers = timers
+        self._parcels: dict[Parcel, Timer | None] = {}
+        self._roll_call: Timer | None = None
+        self._next_roll_call = math.inf
+
+    def __len__(self) -> int:
+        return len(self._parcels)
+
+    def parcels(self) -> list[Parcel]:
+        """Return them in the order of their admission."""
+        return list(self._parcels)
+
+    def add(self, parcel: Parcel) -> None:
+        self._parcels[parcel] = None
+        if parcel.deadline < self._next_roll_call:
+            self._dismiss_roll_call()
+            self._next_roll_call = parcel.deadline
+            self._roll_call = self._timers.at(parcel.deadline, self._call_roll)
+
+    def remove(self, parcel: Parcel) -> None:
+        if (timer := self._parcels.pop(parcel)) is not None:
+            self._timers.cancel(timer)
+        if self._timers.live == 1:
+            self.rest_if_idle()
+
+    def rest_if_idle(self) -> None:
+        """Setting the timer for each call would be dear, so it stays unless it is the only one."""
+        if self._timers.live == 1 and not self._parcels:
+            self._dismiss_roll_call()
+
+    def _call_roll(self) -> None:
+        self._dismiss_roll_call()
+        parcels = self._parcels
+        newcomers = list(takewhile(lambda parcel: parcels[parcel] is None, reversed(parcels)))
+        for parcel in reversed(newcomers):
+            parcels[parcel] = self._timers.at(parcel.deadline, parcel.expire)
+
+    def _dismiss_roll_call(self) -> None:
+        if self._roll_call is not None:
+            self._timers.cancel(self._roll_call)
+            self._roll_call, self._next_roll_call = None, math.inf

@@ -1,0 +1,147 @@
+"""One subscription as the server knows it: installed, restored, drained and withdrawn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from ..._common.errors import ClientClosed, MoonlinkError
+from ..._engine.mailbox import Mailbox
+from ..._engine.parcel import QUEUED, WITHDRAWN, Control
+from ..._engine.waiting import WaitList
+from .._wire.encoder import encode_unsub
+from .message import Msg
+from .routes import Routes
+from .windows import Barrier
+
+
+class Interest:
+    """One subscription id. From its SUB until its end, it keeps itself in the table ``live``."""
+
+    __slots__ = (
+        "_draining",
+        "_frame",
+        "_installation",
+        "_live",
+        "_remaining",
+        "_routes",
+        "_survives",
+        "_wanted",
+        "mailbox",
+        "progress",
+        "refusal",
+        "screen",
+        "sid",
+    )
+
+    def __init__(
+        self,
+        live: dict[str, Interest],
+        sid: int,
+        frame: bytes,
+        mailbox: Mailbox[Msg],
+        *,
+        max_messages: int | None,
+        resubscribe: bool,
+        progress: WaitList,
+    ) -> None:
+        self.progress = progress
+        self.sid = str(sid)
+        self.mailbox = mailbox
+        self.refusal: MoonlinkError | None = None
+        self.screen: Callable[[Msg], bool] | None = None
+        """If set, it sees each message first, and keeps those that it returns true for."""
+        self._live = live
+        self._frame = frame
+        self._remaining = max_messages
+        self._wanted = resubscribe
+        self._survives = False  # Whether the next link gets it too. Not while half installed.
+        self._draining = False
+        self._routes: Routes | None = None
+        self._installation: Barrier | None = None
+
+    @property
+    def frames(self) -> bytes:
+        if self._remaining is None:
+            return self._frame
+        return self._frame + encode_unsub(int(self.sid), max_messages=self._remaining)
+
+    def install(self, routes: Routes, *, charge: bool) -> Barrier:
+        self._routes = routes
+        self._live[self.sid] = self
+        is_plain = self._remaining is None and self.screen is None
+        routes.add(self.sid, self.mailbox.put if is_plain else self._deliver, self._refused)
+        self._installation = barrier = Barrier(self.frames, sid=self.sid)
+        barrier.on_settled(self._installed)
+        routes.outbox.put(barrier, charge=charge)
+        return barrier
+
+    def deliver_when_full(self, message: Msg) -> Iterator[Mailbox[Msg]]:
+        yield from self.mailbox.put_when_full(message)
+        if self.mailbox.ending is not None:
+            self.end()
+        else:
+            self._count()
+
+    def drain(self) -> None:
+        """Unsubscribe, and accept what is in flight until the server's next PONG."""
+        if self._draining or self.sid not in self._live:
+            return
+        self._draining = True
+        if self._routes is None:
+            self.end()  # With no link, nothing is in flight.
+            return
+        # It is no barrier, so that those of a whole client share one PING.
+        frame = encode_unsub(int(self.sid))
+        parcel = Control([frame], len(frame))
+        parcel.on_settled(self._drained)
+        self._routes.outbox.put(parcel, charge=False)
+        self._routes.outbox.nudge(urgent=True)
+
+    def end(self, error: MoonlinkError | None = None, *, tell_server: bool = True) -> None:
+        """Accept no more messages. Those already accepted stay."""
+        self.mailbox.end(error)
+        self._live.pop(self.sid, None)
+        if self._draining:
+            self.progress.wake_all()
+        routes, self._routes = self._routes, None
+        if routes is None:
+            return
+        if self._installation is not None and self._installation.stage == QUEUED:
+            self._installation.abandon()
+        never_sent = self._installation is not None and self._installation.stage == WITHDRAWN
+        routes.remove(self.sid, tell_server=tell_server and not (never_sent or self._draining))
+
+    def link_lost(self, cause: MoonlinkError) -> None:
+        self._routes = None
+        if self._survives and not self._draining:
+            self.mailbox.mark_gap()
+        else:
+            self.end(None if isinstance(cause, ClientClosed) else cause)
+
+    def _installed(self, barrier: Barrier) -> None:
+        if barrier.error is None:
+            self._installation = None
+            self._survives = self._wanted
+
+    def _drained(self, parcel: Control) -> None:
+        if parcel.error is None:  # Otherwise the link is closing, which ends it.
+            self.end()
+
+    def _deliver(self, message: Msg) -> bool:
+        if self.screen is not None and self.screen(message):
+            return True
+        if not self.mailbox.put(message):
+            return False
+        self._count()
+        return True
+
+    def _count(self) -> None:
+        if self._remaining is not None:
+            self._remaining -= 1
+            if not self._remaining:
+                # The server is told all the same, since it does not count a 503.
+                self.end()
+
+    def _refused(self, error: MoonlinkError) -> None:
+        self.refusal = error
+        self.end(error, tell_server=False)

@@ -1,0 +1,135 @@
+"""From an open socket to a link: TLS, CONNECT, and the broker's answer."""
+
+import re
+from collections.abc import Callable
+
+from ..._common.content import HeadersLike
+from ..._common.errors import ConnectFailed
+from ..._common.secrets import Secret, reveal
+from ..._engine.connection import Connection
+from ..._engine.outbox import Outbox
+from ..._engine.timers import Timers
+from ..._net.addresses import Address, UrlLogin
+from ..._net.transport import Transport
+from .._wire.agreement import Session as Agreement
+from .._wire.decoder import Decoder
+from .._wire.encoder import encode
+from .._wire.frame import Frame
+from .dialects import for_connect, refusal_of
+from .heartbeat import Heartbeat, Pulse
+from .protocol import StompProtocol
+from .receipts import Receipts
+from .sender import Sender, custom_headers
+from .session import StompSession
+
+_SUBPROTOCOLS = ("v12.stomp", "v11.stomp")
+_SET_BY_THE_CLIENT = frozenset(
+    ("accept-version", "host", "heart-beat", "login", "passcode", "receipt", "content-length")
+)
+_UNSENDABLE = re.compile(r"[\r\n\0\ud800-\udfff]")
+_READ_BYTES = 2**16
+_TLS_ALERT = b"\x15\x03"
+
+
+class ConnectFrame:
+    """The CONNECT frame. Its errors never quote a value."""
+
+    def __init__(
+        self,
+        user: Secret | None,
+        password: Secret | None,
+        from_url: UrlLogin | None,
+        vhost: str,
+        heartbeat: Heartbeat,
+        headers: HeadersLike | None,
+    ) -> None:
+        if from_url is not None:
+            if user is not None or (password is not None and from_url.password is not None):
+                raise ValueError("give the login in the address or as options, not both")
+            user, password = from_url.user, from_url.password if password is None else password
+        if user is None and password is not None:
+            raise ValueError("password needs user")
+        self.has_login = user is not None
+        self._options = {"vhost": vhost, "user": user, "password": password}
+        self._headers = [
+            ("accept-version", "1.1,1.2"),
+            ("heart-beat", heartbeat._offer()),
+            *custom_headers(headers, _SET_BY_THE_CLIENT),
+        ]
+        self._encode({k: v for k, v in self._options.items() if not (v is None or callable(v))})
+
+    async def encode(self) -> bytes:
+        """Ask the secrets' functions anew."""
+        return self._encode({k: await reveal(v) for k, v in self._options.items() if v is not None})
+
+    def _encode(self, options: dict[str, object]) -> bytes:
+        names, login = {"vhost": "host", "user": "login", "password": "passcode"}, []
+        for option, value in options.items():
+            if not isinstance(value, str) or _UNSENDABLE.search(value):
+                raise ValueError(f"{option} must be a str of valid text, with no CR, LF or NUL")
+            login.append((names[option], value))
+        return encode("CONNECT", [(n, for_connect(v)) for n, v in login + self._headers])
+
+
+class Greeter:
+    """Does the handshake of each of one client's links."""
+
+    def __init__(
+        self,
+        connection: Connection[StompProtocol],
+        session: StompSession,
+        hello: ConnectFrame,
+        heartbeat: Heartbeat,
+        new_decoder: Callable[[], Decoder],
+        max_frame_bytes: int,
+    ) -> None:
+        self._dialer = connection.dialer
+        self._reports = connection.reports
+        self._lifecycle = connection.lifecycle
+        self._session = session
+        self._hello = hello
+        self._heartbeat = heartbeat
+        self._new_decoder = new_decoder
+        self._max_frame_bytes = max_frame_bytes
+
+    async def shake_hands(
+        self, transport: Transport, address: Address, outbox: Outbox, timers: Timers
+    ) -> StompProtocol:
+        dialer, beats, decoder = self._dialer, self._heartbeat, self._new_decoder()
+        if dialer.needs_tls:
+            await dialer.start_tls(transport, address)
+        if address.websocket:
+            await transport.start_websocket(address, _SUBPROTOCOLS)
+        await transport.send_all(await self._hello.encode())
+        connected = await _read_answer(
+            transport, decoder, gave_login=self._hello.has_login, uses_tls=dialer.needs_tls
+        )
+        agreed = Agreement.agree(connected, send=beats.send, receive=beats.receive)
+        outbox.allow_messages_of(self._max_frame_bytes)
+        receipts = Receipts(outbox, self._reports)
+        sender = Sender(address, outbox, receipts, agreed, self._lifecycle, self._session.new_id)
+        pulse = Pulse(
+            address,
+            agreed,
+            beats.close_when_blocked,
+            outbox,
+            timers,
+            lambda: transport.last_progress,
+        )
+        return StompProtocol(sender, decoder, pulse, self._session, self._reports)
+
+
+async def _read_answer(
+    transport: Transport, decoder: Decoder, *, gave_login: bool, uses_tls: bool
+) -> Frame:
+    """Return the broker's first frame. Any later ones stay in the decoder."""
+    while data := await transport.receive_some(_READ_BYTES):
+        if data.startswith(_TLS_ALERT):
+            raise ConnectFailed("the server answered in TLS: use stomp+ssl:// for this port")
+        for frame in decoder.feed(data):
+            if frame.command == "ERROR":
+                # At once: RabbitMQ would take ten seconds to hang up.
+                raise refusal_of(frame, gave_login=gave_login)
+            return frame
+    hint = "" if uses_tls else " (if this is its TLS port, use stomp+ssl://)"
+    raise ConnectFailed(f"the server hung up before it answered CONNECT{hint}")

@@ -1,0 +1,62 @@
+"""Who gets the messages of each subscription id on one link, and who hears of its refusal."""
+
+from collections import deque
+from collections.abc import Callable
+
+from ..._common.errors import MoonlinkError
+from ..._engine.mailbox import Mailbox
+from .message import AckMode, Message, Origin
+from .sender import Sender
+
+_SPOILT_IDS_KEPT = 1024
+
+
+class Route(Origin):
+    """One subscription on one link."""
+
+    __slots__ = ("end_subscription", "id", "mailbox")
+
+    def __init__(
+        self,
+        sender: Sender,
+        mode: AckMode,
+        id: str,
+        mailbox: Mailbox[Message],
+        end_subscription: Callable[[MoonlinkError], None],
+    ) -> None:
+        super().__init__(sender, mode)
+        self.id = id
+        """Its name on the wire."""
+        self.mailbox = mailbox
+        self.end_subscription = end_subscription
+
+
+class Routes:
+    def __init__(self, sender: Sender) -> None:
+        self.sender = sender
+        self.by_id: dict[bytes, Route] = {}
+        # Of the latest subscriptions to end, where messages may still come under them.
+        self._spoilt_ids: deque[str] = deque(maxlen=_SPOILT_IDS_KEPT)
+
+    def add(
+        self,
+        id: str,
+        mode: AckMode,
+        mailbox: Mailbox[Message],
+        end_subscription: Callable[[MoonlinkError], None],
+    ) -> Route:
+        if id in self._spoilt_ids:
+            id = self.sender.new_id(f"{id}~")  # No id of a caller's has a tilde.
+        route = self.by_id[id.encode()] = Route(self.sender, mode, id, mailbox, end_subscription)
+        return route
+
+    def remove(self, route: Route) -> None:
+        if route.is_open:  # Or its id may be another's by now.
+            del self.by_id[route.id.encode()]
+            if self.sender.dialect.renames_reused_ids and "~" not in route.id:
+                self._spoilt_ids.append(route.id)
+            route.close()
+
+    def clear(self) -> None:
+        while self.by_id:
+            self.by_id.popitem()[1].close()
