@@ -11,6 +11,7 @@ from docutils import nodes
 from sphinx.util import logging
 
 import moonlink
+from moonlink._common.exports import DEFINED_IN
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,10 @@ PUBLIC = {
     for module in MODULES
     for name in module.__all__
 }
+# autodoc finds the docstrings of attributes in the source of the module that a class names.
+for definition, module_name in DEFINED_IN.items():
+    definition.__module__ = module_name
+
 BUILT_BY_USERS = {"Decoder", "Headers", "JetStream", "Service", "ServiceDirectory", "ServiceError"}
 
 
@@ -91,10 +96,9 @@ def tidy_signature(app, what, name, thing, options, arguments, result):
 
 
 def name_private_types(text, member):
-    """Replace type variables, and the one structural type, with what a user would call them."""
+    """Replace type variables with what a user would call them."""
     message = "~moonlink.stomp.Message" if ".stomp." in member else "~moonlink.nats.Msg"
     text = re.sub(r"[~\w.]*\bMessageT\b", message, text)
-    text = re.sub(r"[~\w.]*\bAsyncFile\b", "AsyncFile", text)
     text = re.sub(r"\[[~\w.]*\b_Parameters\]", "P", text)
     return re.sub(r"[~\w.]*\b_(\w*T)\b", r"\1", text)
 

@@ -13,6 +13,7 @@ from ._common.errors import (
     Disconnected,
     HeartbeatBackpressure,
     HeartbeatTimeout,
+    LockedOut,
     MessageTooLarge,
     MoonlinkError,
     NoResponders,
@@ -23,6 +24,7 @@ from ._common.errors import (
     Timeout,
     TlsHandshakeFailed,
     Unconfirmed,
+    Unsubscribed,
 )
 from ._common.events import (
     BrokerComplaint,
@@ -34,9 +36,12 @@ from ._common.events import (
     State,
     Statistics,
 )
+from ._common.exports import adopt_exports as _adopt_exports
 from ._common.options import MailboxLimits, Reconnect, SendBudget, Tls
 from ._common.outcome import Outcome
+from ._common.secrets import Provided, Secret
 from ._engine.tickets import Ticket
+from ._net.transport import Dial
 
 __all__ = [
     "AuthenticationFailed",
@@ -45,6 +50,7 @@ __all__ = [
     "BudgetExceeded",
     "ClientClosed",
     "ConnectFailed",
+    "Dial",
     "Disconnected",
     "Event",
     "Headers",
@@ -54,6 +60,7 @@ __all__ = [
     "LameDuck",
     "LinkLost",
     "LinkRestored",
+    "LockedOut",
     "MailboxLimits",
     "MessageTooLarge",
     "MessagesDropped",
@@ -63,7 +70,9 @@ __all__ = [
     "Payload",
     "PermissionDenied",
     "ProtocolError",
+    "Provided",
     "Reconnect",
+    "Secret",
     "SendBudget",
     "SlowConsumer",
     "State",
@@ -74,4 +83,7 @@ __all__ = [
     "Tls",
     "TlsHandshakeFailed",
     "Unconfirmed",
+    "Unsubscribed",
 ]
+
+_adopt_exports(__name__)

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from types import UnionType
 
 import moonlink
+from moonlink._common.exports import DEFINED_IN
 
 MODULES = ["moonlink"] + [
     module.name
@@ -40,7 +41,7 @@ def exports():
 
 
 def is_ours(cls):
-    return cls.__module__.startswith("moonlink.")
+    return cls.__module__.partition(".")[0] == "moonlink"
 
 
 def members(cls):
@@ -90,6 +91,10 @@ def callables():
 
 @functools.cache
 def syntax(definition):
+    if inspect.isclass(definition):
+        module = sys.modules[DEFINED_IN.get(definition, definition.__module__)]
+        statements = ast.parse(inspect.getsource(module)).body
+        return next(each for each in statements if getattr(each, "name", "") == definition.__name__)
     # From the source, because the repr of an annotation changes with the Python version.
     return ast.parse(textwrap.dedent(inspect.getsource(definition))).body[0]
 

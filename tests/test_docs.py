@@ -191,7 +191,12 @@ def test_the_table_of_defaults_is_right_and_whole():
 FIXED_LIMITS = {
     "Queued subscribe": ("_engine.outbox", "_CONTROL_ITEMS, _CONTROL_BYTES"),
     "Frames joined": ("_engine.batch", "BATCH_BYTES"),
-    "The reader's wait": ("_engine.mailbox", "_NAP * _NAPS"),
+    "A mailbox with no": ("_engine.mailbox", "ROOMY_LIMITS.max_messages, ROOMY_LIMITS.max_bytes"),
+    "The reader's wait": ("_engine.patience", "_FOR_ALL, _PERIOD, _FOR_NAPS"),
+    "A consumer that counts": (
+        "_engine.patience",
+        "_SECONDS_PER_MESSAGE, 1000 * _SECONDS_PER_BYTE, 1000",
+    ),
     "A task's turn": ("_engine.pacing", "TURN, _CALLS_PER_TURN"),
     "The flush after": ("_engine.block", "GRACE"),
     "Unread events": ("_engine.reports", "_EVENTS_KEPT"),
@@ -210,7 +215,7 @@ FIXED_LIMITS = {
     "Message lines": ("nats._wire.decoder", "_CACHED_LINES"),
     "Retries of a publish": ("nats._jetstream.context", "_RETRIES, _RETRY_PAUSE"),
     "A reader's room": ("nats._jetstream.pulling", "_LARGEST_MESSAGE"),
-    "The pause before": ("nats._jetstream.reading", "_FIRST_PAUSE, _LONGEST_PAUSE"),
+    "The pause before": ("nats._jetstream.feed", "_FIRST_PAUSE, _LONGEST_PAUSE"),
     "The server's memory": ("nats._jetstream.ordered", "_INACTIVE_THRESHOLD"),
     "A bucket's history": ("nats._stores.kv.management", "_MAX_HISTORY"),
     "An object's unacknowledged": ("nats._stores.objects.upload", "_WINDOW_CHUNKS, _WINDOW_BYTES"),

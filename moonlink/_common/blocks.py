@@ -6,6 +6,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
+import trio
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -32,6 +34,8 @@ class _Block(NotAwaitable, AbstractAsyncContextManager[_T]):
         self._entered = True
         return await self._manager.__aenter__()
 
+    # Or Ctrl-C could skip the clean-up, and leave the tasks of a client running.
+    @trio.lowlevel.enable_ki_protection
     async def __aexit__(
         self,
         error_type: type[BaseException] | None,

@@ -22,9 +22,13 @@ class MoonlinkError(Exception):
         """Whether the message may have reached the broker, so that a resend could repeat it."""
         return self.outcome in (Outcome.UNKNOWN, Outcome.WRITTEN)
 
+    # The defaults of these two call __init__ again, whose arguments differ between subclasses.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _blank, (type(self),), {**self.__dict__, "args": self.args}
+
     def __copy__(self) -> Self:
-        # The default calls __init__ again, whose arguments differ between subclasses.
-        twin = type(self).__new__(type(self))
+        twin = _blank(type(self))
         twin.args = self.args
         twin.__dict__.update(self.__dict__)
         twin.__cause__ = self.__cause__
@@ -34,6 +38,10 @@ class MoonlinkError(Exception):
 
 
 _ErrorT = TypeVar("_ErrorT", bound=MoonlinkError)
+
+
+def _blank(kind: type[_ErrorT]) -> _ErrorT:
+    return kind.__new__(kind)
 
 
 def restate(error: _ErrorT, outcome: Outcome | None = None) -> _ErrorT:
@@ -104,6 +112,10 @@ class ClientClosed(MoonlinkError, trio.ClosedResourceError):
 
 class SubscriptionClosed(MoonlinkError, trio.EndOfChannel):
     """The subscription ended cleanly."""
+
+
+class Unsubscribed(SubscriptionClosed, trio.ClosedResourceError):
+    """The program itself has closed the subscription or reader, or left its block."""
 
 
 class SlowConsumer(MoonlinkError):

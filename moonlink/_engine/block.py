@@ -26,9 +26,9 @@ async def open_block(
     running = trio.Event()
     # Raised outside the nursery, which would wrap it in a group.
     failure: BaseException | None = None
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(connection.supervise, running, name="moonlink.supervisor")
-        try:
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(connection.supervise, running, name="moonlink.supervisor")
             try:
                 with connection.lifecycle.body:
                     await running.wait()
@@ -37,13 +37,28 @@ async def open_block(
             except BaseException as error:
                 failure = error
                 await _leave_hastily(connection)
-        finally:
-            connection.stop()
+            finally:
+                connection.stop()
+    except BaseExceptionGroup as group:
+        failure = _interruption(group, failure)
     try:
         if failure is not None:
             raise failure
     finally:
         del failure  # Or the error and its traceback would form a cycle.
+
+
+def _interruption(group: BaseException, earlier: BaseException | None) -> BaseException:
+    """Unwrap what struck while the block was being left. Only a signal's handler can do that."""
+    while isinstance(group, BaseExceptionGroup):
+        group = (
+            next((e for e in group.exceptions if not isinstance(e, trio.Cancelled)), None)
+            or group.exceptions[0]
+        )
+    if isinstance(group, trio.Cancelled) and earlier is not None:
+        return earlier
+    group.__context__ = group.__context__ or earlier
+    return group
 
 
 async def close_now(connection: Connection[Any]) -> None:

@@ -44,6 +44,9 @@ class Budget:
         """Whether this fits, and may go ahead of whoever is waiting."""
         return self._fits(items, size) and (not self._line or perf_counter() < self._turn_ends)
 
+    def widen(self, max_bytes: int) -> None:
+        self.max_bytes = max(self.max_bytes, max_bytes)
+
     def follow(self, load: Load) -> None:
         """Count a load that is still growing, until it is charged."""
         self._growing = load

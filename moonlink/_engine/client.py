@@ -9,9 +9,9 @@ from .._common.blocks import async_block
 from .._common.errors import MoonlinkError
 from .._common.events import Event, State, Statistics
 from .._common.options import require_instance
-from .block import close_now
+from .block import close_after_drain, close_now
 from .connection import Connection
-from .lifecycle import STATES
+from .lifecycle import STATES, Move
 from .protocol import ProtocolT
 
 
@@ -22,6 +22,7 @@ class BaseClient(Generic[ProtocolT]):
         self._connection = connection
         self._lifecycle = connection.lifecycle
         self._home = connection.home
+        self._work = connection.work
 
     @property
     def state(self) -> State:
@@ -111,6 +112,28 @@ class BaseClient(Generic[ProtocolT]):
             reports.raise_once(failures)
             raise
         reports.raise_once(failures)
+
+    async def drain(self) -> None:
+        """Finish the work in hand, then flush and close.
+
+        Every subscription and reader stops taking on messages, and this waits, however long that
+        takes, for those that are in hand and for a backlog that the broker cannot take back. A
+        task with a message in hand, and its children, may make any call meanwhile. Other tasks'
+        new subscriptions and requests are refused. A lost link raises `Disconnected`.
+
+        A handler may call this too. If only the caller could read a backlog, that is a
+        `RuntimeError`.
+
+        If it is cancelled the subscriptions still end, and the client stays ``DRAINING`` until
+        this is called again or the block is left. In the final flush, it closes within 0.25 s.
+        """
+        self._home.require()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        link = await self._connection.wait_for_link()
+        self._lifecycle.make(Move.DRAIN)
+        await self._work.drain_all()
+        await link.protocol.wait_for_replies()
+        await close_after_drain(self._connection)
 
     async def aclose(self) -> None:
         """Close now, ending queued messages as ``NOT_SENT``. This raises no error of its own.

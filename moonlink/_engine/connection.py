@@ -31,6 +31,7 @@ from .outbox import Outbox
 from .protocol import BaseSession, ProtocolT
 from .reports import Reports
 from .timers import Timers
+from .work import Work
 
 Greeting: TypeAlias = Callable[[Transport, Address, Outbox, Timers], Awaitable[ProtocolT]]
 """A protocol's handshake on an open socket, which returns the protocol of the new link."""
@@ -60,6 +61,7 @@ class Connection(Generic[ProtocolT]):
         self.home = Home()
         self.reports = Reports()
         self.lifecycle = Lifecycle(close_timeout)
+        self.work = Work(self.lifecycle)
         self._budgets = budget, default_budget
         self._successor: Link[ProtocolT] | None = None
         # Shielded, so that clean-up in a cancelled body can still send.
@@ -108,14 +110,6 @@ class Connection(Generic[ProtocolT]):
         if rejects and self.lifecycle.phase is Phase.RECONNECTING:
             raise self._down()
 
-    def refuse_if_draining(self) -> None:
-        """Raise in place of a new subscription or request."""
-        if self.lifecycle.phase is Phase.DRAINING:
-            raise ClientClosed(
-                "the client is draining, and takes no new subscription or request",
-                outcome=Outcome.NOT_SENT,
-            )
-
     def _down(self) -> Disconnected:
         cause = self.link.cause or "the client is moving to another server"
         return Disconnected(f"there was no link: {cause}", outcome=Outcome.NOT_SENT)
@@ -126,6 +120,7 @@ class Connection(Generic[ProtocolT]):
         """Make the first link. `supervise` must follow, with no checkpoint between."""
         self.home.move_in()
         dialer, policy = self.dialer, self.reconnect
+        await dialer.check_tls()
         self._handshake = partial(self._make_link, greet)
         if policy is not None and policy.initial:
             self._adopt(await dialer.keep_trying(self._handshake, policy, self.reports, lost=None))
@@ -162,6 +157,7 @@ class Connection(Generic[ProtocolT]):
         self._supervisor.cancel()
         self.link.close(cause)
         self.session.end_all(None if isinstance(cause, ClientClosed) else cause)
+        self.work.close()
         self.reports.close()
 
     async def _make_link(

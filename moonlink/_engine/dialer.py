@@ -2,6 +2,7 @@
 
 import logging
 import random
+import ssl
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeAlias, TypeVar
@@ -40,8 +41,9 @@ class Dialer:
         require_seconds("connect_timeout", connect_timeout)
         if any(address.websocket for address in addresses):
             require_websocket()
-        if tls is not None:
-            tls_context(tls)  # A bad file is the caller's mistake, and not a server's.
+        if tls is not None and not trio.lowlevel.in_trio_run():
+            tls_context(tls)  # With no loop to block, a bad file need not wait for `check_tls`.
+        self._is_tls_given = tls is not None
         self.tls = tls or Tls()
         self.needs_tls = tls is not None or any(address.tls for address in addresses)
         """Once true for one server it is true for all: TLS never falls back to plaintext."""
@@ -63,10 +65,15 @@ class Dialer:
             by_name.pop(str(address), None)
         self._discovered = list(by_name.values())[:_MAX_DISCOVERED]
 
+    async def check_tls(self) -> None:
+        """Raise for a bad file, which is the caller's mistake and not a server's."""
+        if self._is_tls_given:
+            await self._tls_context()
+
     async def start_tls(self, transport: Transport, address: Address) -> None:
         """Secure a transport, with the certificate files as they are now."""
         name = self.tls.server_name or address.server_name or address.host
-        await transport.start_tls(tls_context(self.tls), name)
+        await transport.start_tls(await self._tls_context(), name)
         self.needs_tls = True
 
     async def try_each(
@@ -112,6 +119,11 @@ class Dialer:
                 if locked_out or rounds == policy.max_attempts:
                     raise
                 reports.log("ConnectFailed", logging.INFO, error)
+
+    async def _tls_context(self) -> ssl.SSLContext:
+        if self.tls.context is not None:
+            return tls_context(self.tls)
+        return await trio.to_thread.run_sync(tls_context, self.tls, abandon_on_cancel=True)
 
     async def _attempt(self, address: Address, handshake: Handshake[_LinkT]) -> _LinkT:
         with trio.move_on_after(self._connect_timeout):

@@ -1,5 +1,6 @@
 """The NATS client: Core NATS, and JetStream, key-value, objects and services above it."""
 
+from .._common.exports import adopt_exports as _adopt_exports
 from . import wire
 from ._core.client import Client
 from ._core.connect import connect
@@ -12,6 +13,7 @@ from ._facade import JetStream
 from ._jetstream.config import (
     ConsumerConfig,
     ConsumerLimits,
+    DeliverPolicy,
     ExternalStream,
     Placement,
     Republish,
@@ -51,7 +53,7 @@ from ._jetstream.message import JetStreamMsg, MsgMetadata, StoredMsg
 from ._jetstream.ordered import OrderedMessages
 from ._jetstream.publishing import PubAck, Publisher, PublishTicket
 from ._service.discovery import ServiceDirectory
-from ._service.endpoints import ServiceGroup, ServiceRequest
+from ._service.endpoints import ServiceGroup, ServiceHandler, ServiceRequest
 from ._service.reports import (
     EndpointInfo,
     EndpointStats,
@@ -63,10 +65,11 @@ from ._service.service import Service
 from ._stores.buckets import BucketStatus
 from ._stores.kv.entries import KeyExists, KeyOperation, KeyValueEntry
 from ._stores.kv.store import KeyValue, KeyValueStatus
-from ._stores.objects.errors import CorruptObject, ObjectNotFound, ObjectReplaced
+from ._stores.objects.errors import ChangeInDoubt, CorruptObject, ObjectNotFound, ObjectReplaced
 from ._stores.objects.reader import ObjectReader
 from ._stores.objects.records import ObjectInfo, ObjectLink
 from ._stores.objects.store import ObjectStore
+from ._stores.objects.upload import AsyncFile, ObjectSource, Progress
 from ._stores.watcher import Watcher
 
 __all__ = [
@@ -75,7 +78,9 @@ __all__ = [
     "AccountUsage",
     "AlreadyExists",
     "ApiStats",
+    "AsyncFile",
     "BucketStatus",
+    "ChangeInDoubt",
     "Client",
     "ClusterInfo",
     "Consumer",
@@ -84,6 +89,7 @@ __all__ = [
     "ConsumerLimits",
     "ConsumerNotFound",
     "CorruptObject",
+    "DeliverPolicy",
     "EndpointInfo",
     "EndpointStats",
     "ExternalStream",
@@ -107,11 +113,13 @@ __all__ = [
     "ObjectNotFound",
     "ObjectReader",
     "ObjectReplaced",
+    "ObjectSource",
     "ObjectStore",
     "OrderedMessages",
     "PeerInfo",
     "Placement",
     "PriorityGroupState",
+    "Progress",
     "PubAck",
     "PublishFailed",
     "PublishTicket",
@@ -124,6 +132,7 @@ __all__ = [
     "ServiceDirectory",
     "ServiceError",
     "ServiceGroup",
+    "ServiceHandler",
     "ServiceIdentity",
     "ServiceInfo",
     "ServiceRequest",
@@ -143,3 +152,5 @@ __all__ = [
     "connect",
     "wire",
 ]
+
+_adopt_exports(__name__)

@@ -4,6 +4,7 @@
 sends, and check every piece of the caller's text so that none of it can become a command.
 """
 
+from .._common.exports import adopt_exports as _adopt_exports
 from ._wire.decoder import Decoder, Err, Event, Info, Msg, Ok, Ping, Pong
 from ._wire.encoder import PING, PONG, encode_connect, encode_pub, encode_sub, encode_unsub
 
@@ -23,3 +24,5 @@ __all__ = [
     "encode_sub",
     "encode_unsub",
 ]
+
+_adopt_exports(__name__)

@@ -13,7 +13,10 @@ except ImportError as error:
         "moonlink.otel needs opentelemetry-api: pip install 'moonlink[otel]'", name="opentelemetry"
     ) from error
 
+from .._common.exports import adopt_exports as _adopt_exports
 from ._consumer import process
 from ._producer import traced
 
 __all__ = ["process", "traced"]
+
+_adopt_exports(__name__)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -79,10 +78,7 @@ def open_span(
 def error_type(error: BaseException) -> str:
     """Return the name by which a program would import the error's class."""
     kind = type(error)
-    path = kind.__module__.split(".")
-    if path[0] == "moonlink":
-        path = list(takewhile(lambda part: not part.startswith("_"), path))
-    return kind.__qualname__ if path == ["builtins"] else ".".join([*path, kind.__qualname__])
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
 
 
 def _exportable(text: str) -> str:

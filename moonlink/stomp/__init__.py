@@ -1,15 +1,17 @@
 """The STOMP 1.2 and 1.1 client, for ActiveMQ Classic and RabbitMQ. Start with `connect`."""
 
+from .._common.exports import adopt_exports as _adopt_exports
 from . import wire
 from ._core.client import Client
 from ._core.connect import connect
 from ._core.heartbeat import Heartbeat
-from ._core.message import Message
+from ._core.message import AckMode, Message
 from ._core.parcels import SendTicket
 from ._core.subscription import Subscription
 from ._core.transaction import Transaction
 
 __all__ = [
+    "AckMode",
     "Client",
     "Heartbeat",
     "Message",
@@ -19,3 +21,5 @@ __all__ = [
     "connect",
     "wire",
 ]
+
+_adopt_exports(__name__)

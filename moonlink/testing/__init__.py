@@ -1,5 +1,6 @@
 """Brokers and faults for testing services that use moonlink."""
 
+from moonlink._common.exports import adopt_exports as _adopt_exports
 from moonlink.testing._nats_peer import NatsPeer, nats_peer
 from moonlink.testing._nats_server import NatsServer, nats_server
 from moonlink.testing._proxy import FaultProxy, fault_proxy
@@ -15,3 +16,5 @@ __all__ = [
     "nats_server",
     "stomp_peer",
 ]
+
+_adopt_exports(__name__)

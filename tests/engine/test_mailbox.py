@@ -1,6 +1,7 @@
 """A mailbox's limits, and how long the reader waits for a full one."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -10,8 +11,12 @@ from trio.testing import MockClock, wait_all_tasks_blocked
 
 from moonlink import Disconnected, MailboxLimits, SlowConsumer, SubscriptionClosed
 from moonlink._engine.home import Home
-from moonlink._engine.mailbox import Mailbox, Receiver
+from moonlink._engine.lifecycle import Lifecycle
+from moonlink._engine.mailbox import Mailbox
+from moonlink._engine.patience import Patience
 from moonlink._engine.reports import Reports
+from moonlink._engine.subscription import BaseInterest, BaseSubscription
+from moonlink._engine.work import Work
 
 
 @dataclass
@@ -21,14 +26,29 @@ class Letter:
     gap_before: bool = False
 
 
-class Box(Receiver):
+class Unheard(BaseInterest):
+    """A subscription that no broker knows."""
+
+    def end(self, error=None):
+        self.mailbox.end(error)
+
+    def stop_taking(self):
+        self.end()
+
+
+class Box(BaseSubscription):
     """Both sides of a mailbox: a consumer's, and `deliver`, which does as the reader does."""
 
     def __init__(self, **limits):
-        super().__init__(Mailbox("orders", MailboxLimits(**limits), Reports()), Home())
+        mailbox = Mailbox("orders", MailboxLimits(**limits), Reports())
+        super().__init__(SimpleNamespace(home=Home()), Unheard(Work(Lifecycle(5)), mailbox), None)
         self._opened = True
         self._sent = 0
-        self.end = self._mailbox.end
+        self._patience = Patience()
+        self.end = mailbox.end
+
+    async def _install(self):
+        pass
 
     async def deliver(self, count=1, size=1):
         """Return how long the reader was held up."""
@@ -38,7 +58,7 @@ class Box(Receiver):
             self._sent += 1
             if not self._mailbox.put(letter):
                 for full in self._mailbox.put_when_full(letter):
-                    await full.make_room()
+                    await self._patience.wait_for_room(full)
         return trio.current_time() - started
 
     def unread(self):
@@ -48,9 +68,6 @@ class Box(Receiver):
         while True:
             await trio.sleep(pause)
             await self.receive()
-
-    async def aclose(self):
-        self.end()
 
 
 async def test_the_reader_waits_50_ms_for_a_stuck_consumer_and_then_ends_it(autojump_clock):
@@ -84,6 +101,7 @@ async def test_after_one_vain_wait_there_is_none_until_the_mailbox_has_emptied(a
     await box.receive_batch(3)
     assert await box.deliver(100) == 0
     box.unread()
+    await trio.sleep(1)
     assert await box.deliver(100) == pytest.approx(0.05)
 
 

@@ -178,11 +178,12 @@ async def test_a_request_in_flight_gets_a_last_chance(autojump_clock, answered):
 async def test_a_cancelled_client_drain_still_ends_the_subscriptions_and_can_be_resumed(
     autojump_clock,
 ):
-    async with scripted() as (nc, server), server.entering(nc.subscribe("a")) as (sub, _):
+    async with scripted() as (nc, server), server.entering(nc.subscribe("a")) as (sub, sid):
+        await server.send(msg("a", sid, b"unread"))
         server.serve()
         with trio.move_on_after(1):
             await nc.drain()
-        assert await bodies(sub) == []
+        assert await bodies(sub) == [b"unread"]
         assert nc.state is State.DRAINING
         await nc.drain()
         assert nc.state is State.CLOSED
@@ -209,7 +210,8 @@ async def test_a_drain_cancelled_in_its_last_round_trip_still_tries_to_send_the_
 
 async def test_two_tasks_may_drain_the_client_at_once(autojump_clock):
     async with scripted() as (nc, server):
-        async with server.entering(nc.subscribe("a")):
+        async with server.entering(nc.subscribe("a")) as (_, sid):
+            await server.send(msg("a", sid))
             drains = [server.spawn(nc.drain) for _ in range(2)]
             server.serve()
             assert await still_running(drains[0])
@@ -261,26 +263,6 @@ async def test_a_drain_waits_for_every_task_that_shares_a_subscription(autojump_
         await nc.drain()
         assert trio.current_time() == 3
     assert [ticket.outcome for ticket in answers] == [Outcome.CONFIRMED] * 2
-
-
-async def test_a_task_that_stopped_reading_delays_a_drain_by_close_timeout_only(autojump_clock):
-    async def read_one(sub):
-        await sub.receive()
-        await trio.sleep_forever()
-
-    async with (
-        testing.nats_peer() as peer,
-        nats.connect(dial=peer.dial, close_timeout=2) as nc,
-        nc.subscribe("jobs") as sub,
-        trio.open_nursery() as nursery,
-    ):
-        await nc.publish("jobs")
-        nursery.start_soon(read_one, sub)
-        await wait_all_tasks_blocked()
-        nursery.start_soon(bodies, sub)
-        await sub.drain()
-        assert trio.current_time() == 2
-        nursery.cancel_scope.cancel()
 
 
 async def test_the_only_consumer_may_drain_and_then_read_the_rest(autojump_clock):

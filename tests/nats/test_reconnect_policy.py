@@ -88,10 +88,12 @@ async def test_discovered_servers_come_and_go_and_configured_ones_stay(autojump_
     async with reconnecting("one:1", info={"connect_urls": ["two:2"]}) as (nc, server):
         for announced, known in [
             (["three:3", "not an address"], ["one:1", "three:3"]),
-            ([], ["one:1", "three:3"]),
+            (None, ["one:1", "three:3"]),
+            ([], ["one:1"]),
+            (["four:4"], ["one:1", "four:4"]),
             (["one:1"], ["one:1"]),
         ]:
-            await server.info(connect_urls=announced)
+            await server.info(**({} if announced is None else {"connect_urls": announced}))
             await wait_all_tasks_blocked()
             assert nc.servers == known
 

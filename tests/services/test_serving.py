@@ -362,9 +362,11 @@ async def test_an_overflow_is_raised_after_the_accepted_requests(autojump_clock)
         assert await answers(tickets[:3]) == [0, 0, 1]
 
 
-async def test_by_default_a_burst_is_shed_and_counted_and_serving_goes_on(autojump_clock):
+async def test_a_burst_past_dropping_limits_is_shed_and_counted_and_serving_goes_on(autojump_clock):
     service = calc()
-    service.endpoint("slow", max_concurrency=64)(slow_echo)
+    service.endpoint("slow", max_concurrency=64, limits=MailboxLimits(on_overflow="drop_oldest"))(
+        slow_echo
+    )
     async with clients() as (_, nc, caller), trio.open_nursery() as nursery:
         await nursery.start(service.serve, nc)
         tickets = await submit(caller, "slow", 1200)

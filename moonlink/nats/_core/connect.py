@@ -9,6 +9,7 @@ from ..._common.secrets import Provided, Secret
 from ..._engine.block import open_block
 from ..._engine.connection import Connection
 from ..._engine.dialer import Dialer
+from ..._engine.mailbox import DEFAULT_LIMITS
 from ..._net.addresses import Scheme, parse_addresses
 from ..._net.transport import Dial
 from .auth import Login
@@ -25,7 +26,6 @@ _SCHEMES = {
     "wss": Scheme(443, tls=True, websocket=True),
 }
 _BUDGET = SendBudget(max_items=65536, max_bytes=8 * 2**20)
-_LIMITS = MailboxLimits()
 _RECONNECT = Reconnect()
 
 
@@ -40,7 +40,7 @@ def connect(
     tls: Tls | None = None,
     reconnect: Reconnect | None = _RECONNECT,
     budget: SendBudget = _BUDGET,
-    limits: MailboxLimits = _LIMITS,
+    limits: MailboxLimits = DEFAULT_LIMITS,
     name: str | None = None,
     echo: bool = True,
     inbox_prefix: str = "_INBOX",
@@ -69,7 +69,8 @@ def connect(
         tls: TLS settings. Giving them makes TLS compulsory.
         reconnect: How a lost link is replaced. With `None`, it ends the block.
         budget: How much may be waiting for the socket.
-        limits: The default mailbox limits of its subscriptions.
+        limits: The mailbox limits of its subscriptions. Left out, they are 65,536 messages and
+            64 MiB for one that is being read.
         name: What the server's monitoring calls this client.
         echo: Whether the client receives what it publishes itself.
         inbox_prefix: The start of every reply subject.

@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterator
 from ..._common.errors import ClientClosed, MoonlinkError
 from ..._engine.mailbox import Mailbox
 from ..._engine.parcel import QUEUED, WITHDRAWN, Control
-from ..._engine.waiting import WaitList
+from ..._engine.subscription import BaseInterest
+from ..._engine.work import Work
 from .._wire.encoder import encode_unsub
 from .message import Msg
 from .routes import Routes
 from .windows import Barrier
 
 
-class Interest:
+class Interest(BaseInterest[Msg]):
     """One subscription id. From its SUB until its end, it keeps itself in the table ``live``."""
 
     __slots__ = (
-        "_draining",
         "_frame",
         "_installation",
         "_live",
@@ -26,8 +26,6 @@ class Interest:
         "_routes",
         "_survives",
         "_wanted",
-        "mailbox",
-        "progress",
         "refusal",
         "screen",
         "sid",
@@ -35,6 +33,7 @@ class Interest:
 
     def __init__(
         self,
+        work: Work,
         live: dict[str, Interest],
         sid: int,
         frame: bytes,
@@ -42,11 +41,9 @@ class Interest:
         *,
         max_messages: int | None,
         resubscribe: bool,
-        progress: WaitList,
     ) -> None:
-        self.progress = progress
+        super().__init__(work, mailbox)
         self.sid = str(sid)
-        self.mailbox = mailbox
         self.refusal: MoonlinkError | None = None
         self.screen: Callable[[Msg], bool] | None = None
         """If set, it sees each message first, and keeps those that it returns true for."""
@@ -55,7 +52,6 @@ class Interest:
         self._remaining = max_messages
         self._wanted = resubscribe
         self._survives = False  # Whether the next link gets it too. Not while half installed.
-        self._draining = False
         self._routes: Routes | None = None
         self._installation: Barrier | None = None
 
@@ -68,12 +64,15 @@ class Interest:
     def install(self, routes: Routes, *, charge: bool) -> Barrier:
         self._routes = routes
         self._live[self.sid] = self
-        is_plain = self._remaining is None and self.screen is None
-        routes.add(self.sid, self.mailbox.put if is_plain else self._deliver, self._refused)
+        routes.add(self.sid, self.deliverer(), self._refused)
         self._installation = barrier = Barrier(self.frames, sid=self.sid)
         barrier.on_settled(self._installed)
         routes.outbox.put(barrier, charge=charge)
         return barrier
+
+    def deliverer(self) -> Callable[[Msg], bool]:
+        is_plain = self._remaining is None and self.screen is None
+        return self.mailbox.put if is_plain else self._deliver
 
     def deliver_when_full(self, message: Msg) -> Iterator[Mailbox[Msg]]:
         yield from self.mailbox.put_when_full(message)
@@ -82,11 +81,8 @@ class Interest:
         else:
             self._count()
 
-    def drain(self) -> None:
+    def stop_taking(self) -> None:
         """Unsubscribe, and accept what is in flight until the server's next PONG."""
-        if self._draining or self.sid not in self._live:
-            return
-        self._draining = True
         if self._routes is None:
             self.end()  # With no link, nothing is in flight.
             return
@@ -101,19 +97,18 @@ class Interest:
         """Accept no more messages. Those already accepted stay."""
         self.mailbox.end(error)
         self._live.pop(self.sid, None)
-        if self._draining:
-            self.progress.wake_all()
+        self.note_progress()
         routes, self._routes = self._routes, None
         if routes is None:
             return
         if self._installation is not None and self._installation.stage == QUEUED:
             self._installation.abandon()
         never_sent = self._installation is not None and self._installation.stage == WITHDRAWN
-        routes.remove(self.sid, tell_server=tell_server and not (never_sent or self._draining))
+        routes.remove(self.sid, tell_server=tell_server and not (never_sent or self.is_stopped))
 
     def link_lost(self, cause: MoonlinkError) -> None:
         self._routes = None
-        if self._survives and not self._draining:
+        if self._survives and not self.is_stopped:
             self.mailbox.mark_gap()
         else:
             self.end(None if isinstance(cause, ClientClosed) else cause)

@@ -7,22 +7,82 @@ from types import TracebackType
 
 import trio
 
-from ..._common.errors import Disconnected, MessageTooLarge, MoonlinkError, SubscriptionClosed
+from ..._common.errors import (
+    Disconnected,
+    MessageTooLarge,
+    MoonlinkError,
+    SubscriptionClosed,
+    Unsubscribed,
+)
 from ..._common.events import State
 from ..._common.options import require_count, require_seconds
 from .api import PARTING_WAIT, Api, endpoint
 from .errors import JetStreamError
+from .feed import Feed, check_window
 from .info import ConsumerInfo
 from .mapping import Json, load
 from .message import JetStreamMsg
 from .pulling import DEFAULT_BYTES, DEFAULT_HEARTBEAT, GRACE, Ending, Puller
-from .reading import Reader, check_window
+from .reading import Reader
 
 _logger = logging.getLogger("moonlink")
 
 _WINDOW = 512
 _RETRY_PAUSE = 0.1
 _SHORTEST_PULL = 0.01  # or it could expire before the server has looked at it
+
+
+class _ConsumerFeed(Feed):
+    def __init__(self, puller: Puller, spare: deque[JetStreamMsg], fetches_ahead: bool) -> None:
+        super().__init__(puller.api, puller.info.name)
+        self.puller = puller
+        self.stranded: str | None = None
+        """What the user must be told of the unread messages, once it has been left."""
+        self._spare = spare
+        self._fetches_ahead = fetches_ahead
+        self._closing = False
+
+    async def serve_waiters(self) -> None:
+        """Let the tasks that wait have the messages that are already on their way to them."""
+        if not self._fetches_ahead and self._waiting:
+            self._closing = True
+            # The server loses what it is sending just as the inbox closes, so a pull that can be
+            # served at once is left to finish.
+            await self._let_waiters_finish()
+            self.puller.retire()
+            await self._let_waiters_finish()
+
+    async def _let_waiters_finish(self) -> None:
+        with trio.move_on_after(PARTING_WAIT, shield=True):
+            async with self._turn:  # which is fair, so all who wait now come first
+                pass
+
+    async def _start(self) -> None:
+        try:
+            await self.puller.subscribe()
+        except Disconnected:
+            if self.api.nc.state is State.CLOSED:  # otherwise the first receive subscribes
+                raise
+        self.puller.adopt(self._spare)
+
+    async def _step(self) -> None:
+        if self._closing and self.puller.pull is None:
+            self._end = Unsubscribed(f"reading from {self.noun} has been stopped")
+        else:
+            await super()._step()
+
+    async def _recover(self) -> None:
+        await self.puller.inspect()
+
+    async def _wind_down(self) -> None:
+        await self.puller.finish()
+        # What was fetched for a task that still waits is as good as begun.
+        if self._fetches_ahead or not any(hand.held is None for hand in self.hands.values()):
+            self.puller.hand_back()
+
+    async def _release(self) -> None:
+        await self.puller.finish()
+        self.stranded = self.puller.give_up_unread(self._spare)
 
 
 class Messages(Reader):
@@ -34,18 +94,12 @@ class Messages(Reader):
     that. They stay with the `Consumer` object, for its next `Consumer.fetch` or `Consumer.consume`.
     """
 
-    def __init__(self, puller: Puller, spare: deque[JetStreamMsg], fetches_ahead: bool) -> None:
-        super().__init__(puller.api)
-        self._puller = puller
-        self._spare = spare
-        self._fetches_ahead = fetches_ahead
-        self._closing = False
-        self._stranded: str | None = None
+    _feed: _ConsumerFeed
 
     @property
     def pinned(self) -> bool:
         """Whether this reader held its priority group's pin when it last heard from the server."""
-        return self._puller.pin is not None
+        return self._feed.puller.pin is not None
 
     async def aclose(self) -> None:
         """Stop reading. Tasks that wait for a message see the end.
@@ -53,40 +107,9 @@ class Messages(Reader):
         If nothing is fetched ahead, a task first gets the message that is already on its way to
         it. This finishes even if it is cancelled, in about a second at most.
         """
-        if not self._fetches_ahead and self._waiting:
-            self._closing = True
-            # The server loses what it is sending just as the inbox closes, so a pull that can be
-            # served at once is left to finish.
-            await self._let_waiters_finish()
-            self._puller.retire()
-            await self._let_waiters_finish()
+        self._home.require()
+        await self._feed.serve_waiters()
         await super().aclose()
-
-    async def _let_waiters_finish(self) -> None:
-        with trio.move_on_after(PARTING_WAIT, shield=True):
-            async with self._turn:  # which is fair, so all who wait now come first
-                pass
-
-    async def _start(self) -> None:
-        try:
-            await self._puller.subscribe()
-        except Disconnected:
-            if self._api.nc.state is State.CLOSED:  # otherwise the first receive subscribes
-                raise
-        self._puller.adopt(self._spare)
-
-    async def _step(self) -> None:
-        if self._closing and self._puller.pull is None:
-            self._end = self._closed()
-        else:
-            await super()._step()
-
-    async def _recover(self) -> None:
-        await self._puller.inspect()
-
-    async def _stop(self) -> None:
-        await self._puller.finish()
-        self._stranded = self._puller.hand_back(self._spare)
 
     async def __aexit__(
         self,
@@ -94,10 +117,10 @@ class Messages(Reader):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._leave()
-        if kind is None and self._stranded is not None:
-            raise JetStreamError(self._stranded)
-        _log_stranded(self._stranded)
+        await self._feed.leave()
+        if kind is None and self._feed.stranded is not None:
+            raise JetStreamError(self._feed.stranded)
+        _log_stranded(self._feed.stranded)
 
 
 def _log_stranded(report: str | None) -> None:
@@ -172,12 +195,13 @@ class Consumer:
             heartbeat=DEFAULT_HEARTBEAT,
             selector=selector,
         )
+        self._api.nc._home.require()
         await trio.lowlevel.checkpoint()
         if self._spare:
             puller.adopt(self._spare)
             return self._batch(puller, max_bytes)
         deadline = trio.current_time() + timeout
-        await puller.subscribe(max(timeout, GRACE))
+        await puller.subscribe(max(timeout, GRACE), drains=True)
         puller.pin = self._fetch_pins.get(selector.get("group"))
         try:
             try:
@@ -195,7 +219,7 @@ class Consumer:
                 self._info = puller.info
                 self._fetch_pins[selector.get("group")] = puller.pin
         except BaseException:
-            _log_stranded(puller.hand_back(self._spare))
+            _log_stranded(puller.give_up_unread(self._spare))
             raise
         return self._batch(puller, max_bytes)
 
@@ -205,7 +229,7 @@ class Consumer:
         while puller.messages and (room := room - puller.messages[0]._cost) >= 0:
             batch.append(puller.take())
         too_large = not batch and (bool(puller.messages) or puller.ending is Ending.TOO_LARGE)
-        _log_stranded(puller.hand_back(self._spare))
+        _log_stranded(puller.give_up_unread(self._spare))
         if too_large and max_bytes is not None:
             raise MessageTooLarge(f"the next message is larger than max_bytes={max_bytes} allows")
         return batch
@@ -244,7 +268,9 @@ class Consumer:
             heartbeat=heartbeat,
             selector=self._selector(group, min_pending, min_ack_pending, priority),
         )
-        return Messages(puller, self._spare, max_messages is not None or puller.attempts is None)
+        return Messages(
+            _ConsumerFeed(puller, self._spare, max_messages is not None or puller.attempts is None)
+        )
 
     def _selector(
         self,
@@ -298,7 +324,7 @@ async def _fill(puller: Puller, deadline: float, max_bytes: int | None, *, wait:
             await puller.listen()
         if puller.ending in (Ending.INTERRUPTED, Ending.DELETED, Ending.REFUSED):
             await puller.inspect()
-            if puller.sub is None or not wait:
+            if puller.inbox is None or not wait:
                 return
             await trio.sleep(_RETRY_PAUSE)
         if trio.current_time() >= deadline or (puller.ending is Ending.EXHAUSTED and not wait):

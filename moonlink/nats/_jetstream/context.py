@@ -11,7 +11,7 @@ from ..._common.options import require_count, require_seconds
 from .config import ConsumerConfig, DeliverPolicy, checked_name
 from .errors import JetStreamError
 from .management import Management
-from .ordered import OrderedMessages
+from .ordered import OrderedFeed, OrderedMessages
 from .publishing import PubAck, Publisher, no_stream, pub_ack, publish_headers, read_ack
 from .pulling import DEFAULT_BYTES, DEFAULT_HEARTBEAT
 
@@ -119,4 +119,6 @@ class Streams(Management):
             headers_only=headers_only or None,
         )
         checked_name("stream", stream)
-        return OrderedMessages(self._api, stream, config, max_messages, max_bytes, heartbeat)
+        return OrderedMessages(
+            OrderedFeed(self._api, stream, config, max_messages, max_bytes, heartbeat)
+        )

@@ -14,6 +14,7 @@ from ..._common.errors import MoonlinkError, NoResponders, restate
 from ..._common.options import require_count, require_seconds
 from ..._common.outcome import Outcome
 from ..._engine.tickets import Ticket
+from ..._engine.waiting import WaitList
 from .._core.message import Msg
 from .._core.requests import ReplyTicket
 from .api import PARTING_WAIT, Api
@@ -189,7 +190,8 @@ class Publisher:
         self._window = window
         self._open: deque[PublishTicket] = deque()
         self._admitting = 0  # calls that hold a place in the window and have no ticket yet
-        self._admitted = trio.lowlevel.ParkingLot()
+        self._admitted = WaitList()
+        self._line = trio.Lock()  # Of those that wait for a place, only the first watches for one.
         self._failures: Counter[Outcome] = Counter()
         self._first_failure: MoonlinkError | None = None
         self._last_report: PublishFailed | None = None
@@ -198,7 +200,7 @@ class Publisher:
     @property
     def pending(self) -> int:
         """How many messages await their acknowledgement."""
-        return sum(not ticket.done for ticket in self._open)
+        return sum(not ticket.done for ticket in list(self._open))
 
     async def publish(
         self,
@@ -230,8 +232,11 @@ class Publisher:
             expected_last_subject_seq,
             expected_last_msg_id,
         )
-        while len(self._open) + self._admitting >= self._window:
-            await self._advance()
+        self._api.nc._home.require()
+        if len(self._open) + self._admitting >= self._window:
+            async with self._line:
+                while len(self._open) + self._admitting >= self._window:
+                    await self._advance()
         if not self._entered:
             raise RuntimeError("a publisher works only inside its async with block")
         self._admitting += 1
@@ -242,7 +247,7 @@ class Publisher:
         finally:
             self._admitting -= 1
             if self._admitted:
-                self._admitted.unpark_all()
+                self._admitted.wake_all()
         ticket = PublishTicket(subject, request)
         self._open.append(ticket)
         return ticket
@@ -253,9 +258,10 @@ class Publisher:
         A failure raises `PublishFailed` in every `flush` under way, and then not again.
         Cancelling it changes nothing.
         """
+        self._api.nc._home.require()
         known = self._last_report
         await trio.lowlevel.checkpoint()
-        for ticket in list(self._open):
+        for ticket in reversed(list(self._open)):  # The last first, to be woken seldom.
             if not ticket.done:
                 await ticket.wait()
         self._retire()
@@ -266,7 +272,7 @@ class Publisher:
 
     async def _advance(self) -> None:
         if not self._open:
-            await self._admitted.park()
+            await self._admitted.wait()
         elif not self._open[0].done:
             await self._open[0].wait()
         self._retire()

@@ -2,11 +2,12 @@
 
 A `Puller` has at most one pull open, and each pull is limited in messages and in bytes, so the
 server can never send more than was asked for. It has no task: it moves only when its owner
-calls it, and every call may be cancelled at any point and made again.
+calls it or the reader brings a message, and every call may be cancelled and made again.
 """
 
 import enum
 import itertools
+import math
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,11 +22,11 @@ from ..._common.errors import (
     SlowConsumer,
     SubscriptionClosed,
     Timeout,
+    restate,
 )
-from ..._common.options import MailboxLimits
 from ..._engine.tickets import Ticket
+from .._core.inbox import Inbox
 from .._core.message import Msg
-from .._core.subscription import Subscription
 from .api import PARTING_WAIT, Api, encode, endpoint
 from .errors import ConsumerNotFound, JetStreamError
 from .info import ConsumerInfo
@@ -38,7 +39,7 @@ GRACE = 1.0
 """How long past its expiry a pull's last word is awaited."""
 
 _HEARTBEATS_PER_PULL = 6
-_ROOM_FOR_STATUSES = 64
+_ROOM_FOR_STRAYS = 64
 _LARGEST_MESSAGE = 65 * 2**20
 _PERMISSION_CHECK = 0.25
 _SETTLING = 0.1
@@ -71,7 +72,6 @@ class _Pull:
     """How long the server may be silent about it."""
     owed: int
     """Messages that may still come."""
-    bytes_received: int = 0
     ending: Ending = Ending.SERVED
 
 
@@ -96,37 +96,31 @@ class Puller:
         self.held_bytes = 0
         self.pin: str | None = None
         self.pull: _Pull | None = None
-        self.sub: Subscription | None = None
+        self.inbox: Inbox | None = None
         self.ending = Ending.SERVED
         self.status = ""
         """The server's words for the last ending."""
+        self._most_messages = max_messages + _ROOM_FOR_STRAYS
+        self._most_bytes = max_bytes + _LARGEST_MESSAGE
         self._heartbeat = heartbeat
         self._selector = selector
-        self._inbox = ""
+        self._bytes_since_pull = 0
+        self._has_heard = False
         self._pull_numbers = itertools.count()
         self._silent_at = 0.0
         self._retiring = False
         self._past_snapshot = False
         self._largest = 0
 
-    async def subscribe(self, timeout: float | None = None) -> None:
+    async def subscribe(self, timeout: float = math.inf, *, drains: bool = False) -> None:
         """Open a fresh inbox, which no earlier pull can reach."""
-        self._inbox = self.api.nc.new_inbox()
-        # Only a backstop, for the pulls that are limited by count alone.
-        limits = MailboxLimits(
-            max_messages=self.max_messages + _ROOM_FOR_STATUSES,
-            max_bytes=self.max_bytes + _LARGEST_MESSAGE,
-        )
-        subscription = self.api.nc.subscribe(
-            f"{self._inbox}.*", limits=limits, resubscribe=False, timeout=timeout
-        )
-        self.sub = await subscription.__aenter__()
+        self.inbox = await self.api.nc._open_inbox(self.absorb, timeout, drains=drains)
 
-    async def unsubscribe(self) -> None:
-        """Drop the inbox and its pull. This neither waits nor notices cancellation."""
-        sub, self.sub, self.pull, self._retiring = self.sub, None, None, False
-        if sub is not None:
-            await sub.__aexit__(None, None, None)
+    def unsubscribe(self) -> None:
+        """Drop the inbox and its pull."""
+        inbox, self.inbox, self.pull, self._retiring = self.inbox, None, None, False
+        if inbox is not None:
+            inbox.leave()
 
     async def ask(
         self, batch: int, max_bytes: int | None, seconds: float = float("inf"), wait: bool = True
@@ -148,6 +142,7 @@ class Puller:
     def _prepare(
         self, batch: int, max_bytes: int | None, seconds: float, wait: bool
     ) -> tuple[str, Json, str]:
+        assert self.inbox is not None
         config = self.info.config
         if max_bytes is not None and self._in_snapshot():
             batch = min(batch, max_bytes // (self._largest or self.api.nc.max_payload)) or 1
@@ -170,7 +165,11 @@ class Puller:
         else:
             request["no_wait"] = True
         path = f"CONSUMER.MSG.NEXT.{self.info.stream_name}.{self.info.name}"
-        return f"{self.api.prefix}.{path}", request, f"{self._inbox}.{next(self._pull_numbers)}"
+        return (
+            f"{self.api.prefix}.{path}",
+            request,
+            f"{self.inbox.prefix}{next(self._pull_numbers)}",
+        )
 
     def _in_snapshot(self) -> bool:
         """Whether the consumer may still be giving each subject's last message.
@@ -187,7 +186,7 @@ class Puller:
             patience = request.get("expires", 0) / 1e9 + GRACE
         batch = request["batch"]
         self.pull = _Pull(inbox, ticket, batch, request["max_bytes"], patience, owed=batch)
-        self.ending = Ending.SERVED
+        self.ending, self._bytes_since_pull = Ending.SERVED, 0
         self._silent_at = trio.current_time() + patience
 
     async def listen(self) -> None:
@@ -195,77 +194,79 @@ class Puller:
 
         Raises what ended the inbox, such as `Disconnected`, having dropped it.
         """
-        sub, pull = self.sub, self.pull
-        assert sub is not None
+        inbox, pull = self.inbox, self.pull
+        assert inbox is not None
         assert pull is not None
-        deadline = float("inf") if self._retiring else self._silent_at
+        self._note_heard(pull)
+        deadline = math.inf if self._retiring else self._silent_at
         if not pull.ticket.done:
             # A denied pull gets no answer. Only its ticket tells.
             deadline = min(deadline, trio.current_time() + _PERMISSION_CHECK)
-        try:
-            if isinstance(pull.ticket.error, PermissionDenied):
-                raise pull.ticket.error
-            with trio.move_on_at(deadline):
-                self.absorb(await sub.receive_batch(self.max_messages))
-                return
-        except MoonlinkError as error:
+        is_denied = isinstance(pull.ticket.error, PermissionDenied)
+        if (error := pull.ticket.error if is_denied else inbox.ending) is not None:
             retired = self._retiring and isinstance(error, SubscriptionClosed | Disconnected)
-            await self.unsubscribe()
+            self.unsubscribe()
             if not retired:
-                raise
+                raise restate(error)
             self.ending, self.status = Ending.INTERRUPTED, "the server fell silent"
             return
-        if not sub.pending and trio.current_time() >= self._silent_at:
+        with trio.move_on_at(deadline):
+            await inbox.wait()
+        self._note_heard(pull)
+        if trio.current_time() >= self._silent_at:
             self.retire()
+
+    def _note_heard(self, pull: _Pull) -> None:
+        if self._has_heard:  # Here, so that the clock is not read for each message.
+            self._has_heard, self._silent_at = False, trio.current_time() + pull.patience
 
     def retire(self) -> None:
         """Close the inbox to a pull that may yet be alive, keeping what is on its way."""
-        if self.sub is not None and self.pull is not None and not self._retiring:
+        if self.inbox is not None and self.pull is not None and not self._retiring:
             self._retiring = True
-            self.sub.drain_nowait()
+            self.inbox.stop()
 
-    def poll(self) -> None:
-        """Take in what has arrived, without waiting."""
-        sub = self.sub
-        if sub is not None and (count := sub.pending):
-            self.absorb([sub.receive_nowait() for _ in range(count)])
-
-    def absorb(self, arrivals: list[Msg]) -> None:
-        pull, nc, keep = self.pull, self.api.nc, self.messages.append
-        grouped = "group" in self._selector
-        count = size = 0
-        statuses = []
-        for msg in arrivals:
-            reply = msg.reply
-            # A stored message may bear a status line too. What marks it is its ack subject.
-            if not reply:
-                statuses.append(msg)
-                continue
-            subject = msg.subject
-            names = subject + reply
+    def absorb(self, msg: Msg) -> None:
+        """Take in what the reader brings."""
+        pull, reply = self.pull, msg.reply
+        self._has_heard = True
+        # A stored message may bear a status line too. What marks it is its ack subject.
+        if reply:
+            names = msg.subject + reply
             cost = msg.size + (
                 len(names) if names.isascii() else len(names.encode(errors="surrogateescape"))
             )
-            if grouped:
+            if self._selector:
                 cost -= self._note_pin(msg)
-            keep(JetStreamMsg(nc, msg, reply, cost))
-            count += 1
-            size += cost
-        self.held_bytes += size
-        if count and self._in_snapshot():
-            self._largest = max(self._largest, *(held._cost for held in self.messages))
-            self._past_snapshot = self.messages[-1].metadata.timestamp > self.info.created
-        if pull is None:
+            self._bytes_since_pull += cost
+            self._keep(JetStreamMsg(self.api.nc, msg, reply, cost))
+            if pull is None:
+                return
+            pull.owed -= 1
+        elif pull is None:
             return
-        self._silent_at = trio.current_time() + pull.patience
-        pull.owed -= count
-        pull.bytes_received += size
-        for msg in statuses:
-            if msg.subject == pull.inbox and msg.status not in (None, 100):
-                self._note_ending(pull, msg)
+        elif msg.subject == pull.inbox and msg.status not in (None, 100):
+            self._note_ending(pull, msg)
         # Nothing announces the end of a pull that got exactly what it asked for.
-        if (pull.owed <= 0 or pull.bytes_received == pull.max_bytes) and not self._retiring:
+        if (pull.owed <= 0 or self._bytes_since_pull == pull.max_bytes) and not self._retiring:
             self.pull, self.ending = None, pull.ending
+
+    def _keep(self, msg: JetStreamMsg) -> None:
+        # Only a backstop, for pulls that are limited by count alone and for what nobody asked for.
+        if len(self.messages) >= self._most_messages or (
+            self._bytes_since_pull > self._most_bytes and self.held_bytes > self._most_bytes
+        ):
+            assert self.inbox is not None
+            self.inbox.end(SlowConsumer(f"consumer {self.info.name!r} sent more than was pulled"))
+        else:
+            self._hold(msg)
+
+    def _hold(self, msg: JetStreamMsg) -> None:
+        self.messages.append(msg)
+        self.held_bytes += msg._cost
+        if self._in_snapshot():
+            self._largest = max(self._largest, msg._cost)
+            self._past_snapshot = msg.metadata.timestamp > self.info.created
 
     def _note_pin(self, msg: Msg) -> int:
         """Remember the pin, and return its header's size, which the server does not count."""
@@ -322,17 +323,18 @@ class Puller:
             if self.pull is not None and self.attempts is not None:
                 # What the server is sending just as the inbox closes is lost, and may have had
                 # its last attempt. So a pull that is young or busy gets a moment to finish.
+                self._note_heard(self.pull)
                 quiet_at = self._silent_at - self.pull.patience + _SETTLING
                 with trio.move_on_at(quiet_at, shield=True), suppress(MoonlinkError):
                     while self.pull is not None:
                         await self.listen()
-            if self.sub is not None and self.pull is not None:
+            if self.inbox is not None and self.pull is not None:
                 with trio.move_on_after(PARTING_WAIT, shield=True), suppress(MoonlinkError):
                     self.retire()
                     while self.pull is not None:
                         await self.listen()
         finally:
-            await self.unsubscribe()
+            self.unsubscribe()
 
     def take(self) -> JetStreamMsg:
         msg = self.messages.popleft()
@@ -354,20 +356,21 @@ class Puller:
         limit = 1 if config.ack_policy == "none" else config.max_deliver or -1
         return limit if limit > 0 else None
 
-    def hand_back(self, spare: deque[JetStreamMsg]) -> str | None:
-        """Have unread messages delivered again at once, or if they never would be, keep them.
-
-        Returns what the user must be told of those that are kept.
-        """
+    def hand_back(self) -> None:
+        """Have unread messages delivered again at once. Those that never would be stay here."""
         attempts = self.attempts
-        kept = []
-        while self.messages:
-            msg = self.take()
+        for msg in [self.take() for _ in range(len(self.messages))]:
             if attempts is not None and attempts <= msg.metadata.num_delivered:
-                kept.append(msg)
+                self.messages.append(msg)
+                self.held_bytes += msg._cost
             else:
                 with suppress(MoonlinkError):  # then ack_wait brings it back
                     self.api.nc.publish_nowait(msg._reply, b"-NAK", tracked=False)
+
+    def give_up_unread(self, spare: deque[JetStreamMsg]) -> str | None:
+        """Hand back what can be, and return what the user must be told of the rest."""
+        self.hand_back()
+        kept = [self.take() for _ in range(len(self.messages))]
         if not kept:
             return None
         spare.extendleft(reversed(kept))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import EllipsisType
 from typing import TypeAlias, TypeVar
 
 from ..._common.content import Headers, HeadersLike, Payload, header_pairs
 from ..._common.options import MailboxLimits, require_count, require_instance
+from ..._engine.mailbox import ROOMY_LIMITS
 from ..._engine.tickets import Ticket
 from .._core.checks import checked_metadata
 from .._core.message import Msg
@@ -21,7 +22,7 @@ from .reports import EndpointInfo, EndpointStats
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 # Were an overflow to end the subscription, any caller could stop a service with one burst.
-_SHED_LOAD = MailboxLimits(on_overflow="drop_oldest")
+_SHED_LOAD = replace(ROOMY_LIMITS, on_overflow="drop_oldest")
 
 
 def checked_name(role: str, name: str) -> str:
@@ -98,8 +99,8 @@ class ServiceRequest:
         return f"<ServiceRequest {self.subject!r}, {len(self.data)} bytes>"
 
 
-Handler: TypeAlias = Callable[[ServiceRequest], Awaitable[object]]
-_HandlerT = TypeVar("_HandlerT", bound=Handler)
+ServiceHandler: TypeAlias = Callable[[ServiceRequest], Awaitable[object]]
+_HandlerT = TypeVar("_HandlerT", bound=ServiceHandler)
 
 
 @dataclass(slots=True)
@@ -121,7 +122,7 @@ class Tally:
 class Endpoint:
     name: str
     subject: str
-    handler: Handler
+    handler: ServiceHandler
     queue: str | None = None
     max_concurrency: int = 1
     limits: MailboxLimits | None = None

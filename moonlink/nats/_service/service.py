@@ -113,6 +113,7 @@ class Service(ServiceGroup):
         the running handlers and leaves waiting requests unanswered.
         """
         require_client(nc)
+        nc._home.require()
         if self._serving is not None:
             raise RuntimeError(f"{self!r} is being served already")
         serving = self._serving = Serving(nc, self._on_error)
@@ -120,9 +121,8 @@ class Service(ServiceGroup):
             serving.stop()
         self._ever_served, self._stopped_early = True, False
         self.reset_stats()
-        own_subject = discovery_subject(self._discovery_prefix, ServiceIdentity, self.name, self.id)
         try:
-            await serving.run(self._all_endpoints, own_subject, task_status)
+            await serving.run(self._all_endpoints, task_status)
         finally:
             self._serving = None
             serving.finished.set()
@@ -182,9 +182,10 @@ class Service(ServiceGroup):
         )
 
     def _add_endpoint(self, endpoint: Endpoint) -> None:
-        self._endpoints.append(endpoint)
         if self._serving is not None:
+            self._serving.require_home()
             self._serving.add(endpoint)
+        self._endpoints.append(endpoint)
 
     def _all_endpoints(self) -> list[Endpoint]:
         """The user's come first, so that whoever discovers the service can also call it."""

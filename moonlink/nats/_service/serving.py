@@ -1,4 +1,4 @@
-"""One call of `Service.serve`: a listener for each endpoint, and a task for each request.
+"""One call of `Service.serve`: a listener for each endpoint, and a crew for its requests.
 
 Whatever ends one listener drains them all, so no accepted request is dropped on the way out.
 Only a cancellation cuts handlers short.
@@ -14,7 +14,9 @@ import trio
 
 from ..._common.errors import Disconnected, MoonlinkError, SubscriptionClosed
 from ..._common.events import State
+from ..._workers.crew import Crew
 from .._core.client import Client
+from .._core.message import Msg
 from .._core.subscription import Subscription
 from .endpoints import Endpoint, ServiceRequest
 
@@ -37,28 +39,28 @@ class Serving:
     async def run(
         self,
         endpoints: Callable[[], list[Endpoint]],
-        own_subject: str,
         task_status: trio.TaskStatus[None],
     ) -> None:
-        # `Client.drain` closes the client once every subscription has shown its end, which the
-        # listeners' do while handlers still run. This one is never read, and so holds it open.
-        anchor = partial(self._nc.subscribe, own_subject, max_messages=1)
-        async with AsyncExitStack() as stack:
-            await self._enter(stack, anchor)
-            async with trio.open_nursery() as self._nursery:
-                for endpoint in endpoints():
-                    if not self._stopping:
-                        await self._nursery.start(self._listen, endpoint)
-                if self._failure is None:
-                    task_status.started()
+        self._nc._lifecycle.raise_if_ending()
+        self._nc._work.refuse_if_draining()
+        async with trio.open_nursery() as self._nursery:
+            for endpoint in endpoints():
+                if not self._stopping:
+                    await self._nursery.start(self._listen, endpoint)
+            if self._failure is None:
+                task_status.started()
         if self._failure is not None:
             raise self._failure
+
+    def require_home(self) -> None:
+        self._nc._home.require()
 
     def add(self, endpoint: Endpoint) -> None:
         if self._nursery is not None and not self._stopping:
             self._nursery.start_soon(self._listen, endpoint)
 
     def stop(self, failure: Exception | None = None) -> None:
+        self.require_home()
         self._failure = self._failure or failure
         self._stopping = True
         while self._subscriptions:
@@ -109,24 +111,23 @@ class Serving:
                     self.stop()
                 task_status.started()
                 task_status = trio.TASK_STATUS_IGNORED
-                await self._dispatch(endpoint, requests)
+                assert self._nursery is not None
+                await Crew(
+                    requests,
+                    requests._intake,
+                    partial(self._handle, endpoint),
+                    size=endpoint.max_concurrency,
+                    name=endpoint.handler,
+                    on_end=self.stop,
+                ).run(self._nursery)
         except MoonlinkError as error:
             self.stop(None if isinstance(error, SubscriptionClosed) else error)
             task_status.started()  # `run` raises a refusal itself, so that it comes out bare
         finally:
             self._stopping = True
 
-    async def _dispatch(self, endpoint: Endpoint, requests: Subscription) -> None:
-        assert self._nursery is not None
-        slots = trio.Semaphore(endpoint.max_concurrency)
-        while True:
-            await slots.acquire()
-            request = ServiceRequest(await requests.receive())
-            self._nursery.start_soon(self._handle, endpoint, request, slots, name=endpoint.handler)
-
-    async def _handle(
-        self, endpoint: Endpoint, request: ServiceRequest, slots: trio.Semaphore
-    ) -> None:
+    async def _handle(self, endpoint: Endpoint, message: Msg) -> None:
+        request = ServiceRequest(message)
         began = trio.current_time()
         try:
             result = await endpoint.handler(request)
@@ -141,8 +142,6 @@ class Serving:
             await self._report(request, error)
         else:
             endpoint.tally.count(trio.current_time() - began, request._error)
-        finally:
-            slots.release()
 
     async def _report(self, request: ServiceRequest, error: Exception) -> None:
         try:

@@ -47,13 +47,17 @@ class Cursor:
         self.position = 0
         """The stream sequence of the last message that `advance` was given."""
 
+    def mark_brief(self) -> None:
+        """Say that it serves one call, which a drain lets a job finish."""
+        self.messages._feed.is_brief = True
+
     def advance(self, msg: JetStreamMsg) -> JetStreamMsg:
         self.position = msg.metadata.stream_seq
         return msg
 
     def in_snapshot(self, msg: JetStreamMsg) -> bool:
         """Whether the server chose it as its subject's last. A resumed cursor gets them all."""
-        first = self.messages._first
+        first = self.messages._feed.first
         is_snapshot = first.config.deliver_policy == "last_per_subject"
         return is_snapshot and msg.metadata.consumer == first.name
 

@@ -49,7 +49,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         self._cursor = Cursor(
             js, stream, subjects, start="new" if updates_only else start, headers_only=headers_only
         )
-        self._cursor.messages._noun = "this watcher"
+        self._cursor.messages._feed.noun = "this watcher"
         self._parse = parse
         self._updates_only = updates_only
         self._owed: dict[str, int] = {}  # How many entries each key had on entry, less those seen.
@@ -85,6 +85,10 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
     async def aclose(self) -> None:
         """Stop watching, as leaving the block does. This finishes even if it is cancelled."""
         await self._cursor.messages.aclose()
+
+    def _briefly(self) -> Self:
+        self._cursor.mark_brief()
+        return self
 
     async def _next_initial(self) -> _T:
         while not self._caught_up:

@@ -17,6 +17,7 @@ from ..._common.secrets import Secret
 from ..._engine.block import open_block
 from ..._engine.connection import Connection
 from ..._engine.dialer import Dialer
+from ..._engine.mailbox import DEFAULT_LIMITS
 from ..._net.addresses import Scheme, parse_addresses
 from ..._net.transport import Dial
 from .._wire.decoder import Decoder
@@ -34,7 +35,6 @@ _SCHEMES = {
 }
 _DEFAULT_BUDGET = SendBudget(max_items=64, max_bytes=4 * 2**20)
 _DEFAULT_HEARTBEAT = Heartbeat()
-_DEFAULT_LIMITS = MailboxLimits()
 
 
 @async_block
@@ -52,7 +52,7 @@ async def connect(
     max_inbound_bytes: int = 64 * 2**20,
     max_inbound_line_bytes: int = 64 * 2**10,
     max_inbound_headers: int = 4096,
-    limits: MailboxLimits = _DEFAULT_LIMITS,
+    limits: MailboxLimits = DEFAULT_LIMITS,
     tls: Tls | None = None,
     connect_timeout: float = 5.0,
     close_timeout: float = 5.0,
@@ -77,7 +77,8 @@ async def connect(
         max_inbound_bytes: The largest frame to accept. A larger one is a `ProtocolError`.
         max_inbound_line_bytes: The same for one header line.
         max_inbound_headers: The same for the number of headers in a frame.
-        limits: The default mailbox of subscriptions with ``ack="auto"``.
+        limits: The mailbox limits of subscriptions with ``ack="auto"``. Left out, they are 65,536
+            messages and 64 MiB for one that is being read.
         tls: TLS settings. Giving them turns TLS on for every address.
         connect_timeout: Seconds for each address, handshake included.
         close_timeout: The longest that leaving the block may take.

@@ -5,10 +5,14 @@ from __future__ import annotations
 import math
 import re
 
+import trio
+
 from ..._common.content import HeadersLike
-from ..._common.errors import Disconnected, MoonlinkError, restate
+from ..._common.errors import ClientClosed, Disconnected, MoonlinkError, restate
 from ..._common.outcome import Outcome
 from ..._engine.mailbox import Mailbox
+from ..._engine.subscription import BaseInterest
+from ..._engine.work import Work
 from .dialects import PREFETCH_HEADERS
 from .message import AckMode, Message
 from .parcels import Command, Subscribe
@@ -20,11 +24,12 @@ _ID = re.compile(r"[A-Za-z0-9_.-]+")
 _SET_BY_THE_CLIENT = frozenset(("id", "destination", "ack", "receipt", *PREFETCH_HEADERS))
 
 
-class Interest:
+class Interest(BaseInterest[Message]):
     """One subscription id. From its SUBSCRIBE until its end, it keeps itself in ``live``."""
 
     __slots__ = (
         "_extra",
+        "_failure",
         "_installation",
         "_is_installed",
         "_live",
@@ -32,7 +37,6 @@ class Interest:
         "_routes",
         "headers",
         "id",
-        "mailbox",
         "mode",
     )
 
@@ -41,6 +45,7 @@ class Interest:
 
     def __init__(
         self,
+        work: Work,
         live: dict[str, Interest],
         id: str,
         mailbox: Mailbox[Message],
@@ -52,9 +57,9 @@ class Interest:
         require_destination(mailbox.subject)
         if not (isinstance(id, str) and _ID.fullmatch(id)):
             raise ValueError(f"id must be ASCII letters, digits, '_', '.' or '-', not {id!r}")
+        super().__init__(work, mailbox)
         self.id = id
         self.mode = mode
-        self.mailbox = mailbox
         self._extra = custom_headers(headers, _SET_BY_THE_CLIENT)
         self.headers: Pairs = (
             ("destination", mailbox.subject),
@@ -64,6 +69,7 @@ class Interest:
         )
         self._live = live
         self._is_installed = False
+        self._failure: MoonlinkError | None = None
         self._installation: Subscribe | None = None
         self._route: Route | None = None
 
@@ -71,7 +77,7 @@ class Interest:
         if self._live.setdefault(self.id, self) is not self:
             raise ValueError(f"a subscription with id={self.id!r} is already open")
         self._routes, sender = routes, routes.sender
-        self._route = routes.add(self.id, self.mode, self.mailbox, self._refused)
+        self._route = routes.add(self)
         headers = (("id", self._route.id), *self.headers)
         if self.mode == "client" and not sender.dialect.cumulative_ack_is_safe:
             headers = tuple((n, "client-individual" if n == "ack" else v) for n, v in headers)
@@ -82,21 +88,62 @@ class Interest:
         sender.outbox.put(parcel, charge=charge)
         return parcel
 
+    def stop_taking(self) -> None:
+        route = self._route
+        if route is None or not route.sender.outbox.accepting:
+            self.end()
+        elif self.mode == "auto":
+            # The broker counts as consumed whatever it sends before it has read this.
+            name = route.sender.new_id()
+            frame = route.sender.encode("UNSUBSCRIBE", {"id": route.id, "receipt": name})
+            parcel = Command(frame, name)
+            parcel.on_settled(self._unsubscribed)
+            route.sender.outbox.put(parcel, charge=False)
+        else:
+            # The broker takes the unread back. The UNSUBSCRIBE must wait, or it would void the
+            # acknowledgements that are still to come.
+            self.mailbox.end()
+            self.mailbox.discard()
+            self.note_progress()
+
+    def note_progress(self) -> None:
+        is_waiting_for_acks = self.is_stopped and self.mode != "auto" and self._route is not None
+        if is_waiting_for_acks and self.in_hand_until() <= trio.current_time():
+            self.end()
+        super().note_progress()
+
+    def failure(self) -> MoonlinkError | None:
+        return self._failure
+
     def end(self, error: MoonlinkError | None = None, *, tell_broker: bool = True) -> None:
-        """Take no more messages, and tell the broker if it may have the subscription."""
         self.mailbox.end(error)
         if self._live.get(self.id) is self:
             del self._live[self.id]
+            self._failure = error
         route, self._route = self._route, None
         if route is not None:
             self._routes.remove(route)
-            if tell_broker:
+            if tell_broker and not (self.is_stopped and self.mode == "auto"):
                 route.sender.post("UNSUBSCRIBE", {"id": route.id})
+        self.note_progress()
 
-    def link_lost(self, *, will_be_restored: bool) -> None:
+    def note_full(self) -> None:
+        # A backlog may come ahead of the receipt, and nobody can read until the entry returns.
+        if self._installation is not None:
+            self._installation.confirm()
+
+    def refuse(self, error: MoonlinkError) -> None:
+        if self._installation is not None:
+            self._installation.reject(error)
+        self.end(error)
+
+    def link_lost(self, cause: MoonlinkError, *, reconnects: bool) -> None:
         self._route = None
+        is_closing = isinstance(cause, ClientClosed)
+        if self.is_stopped:
+            self.end(None if is_closing else cause)
         self.mailbox.mark_gap()
-        if self.mode != "auto" and will_be_restored:
+        if self.mode != "auto" and reconnects and not is_closing:
             self.mailbox.discard()  # They could not be acknowledged, and will come again.
 
     async def delete_durable(self) -> None:
@@ -125,7 +172,6 @@ class Interest:
             broker_may_have_it = parcel.outcome not in (Outcome.NOT_SENT, Outcome.REJECTED)
             self.end(restate(parcel.error), tell_broker=broker_may_have_it)
 
-    def _refused(self, error: MoonlinkError) -> None:
-        if self._installation is not None:
-            self._installation.reject(error)
-        self.end(error)
+    def _unsubscribed(self, parcel: Command) -> None:
+        if self._routes.sender.outbox.cause is None:  # Otherwise the link's loss ends it.
+            self.end(parcel.error)

@@ -135,6 +135,10 @@ class SendTicket(ParcelTicket):
         self._notice()
         return self._parcel.error
 
+    @property
+    def broker_receipt(self) -> bool:
+        return self._parcel.outcome is Outcome.CONFIRMED
+
     def cancel(self) -> bool:
         """Give up on the message, and return whether it is now certain never to be sent.
 
@@ -144,6 +148,9 @@ class SendTicket(ParcelTicket):
         """
         self._parcel.abandon()
         return self.outcome is Outcome.NOT_SENT
+
+    def __repr__(self) -> str:
+        return repr(ParcelTicket(self._parcel))  # A line in a log tells the program nothing.
 
     def _notice(self) -> None:
         if isinstance(self._parcel, Submission):

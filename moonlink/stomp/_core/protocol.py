@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import trio
 
-from ..._common.errors import Disconnected, MoonlinkError, ProtocolError
+from ..._common.errors import Disconnected, MoonlinkError, ProtocolError, SlowConsumer
 from ..._common.events import BrokerComplaint
 from ..._engine.mailbox import Mailbox
 from ..._engine.parcel import Parcel
@@ -67,10 +67,11 @@ class StompProtocol(LinkProtocol):
             if route.unsettled is not None:
                 route.unsettled[message] = None
             if not route.mailbox.put(message):
+                route.subscriber.note_full()
                 yield from route.mailbox.put_when_full(message)
                 self._pulse.note_heard()  # It was not the broker that kept silent meanwhile.
-                if route.is_open and route.mailbox.ending is not None:
-                    route.end_subscription(route.mailbox.ending)
+                if route.is_open and isinstance(route.mailbox.ending, SlowConsumer):
+                    route.subscriber.end(route.mailbox.ending)
 
     def before_write(self, parcels: list[Parcel]) -> bytes:
         self._receipts.expect(parcels)
@@ -125,6 +126,6 @@ class StompProtocol(LinkProtocol):
         receipt = frame.headers.get("receipt-id")
         route = self.routes.by_id.get(frame.headers.get("subscription", "").encode())
         if route is not None:
-            route.end_subscription(error)
+            route.subscriber.refuse(error)
         if route is None or receipt in self._receipts.pending:
             self._receipts.on_error(receipt, error)

@@ -1,7 +1,7 @@
 """Who gets the messages of each subscription id on one link, and who hears of its refusal."""
 
 from collections import deque
-from collections.abc import Callable
+from typing import Protocol
 
 from ..._common.errors import MoonlinkError
 from ..._engine.mailbox import Mailbox
@@ -11,24 +11,30 @@ from .sender import Sender
 _SPOILT_IDS_KEPT = 1024
 
 
+class Subscriber(Protocol):
+    """What a route needs of its subscription."""
+
+    id: str
+    mode: AckMode
+    mailbox: Mailbox[Message]
+
+    def end(self, error: MoonlinkError) -> None: ...
+    def refuse(self, error: MoonlinkError) -> None: ...
+    def note_full(self) -> None: ...
+    def note_progress(self) -> None: ...
+
+
 class Route(Origin):
     """One subscription on one link."""
 
-    __slots__ = ("end_subscription", "id", "mailbox")
+    __slots__ = ("id", "mailbox", "subscriber")
 
-    def __init__(
-        self,
-        sender: Sender,
-        mode: AckMode,
-        id: str,
-        mailbox: Mailbox[Message],
-        end_subscription: Callable[[MoonlinkError], None],
-    ) -> None:
-        super().__init__(sender, mode)
+    def __init__(self, sender: Sender, id: str, subscriber: Subscriber) -> None:
+        super().__init__(sender, subscriber.mode, subscriber.note_progress)
         self.id = id
         """Its name on the wire."""
-        self.mailbox = mailbox
-        self.end_subscription = end_subscription
+        self.mailbox = subscriber.mailbox
+        self.subscriber = subscriber
 
 
 class Routes:
@@ -38,16 +44,11 @@ class Routes:
         # Of the latest subscriptions to end, where messages may still come under them.
         self._spoilt_ids: deque[str] = deque(maxlen=_SPOILT_IDS_KEPT)
 
-    def add(
-        self,
-        id: str,
-        mode: AckMode,
-        mailbox: Mailbox[Message],
-        end_subscription: Callable[[MoonlinkError], None],
-    ) -> Route:
+    def add(self, subscriber: Subscriber) -> Route:
+        id = subscriber.id
         if id in self._spoilt_ids:
             id = self.sender.new_id(f"{id}~")  # No id of a caller's has a tilde.
-        route = self.by_id[id.encode()] = Route(self.sender, mode, id, mailbox, end_subscription)
+        route = self.by_id[id.encode()] = Route(self.sender, id, subscriber)
         return route
 
     def remove(self, route: Route) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 
-from ..._common.errors import ClientClosed, MoonlinkError
+from ..._common.errors import MoonlinkError
 from ..._engine.protocol import BaseSession
 from .interest import Interest
 from .routes import Routes
@@ -27,9 +27,8 @@ class StompSession(BaseSession):
             interest.install(routes, charge=False)
 
     def detach(self, cause: MoonlinkError) -> None:
-        will_be_restored = self._reconnects and not isinstance(cause, ClientClosed)
         for interest in list(self.live.values()):
-            interest.link_lost(will_be_restored=will_be_restored)
+            interest.link_lost(cause, reconnects=self._reconnects)
 
     def end_all(self, error: MoonlinkError | None) -> None:
         for interest in list(self.live.values()):

@@ -1,8 +1,6 @@
 """The public face of a subscription."""
 
-import math
 import sys
-from typing import Self
 
 import trio
 
@@ -12,15 +10,12 @@ from ..._common.options import (
     require_choice,
     require_count,
     require_instance,
-    require_seconds,
 )
 from ..._common.outcome import Outcome
-from ..._engine.connection import Connection
-from ..._engine.mailbox import Receiver
+from ..._engine.subscription import BaseSubscription
 from .dialects import MAX_PREFETCH
 from .interest import Interest
 from .message import AckMode, Message
-from .protocol import StompProtocol
 
 
 def mailbox_limits(
@@ -39,24 +34,15 @@ def mailbox_limits(
     return MailboxLimits(max_messages=2 * prefetch, max_bytes=sys.maxsize)
 
 
-class Subscription(Receiver[Message]):
+class Subscription(BaseSubscription[Message]):
     """The messages of one destination, as a `trio.abc.ReceiveChannel` that tasks may share.
 
     `Client.subscribe` makes one, and ``async with`` enters it. However it ends, the messages that
     it had accepted come first, unless it was unsubscribed. Then comes the end, or the error.
     """
 
-    __slots__ = ("_connection", "_interest", "_timeout")
-
-    def __init__(
-        self, connection: Connection[StompProtocol], interest: Interest, timeout: float | None
-    ) -> None:
-        if timeout is not None:
-            require_seconds("timeout", timeout)
-        super().__init__(interest.mailbox, connection.home)
-        self._connection = connection
-        self._interest = interest
-        self._timeout = timeout or math.inf
+    __slots__ = ()
+    _intake: Interest
 
     @property
     def destination(self) -> str:
@@ -66,7 +52,7 @@ class Subscription(Receiver[Message]):
     @property
     def id(self) -> str:
         """The name that the subscription was given, by the caller or else by the client."""
-        return self._interest.id
+        return self._intake.id
 
     async def unsubscribe(self, *, delete_durable: bool = False) -> None:
         """End the subscription and forget its unread messages, even if the call is cancelled.
@@ -75,45 +61,46 @@ class Subscription(Receiver[Message]):
             delete_durable: Also have the broker delete the durable subscription that ``id`` and
                 ``headers`` named. Only then does this wait for the broker, and raise if it fails.
         """
+        if not delete_durable:
+            await self.aclose()
+            return
+        self._connection.home.require()
         self._mailbox.discard()
-        if delete_durable:
-            try:
-                await self._interest.delete_durable()
-            except Disconnected as error:
-                if error.outcome is Outcome.NOT_SENT:
-                    self._connection.lifecycle.raise_if_ending()
-                raise
-        else:
-            self._interest.end()
-            await trio.lowlevel.checkpoint()
-
-    async def aclose(self) -> None:
-        """The same as `unsubscribe`. It ends even if this is cancelled."""
-        await self.unsubscribe()
-
-    async def __aenter__(self) -> Self:
-        if self._opened:
-            raise RuntimeError("a subscription can be entered only once")
-        self._opened = True
         try:
-            await self._install(trio.current_time() + self._timeout)
-        except BaseException:
-            self._interest.end()
+            await self._intake.delete_durable()
+        except Disconnected as error:
+            if error.outcome is Outcome.NOT_SENT:
+                self._connection.lifecycle.raise_if_ending()
             raise
-        return self
+        finally:
+            self._leave()
 
-    async def __aexit__(self, *exception: object) -> None:
-        # With no checkpoint, whose Cancelled would replace the body's own exception.
-        self._mailbox.discard()
-        self._interest.end()
+    async def drain(self) -> None:
+        """Stop handing out messages, wait until those in hand are finished, and unsubscribe.
 
-    async def _install(self, deadline: float) -> None:
-        connection, interest = self._connection, self._interest
+        The unread ones stay on the broker. With ``ack="auto"`` they cannot, so all that the broker
+        sends until it has read the UNSUBSCRIBE is handed out first; if only the caller could read
+        that, this returns once nothing more can arrive. A message that the caller itself has in
+        hand can still be acknowledged afterwards.
+
+        A lost link raises `Disconnected`. In an outage with ``when_down="reject"``, that changes
+        nothing. Cancelling it stops only the waiting: the drain goes on.
+        """
+        link = self._connection.link
+        await super().drain()
+        if self._intake.mode != "auto" and link.outbox.accepting:
+            await link.protocol.round_trip()  # The broker has then read the acknowledgements.
+
+    async def _install(self) -> None:
+        connection, interest = self._connection, self._intake
+        deadline = trio.current_time() + self._timeout
         size = len(connection.link.protocol.sender.encode("SUBSCRIBE", interest.headers))
         await trio.lowlevel.checkpoint_if_cancelled()
         link = await connection.wait_for_room(1, size, deadline, control=True)
-        connection.refuse_if_draining()
-        await interest.install(link.protocol.routes, deadline, charge=True).attend()
+        connection.work.refuse_if_draining()
+        installation = interest.install(link.protocol.routes, deadline, charge=True)
+        connection.work.enter(interest)
+        await installation.attend()
 
     def __repr__(self) -> str:
         return f"<Subscription to {self.destination!r}, {self.pending} unread>"

@@ -151,7 +151,7 @@ class KeyValue:
 
         Safe to cancel.
         """
-        async with self.watch(checked_key(key), include_history=True) as watcher:
+        async with self.watch(checked_key(key), include_history=True)._briefly() as watcher:
             return [entry async for entry in watcher.initial()]
 
     async def keys(self, *patterns: str) -> list[str]:
@@ -161,7 +161,7 @@ class KeyValue:
 
         Safe to cancel.
         """
-        async with self.watch(*patterns, keys_only=True) as watcher:
+        async with self.watch(*patterns, keys_only=True)._briefly() as watcher:
             last = {entry.key: entry.operation async for entry in watcher.initial()}
         return sorted(key for key, operation in last.items() if operation is KeyOperation.PUT)
 

@@ -15,3 +15,7 @@ class ObjectReplaced(JetStreamError, trio.BrokenResourceError):
 
 class CorruptObject(JetStreamError, trio.BrokenResourceError):
     """What is stored does not match the object's digest, is incomplete, or cannot be read."""
+
+
+class ChangeInDoubt(JetStreamError):
+    """A record may or may not be stored, so the chunks of both versions have to stay."""

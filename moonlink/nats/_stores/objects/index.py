@@ -14,14 +14,10 @@ from ...._common.outcome import Outcome
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import JetStreamError, WrongLastSequence
 from ..buckets import ROLLUP, find_message, speaking_of, stream_name
-from .errors import ObjectNotFound
+from .errors import ChangeInDoubt, ObjectNotFound
 from .records import ObjectInfo, decode_info, encode_info, encode_name, salvage_info
 
 STREAM_PREFIX = "OBJ_"
-
-
-class ChangeInDoubt(JetStreamError):
-    """A record may or may not be stored, so the chunks of both versions have to stay."""
 
 
 class Index:

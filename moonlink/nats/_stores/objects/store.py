@@ -21,7 +21,7 @@ from .errors import ObjectReplaced
 from .index import Index
 from .reader import ObjectReader
 from .records import ObjectInfo, ObjectLink, encode_name, salvage_info
-from .upload import Chunker, Progress, Source, Upload
+from .upload import Chunker, ObjectSource, Progress, Upload
 
 _CHUNK_SIZE = 128 * 1024
 _REREADS = 2
@@ -51,7 +51,7 @@ class ObjectStore:
     async def put(
         self,
         name: str,
-        source: Source,
+        source: ObjectSource,
         *,
         description: str = "",
         headers: HeadersLike | None = None,
@@ -121,7 +121,7 @@ class ObjectStore:
 
         Safe to cancel.
         """
-        async with self.watch() as watcher:
+        async with self.watch()._briefly() as watcher:
             latest = {info.name: info async for info in watcher.initial()}
         return [latest[name] for name in sorted(latest) if not latest[name].deleted]
 

@@ -15,7 +15,8 @@ import trio
 
 from ...._common.content import Payload
 from ..._jetstream.publishing import Publisher, PublishTicket
-from .index import ChangeInDoubt, Index
+from .errors import ChangeInDoubt
+from .index import Index
 from .records import ObjectInfo, format_digest
 
 _WINDOW_BYTES = 2 * 2**20
@@ -27,10 +28,11 @@ _logger = logging.getLogger("moonlink")
 class AsyncFile(Protocol):
     """A binary file such as `trio.open_file` returns."""
 
-    async def read(self, size: int, /) -> bytes: ...
+    async def read(self, size: int, /) -> bytes:
+        """Return up to so many bytes, or none at the end. Cancelling it cancels the upload."""
 
 
-Source: TypeAlias = Payload | AsyncFile | trio.abc.ReceiveStream | AsyncIterable[Payload]
+ObjectSource: TypeAlias = Payload | AsyncFile | trio.abc.ReceiveStream | AsyncIterable[Payload]
 Progress: TypeAlias = Callable[[int], object]
 
 
@@ -46,7 +48,7 @@ def _refuse_near_misses(source: object) -> None:
         )
 
 
-def _reader(source: Source, size: int) -> Callable[[], Awaitable[Payload]]:
+def _reader(source: ObjectSource, size: int) -> Callable[[], Awaitable[Payload]]:
     """Return a function that gives the source's next bytes, and none at its end."""
     _refuse_near_misses(source)
     if isinstance(source, trio.abc.ReceiveStream):
@@ -82,7 +84,7 @@ def _reader(source: Source, size: int) -> Callable[[], Awaitable[Payload]]:
 class Chunker:
     """Gives chunks of one size, whatever the size of the source's pieces."""
 
-    def __init__(self, source: Source, size: int) -> None:
+    def __init__(self, source: ObjectSource, size: int) -> None:
         self.size = size
         self._read = _reader(source, size)
         self._rest = memoryview(b"")

@@ -1,0 +1,1 @@
+"""Running handlers over any source of messages. It knows no protocol."""

@@ -1,0 +1,215 @@
+"""An endless flow of messages, pulled at the pace of whoever reads it."""
+
+import logging
+import math
+from abc import abstractmethod
+
+import trio
+
+from ..._common.errors import (
+    ClientClosed,
+    Disconnected,
+    MoonlinkError,
+    SlowConsumer,
+    SubscriptionClosed,
+    Unsubscribed,
+    restate,
+)
+from ..._common.events import State
+from ..._common.options import require_count, require_seconds
+from ..._engine.pacing import Pacer
+from ..._engine.work import Intake
+from .api import Api
+from .message import JetStreamMsg
+from .pulling import Ending, Puller, is_transient
+
+_logger = logging.getLogger("moonlink")
+
+_FIRST_PAUSE = 0.02
+_LONGEST_PAUSE = 1.0
+_HEALTHY = (Ending.SERVED, Ending.EXHAUSTED)
+
+
+def check_window(max_messages: int, max_bytes: int, heartbeat: float) -> None:
+    require_count("max_messages", max_messages)
+    require_count("max_bytes", max_bytes)
+    require_seconds("heartbeat", heartbeat)
+    if math.isinf(heartbeat):
+        raise ValueError("heartbeat must be finite")
+
+
+class Feed(Intake):
+    """What is behind a `Reader`. Its two kinds differ in how they start, recover and stop.
+
+    It has no task. Of the tasks that wait for a message, one at a time drives the puller.
+    """
+
+    puller: Puller
+
+    def __init__(self, api: Api, name: str) -> None:
+        super().__init__(api.nc._work, name)
+        self.api = api
+        self.pacer = Pacer(api.nc._home)
+        self.noun = "these messages"
+        """What errors call it."""
+        self.is_handing_out = False
+        self._turn = trio.Lock()
+        self._driving = trio.CancelScope()
+        self._fetches_ahead = True
+        self._waiting = 0
+        self._is_used = self._is_open = self._is_wound_down = False
+        self._end: MoonlinkError | None = None
+        self._pause = 0.0
+        self._resume_at = 0.0
+
+    @abstractmethod
+    async def _start(self) -> None:
+        """Make the puller, and subscribe it."""
+
+    @abstractmethod
+    async def _recover(self) -> None:
+        """Make the puller fit to pull after a bad ending, or raise."""
+
+    @abstractmethod
+    async def _wind_down(self) -> None:
+        """End the pulling, even under cancellation. Only what must still be read stays."""
+
+    @abstractmethod
+    async def _release(self) -> None:
+        """Release all that `_start` took or began to take, even under cancellation."""
+
+    def _inbox_lost(self) -> None:
+        """Allow for messages that were sent and did not arrive."""
+
+    async def open(self) -> None:
+        self.api.nc._home.require()
+        if self._is_used:
+            raise RuntimeError(f"{self.noun} can be entered only once")
+        self._is_used = True
+        try:
+            await self._start()
+        except BaseException:
+            await self._release()
+            raise
+        self._is_open = self.is_handing_out = True
+        self._work.enter(self)
+
+    async def leave(self) -> None:
+        self.api.nc._home.require()
+        was_open, self._is_used = self._is_open, True
+        self._is_open = self.is_handing_out = False
+        self._end = Unsubscribed(f"reading from {self.noun} has been stopped")
+        self._driving.cancel()
+        try:
+            with trio.CancelScope(shield=True):
+                async with self._turn:
+                    if was_open:
+                        await self._release()
+        finally:
+            self._work.leave(self)
+
+    def backlog(self) -> int:
+        return len(self.puller.messages) if self.is_handing_out else 0
+
+    def is_arriving(self) -> bool:
+        return not self._is_wound_down
+
+    def stop_taking(self) -> None:
+        self.is_handing_out = False
+        self._driving.cancel()
+
+    async def hand_back(self) -> None:
+        """Whoever comes first does this: the drain, or a task that wants a message."""
+        async with self._turn:
+            if self._is_open and not self._is_wound_down:
+                await self._wind_down()
+                self._is_wound_down, self.is_handing_out = True, self._is_open
+                self._end = self._end or SubscriptionClosed("the client is draining")
+                self.note_progress()
+
+    def take(self) -> JetStreamMsg:
+        puller = self.puller
+        msg = puller.take()
+        msg._intake = self
+        if puller.pull is None and self._fetches_ahead:
+            self.top_up()
+        return msg
+
+    def top_up(self) -> None:
+        """Ask for more once half the window is free, so that it arrives before it is needed."""
+        puller = self.puller
+        window, held = puller.max_messages if self._fetches_ahead else 1, len(puller.messages)
+        if held * 2 > window or puller.held_bytes * 2 > puller.max_bytes:
+            return
+        is_idle = puller.pull is None and puller.inbox is not None and puller.ending in _HEALTHY
+        if is_idle and self._end is None and not (self._turn.locked() or self.is_stopped):
+            puller.ask_nowait(window - held, puller.max_bytes - puller.held_bytes)
+            self.pacer.end_turn()  # which lets the pull out
+
+    def raise_if_ended(self) -> None:
+        if self._end is not None:
+            self.note_end_seen()
+            raise restate(self._end)
+        if not self._is_open:
+            raise RuntimeError(f"enter {self.noun} with async with before reading")
+
+    async def wait(self) -> None:
+        """Return once there is a backlog, or raise the end."""
+        while not self.backlog():
+            if self.is_stopped and self._is_open and not self._is_wound_down:
+                await self.hand_back()
+                continue
+            self.raise_if_ended()
+            self._waiting += 1
+            try:
+                async with self._turn:
+                    with trio.CancelScope() as self._driving:
+                        await self._drive()
+            finally:
+                self._waiting -= 1
+
+    async def _drive(self) -> None:
+        while self._end is None and not (self.puller.messages or self.is_stopped):
+            try:
+                await self._step()
+            except MoonlinkError as error:
+                self._note_failure(error)
+
+    async def _step(self) -> None:
+        puller = self.puller
+        if puller.pull is not None:
+            await puller.listen()
+            if puller.ending is Ending.INTERRUPTED:
+                self._back_off(puller.status)
+            elif puller.messages or puller.ending is Ending.EXHAUSTED:
+                self._pause = 0.0
+        elif trio.current_time() < self._resume_at:
+            await trio.sleep_until(self._resume_at)
+        elif puller.ending not in _HEALTHY and puller.ending is not Ending.TOO_LARGE:
+            await self._recover()
+        elif puller.inbox is None:
+            await puller.subscribe()
+        elif puller.ending is Ending.TOO_LARGE:
+            await puller.ask(1, None)
+        else:
+            wanted = puller.max_messages if self._fetches_ahead else self._waiting
+            await puller.ask(min(wanted, puller.max_messages), puller.max_bytes)
+
+    def _note_failure(self, error: MoonlinkError) -> None:
+        state = self.api.nc.state
+        if isinstance(error, ClientClosed):
+            self._end = SubscriptionClosed("the client was closed")
+        elif state is State.CLOSED or not is_transient(error):
+            self._end = error
+        else:
+            if isinstance(error, Disconnected | SlowConsumer):
+                self._inbox_lost()
+            self._back_off(str(error))
+
+    def _back_off(self, reason: str) -> None:
+        info = self.puller.info
+        is_lasting = self._pause < _LONGEST_PAUSE <= 2 * self._pause  # true once in an outage
+        level = logging.WARNING if is_lasting else logging.DEBUG
+        _logger.log(level, "waiting for consumer %s of %s: %s", info.name, info.stream_name, reason)
+        self._pause = min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE)
+        self._resume_at = trio.current_time() + self._pause
