@@ -2,8 +2,10 @@
 
 import argparse
 import pstats
+import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack, closing
 from fnmatch import fnmatch
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -13,7 +15,7 @@ import trio
 from . import contestants, report
 from .brokers import LAUNCHERS
 from .job import TrialFailed
-from .trial import run_trial
+from .trial import Runner
 from .workloads import WORKLOADS, Bound, Race
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -25,8 +27,9 @@ def parse_arguments():
     add("workloads", nargs="*", default=["*"], help="names, or patterns such as 'stomp-*'")
     add("--list", action="store_true", help="show the workloads and stop")
     add("-c", "--contestant", action="append", choices=contestants.NAMES, help="may be repeated")
-    add("-r", "--rounds", type=int, default=3, help="default: %(default)s")
-    add("-s", "--seconds", type=float, default=0.75, help="of one timed run (default: %(default)s)")
+    add("-r", "--rounds", type=int, default=9, help="default: %(default)s")
+    add("-s", "--seconds", type=float, default=0.25, help="of one timed run (default: %(default)s)")
+    add("--against", metavar="COMMIT", help="also race moonlink as it was at this commit")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--profile", action="store_true", help="run moonlink alone, once, under cProfile")
     mode("--write", action="store_true", help="update docs/performance.md and its chart")
@@ -67,7 +70,11 @@ def require_peers(plan):
 def turns_of(workload, options):
     """Interleave the contestants, and let a different one go first in each round."""
     names = [name for name in workload.contestants if name in options.contestant]
-    rounds = 1 if isinstance(workload, Bound) and workload.once else options.rounds
+    if options.against and "moonlink" in names:
+        names.append(contestants.BASELINE)
+    rounds = options.rounds
+    if isinstance(workload, Bound):  # Their jobs are long.
+        rounds = 1 if workload.once else min(rounds, 3)
     return [
         (number + 1, names[(number + place) % len(names)])
         for number in range(rounds)
@@ -75,19 +82,13 @@ def turns_of(workload, options):
     ]
 
 
-async def take_turn(standings, name, broker, options):
+async def take_turn(standings, name, runner, options):
     """Add one trial to the standings, and return a few words on it."""
     if name in standings.failures:
         return "skipped"
     with tempfile.NamedTemporaryFile() as profile:
         try:
-            score = await run_trial(
-                standings.workload,
-                name,
-                broker,
-                seconds=options.seconds,
-                profile_file=profile.name if options.profile else None,
-            )
+            score = await runner.round(profile.name if options.profile else None)
         except TrialFailed as failure:
             standings.failures[name] = failure
             return f"FAILED\n{failure}"
@@ -102,19 +103,34 @@ async def take_turn(standings, name, broker, options):
     )
 
 
-async def run(plan, options):
+async def run(plan, options, baseline):
     everything, broker_versions = [], set()
     done, total = 0, sum(len(turns) for _, turns in plan)
     for workload, turns in plan:
         everything.append(standings := report.Standings(workload))
         async with LAUNCHERS[workload.arena.broker]() as broker:
             broker_versions.add(broker.version)
-            for number, name in turns:
-                done += 1
-                label = f"[{done:3}/{total}] {workload.name:19} round {number}  {name:14}"
-                print(label, end=" ", file=sys.stderr, flush=True)
-                print(await take_turn(standings, name, broker, options), file=sys.stderr)
+            with ExitStack() as stack:
+                runners = {}
+                for number, name in turns:
+                    if name not in runners:
+                        runner = Runner(
+                            workload, name, broker, seconds=options.seconds, baseline=baseline
+                        )
+                        runners[name] = stack.enter_context(closing(runner))
+                    done += 1
+                    label = f"[{done:3}/{total}] {workload.name:19} round {number}  {name:14}"
+                    print(label, end=" ", file=sys.stderr, flush=True)
+                    print(await take_turn(standings, name, runners[name], options), file=sys.stderr)
     return everything, broker_versions - {None}
+
+
+def export(commit, directory):
+    command = ["git", "-C", DOCS.parent, "archive", commit, "moonlink"]
+    archive = subprocess.run(command, stdout=subprocess.PIPE)
+    if archive.returncode:
+        sys.exit(f"--against: git has no moonlink at {commit!r}")
+    subprocess.run(["tar", "-x", "-C", directory], input=archive.stdout, check=True)
 
 
 def write_docs(everything, conditions):
@@ -135,10 +151,13 @@ def main():
         return
     plan = [(workload, turns_of(workload, options)) for workload in options.workloads]
     require_peers(plan)
-    everything, broker_versions = trio.run(run, plan, options)
+    with tempfile.TemporaryDirectory() as baseline:
+        if options.against:
+            export(options.against, baseline)
+        everything, broker_versions = trio.run(run, plan, options, baseline)
     print(f"\n{report.tables(everything)}")
     if options.write:
-        write_docs(everything, report.conditions(options.rounds, options.seconds, broker_versions))
+        write_docs(everything, report.conditions(options, broker_versions))
     if failed := [f"{each.workload.name} ({n})" for each in everything for n in each.failures]:
         sys.exit(f"\nFailed: {', '.join(failed)}")
 

@@ -25,6 +25,7 @@ class Broker:
 
 @asynccontextmanager
 async def _nats(config="", **address):
+    config += "\nmax_pending: 2GB"  # For the feeder that does not wait.
     async with testing.nats_server(jetstream=True, config=config) as server:
         address["port"] = urlsplit(server.url).port
         with closing(RawNats(Job("", **address))) as raw:

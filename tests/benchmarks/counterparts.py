@@ -15,8 +15,9 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from itertools import chain, islice, repeat
 
-from .job import CONSUMER, STREAM, expect
+from .job import CONSUMER, STREAM, expect, headers_of
 from .raw import RawNats, RawStomp, header_block, pub_frame, stomp_frame, whole_frames
 
 
@@ -44,7 +45,8 @@ def _feeding(job, credit, send_stride):
 
     def feed():
         for sent in range(0, job.count, job.stride):
-            credit.acquire()
+            if not (job.eager and sent):
+                credit.acquire()
             if stopped.is_set():
                 return
             send_stride(min(job.stride, job.count - sent))
@@ -78,6 +80,11 @@ def nobody(job, broker, credit):
 
 
 @contextmanager
+def itself(job, broker, credit):
+    yield replace(job, inbound=job.count)
+
+
+@contextmanager
 def nats_counter(job, broker, credit):
     """Count at the server, because a subscriber would compete for the processor."""
 
@@ -89,20 +96,28 @@ def nats_counter(job, broker, credit):
     yield job
     _eventually("messages read", messages_read, job.count)
     # The space after a header's colon is optional.
-    headers = len(header_block().replace(b": ", b":")) if job.with_headers else 0
-    missing = job.count * (job.size + headers) - (_server_totals(broker)[1] - bytes_before)
+    headers = len(header_block(headers_of(0)).replace(b": ", b":"))
+    if job.scenario == "publish_mixed":
+        size = sum(len(body) + headers * bool(fields) for _, body, _, fields in job.mixture())
+    else:
+        size = job.count * (job.size + headers * job.with_headers)
+    missing = size - (_server_totals(broker)[1] - bytes_before)
     expect("bytes missing", max(missing, 0), 0)
 
 
 @contextmanager
 def nats_feeder(job, broker, credit):
-    body, headers = job.body, header_block() if job.with_headers else b""
-    frames = [pub_frame(subject, body, headers) for subject in job.subject_names]
-    frames *= job.stride // len(frames)
-    full_stride = b"".join(frames)
+    body, subjects = job.body, job.subject_names
+    if job.with_headers:
+        frames = (pub_frame(subjects[0], body, header_block(headers_of(n))) for n in job.numbers)
+        strides = iter([b"".join(islice(frames, job.stride)) for _ in job.numbers[:: job.stride]])
+    else:
+        frames = [pub_frame(subject, body) for subject in subjects] * (job.stride // len(subjects))
+        whole, rest = divmod(job.count, job.stride)
+        strides = chain(repeat(b"".join(frames), whole), [b"".join(frames[:rest])])
 
     def send_stride(count):
-        raw.sock.sendall(full_stride if count == job.stride else b"".join(frames[:count]))
+        raw.sock.sendall(next(strides))
 
     with closing(RawNats(job)) as raw, _feeding(job, credit, send_stride):
         yield replace(job, inbound=job.count)

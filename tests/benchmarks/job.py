@@ -1,16 +1,23 @@
 """What the harness asks of a contestant's process, and what it gets back."""
 
+import itertools
+import random
 import statistics
 import string
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-HEADERS = {"Trace-Id": "4bf92f3577b34da6", "Content-Type": "application/json", "Tenant": "acme"}
 STREAM = "BENCH"
 CONSUMER = "worker"
 STRIDES_AHEAD = 4
 """How far a feeder may run ahead of its consumer: never idle, and never a slow consumer."""
+
+
+def headers_of(number):
+    """No value repeats from one message to the next, so that caching by value gains nothing."""
+    scrambled = f"{number * 0x9E3779B97F4A7C15 % 2**64:016x}"
+    return {"Trace-Id": scrambled, "Message-Id": f"m-{scrambled[::-1]}", "Tenant": scrambled[-6:]}
 
 
 class TrialFailed(Exception):
@@ -33,6 +40,10 @@ class Job:
     subjects: int = 1
     with_headers: bool = False
     tls: bool = False
+    eager: bool = False
+    """Whether a feeder sends everything without waiting for the consumer."""
+    first_number: int = 0
+    """Of its messages, so that no two runs in one process share a header or a reply subject."""
     may_repeat: bool = False
     """Whether the server may be sent more messages than were published."""
 
@@ -56,8 +67,22 @@ class Job:
         return (letters * (self.size // len(letters) + 1))[: self.size]
 
     @property
-    def headers(self):
-        return HEADERS if self.with_headers else None
+    def numbers(self):
+        return range(self.first_number, self.first_number + self.count)
+
+    def mixture(self):
+        """Return each message's subject, body, reply subject and headers. The last two are optional."""
+        chance, subjects = random.Random(0), self.subject_names
+        bodies = [bytes(round(16 * 256 ** chance.random())) for _ in range(1000)]
+        return [
+            (
+                chance.choice(subjects),
+                body,
+                f"_INBOX.bench.{number}" if chance.random() < 0.25 else None,
+                headers_of(number) if chance.random() < 0.5 else None,
+            )
+            for number, body in zip(self.numbers, itertools.cycle(bodies))
+        ]
 
     @property
     def subject_names(self):
@@ -124,7 +149,7 @@ class Meter:
 
     def arrived_with_headers(self, message):
         get = message.headers.get
-        if not (get("Trace-Id") and get("Content-Type") and get("Tenant")):
+        if not (get("Trace-Id") and get("Message-Id") and get("Tenant")):
             raise TrialFailed(f"a header is missing from {message.headers!r}")
         return self.arrived(message.data)
 

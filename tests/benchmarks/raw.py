@@ -6,7 +6,7 @@ import socket
 import ssl
 import uuid
 
-from .job import HEADERS, TrialFailed
+from .job import TrialFailed
 
 READ_SIZE = 2**18
 PATIENCE = 120.0
@@ -27,8 +27,8 @@ def whole_frames(sock, terminator):
             yield frames + found
 
 
-def header_block():
-    lines = "".join(f"{name}: {value}\r\n" for name, value in HEADERS.items())
+def header_block(headers):
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     return f"NATS/1.0\r\n{lines}\r\n".encode()
 
 

@@ -5,9 +5,11 @@ import platform
 import re
 from collections import defaultdict
 from importlib.metadata import version
+from itertools import compress
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
+from .contestants import BASELINE
 from .workloads import TIMES, Bound, Race
 
 BEGIN, END = "<!-- results:begin -->", "<!-- results:end -->"
@@ -27,7 +29,7 @@ class Standings:
 
     @property
     def finishers(self):
-        names = self.workload.contestants
+        names = (*self.workload.contestants, BASELINE)
         return [name for name in names if self.rounds[name] and name not in self.failures]
 
     def rate(self, name):
@@ -35,15 +37,26 @@ class Standings:
 
     @property
     def fastest_peer(self):
-        peers = [name for name in self.finishers if name != "moonlink"]
+        peers = [name for name in self.finishers if name not in ("moonlink", BASELINE)]
         return max(peers, key=self.rate, default=None)
+
+    def ratios(self, name, other):
+        """Return the one's rate over the other's in each round, if both finished."""
+        if not {name, other} <= set(self.finishers):
+            return []
+        return [a.rate / b.rate for a, b in zip(self.rounds[name], self.rounds[other], strict=True)]
 
     @property
     def ratio(self):
-        """moonlink's median against the fastest peer's, if both finished."""
-        if self.fastest_peer is None or "moonlink" not in self.finishers:
-            return None
-        return self.rate("moonlink") / self.rate(self.fastest_peer)
+        ratios = self.ratios("moonlink", self.fastest_peer)
+        return median(ratios) if ratios else None
+
+
+def _spread(ratios):
+    if len(ratios) < 2:
+        return "".join(f"{ratio:.2f}{TIMES}" for ratio in ratios)
+    low, middle, high = quantiles(ratios, method="inclusive")
+    return f"{middle:.2f}{TIMES} ({low:.2f} to {high:.2f})"
 
 
 def rate_text(rate):
@@ -55,10 +68,7 @@ def rate_text(rate):
 def _score(standings, name):
     if name in standings.failures:
         return "failed"
-    rates = [result.rate for result in standings.rounds[name]]
-    if len(rates) < 2:
-        return rate_text(rates[0]) if rates else ""
-    return f"{rate_text(median(rates))} ±{(max(rates) - min(rates)) / 2 / median(rates):.0%}"
+    return rate_text(standings.rate(name)) if standings.rounds[name] else ""
 
 
 def _verdict(met):
@@ -79,8 +89,9 @@ def _race_row(standings):
         race.title,
         _score(standings, "moonlink"),
         f"{fastest} {_score(standings, fastest)}" if fastest else "",
-        "" if ratio is None else f"{ratio:.2f}{TIMES}",
+        _spread(standings.ratios("moonlink", fastest)),
         target,
+        _spread(standings.ratios("moonlink", BASELINE)),
         ", ".join(others),
     ]
 
@@ -95,18 +106,22 @@ def _bound_row(standings):
     bound, figures = standings.workload, standings.rounds["moonlink"]
     limit = f"{bound.limit:g}{bound.unit}"
     if standings.failures:
-        return [bound.title, "failed", "", limit]
+        return [bound.title, "failed", "", limit, ""]
+    before = standings.rounds[BASELINE]
     return [
         bound.title,
         f"{median(figures):.3g}{bound.unit}",
         f"{min(figures):.3g} to {max(figures):.3g}" if len(figures) > 1 else "",
         f"{limit}, {_verdict(median(figures) <= bound.limit)}",
+        f"{median(before):.3g}{bound.unit}" if before else "",
     ]
 
 
 def _table(headings, rows):
     if not rows:
         return ""
+    kept = [any(column) for column in zip(*rows, strict=True)]
+    headings, *rows = (list(compress(line, kept)) for line in (headings, *rows))
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
     lines = [headings, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
@@ -120,15 +135,24 @@ def tables(everything):
     bounds = [_bound_row(each) for each in everything if isinstance(each.workload, Bound)]
     parts = [
         _table(
-            ["Messages a second", "moonlink", "Fastest peer", "Ratio", "Target", "Others"], races
+            [
+                "Messages a second",
+                "moonlink",
+                "Fastest peer",
+                "Ratio (quartiles)",
+                "Target",
+                "Against the baseline",
+                "Others",
+            ],
+            races,
         ),
         _table(["`request`, one at a time", "p50", "p99"], latencies),
-        _table(["moonlink alone", "Measured", "Range", "At most"], bounds),
+        _table(["moonlink alone", "Measured", "Range", "At most", "The baseline"], bounds),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def conditions(rounds, seconds, broker_versions):
+def conditions(options, broker_versions):
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     software = [*sorted(broker_versions), *(f"{name} {version(name)}" for name in PACKAGES)]
@@ -137,7 +161,8 @@ def conditions(rounds, seconds, broker_versions):
         f"{len(os.sched_getaffinity(0))} cores, {gibibytes:.0f} GiB, {platform.system()}.\n"
         f"- Software: {platform.python_implementation()} {platform.python_version()}, "
         f"{', '.join(software)}.\n"
-        f"- Rounds: {rounds}, of about {seconds:g} s for each contestant."
+        f"- Rounds: {options.rounds}, of about {options.seconds:g} s for each contestant."
+        + (f" The baseline is commit {options.against}." if options.against else "")
     )
 
 

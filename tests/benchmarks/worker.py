@@ -1,20 +1,31 @@
 """The contestant's process. It imports nothing of the harness that it can do without."""
 
 import cProfile
+import gc
 import signal
+import sys
 import traceback
+from importlib import import_module
 
 from . import contestants
-from .job import Meter, TrialFailed
+from .job import Meter, TrialFailed, expect
 
 
-def serve(protocol, name, pipe, credit):
+def serve(protocol, name, pipe, credit, baseline):
     """Run each job that comes down the pipe, and send back its result or its failure."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The harness ends this process.
     try:
+        if name == contestants.BASELINE:
+            sys.path.insert(0, baseline)
+            expect(
+                "the baseline's source",
+                import_module("moonlink").__path__,
+                [f"{baseline}/moonlink"],
+            )
         contestant = contestants.load(protocol, name)
         while True:
             job, profile_file = pipe.recv()
+            gc.collect()
             profiler = cProfile.Profile() if profile_file else None
             meter = Meter(job, credit, profiler)
             contestant.run(getattr(contestant, job.scenario), job, meter)

@@ -58,23 +58,30 @@ class Bound:
 COUNTED = Arena("nats", "nats", facing.nats_counter, CORE_PEERS)
 FED = Arena("nats", "nats", facing.nats_feeder, CORE_PEERS)
 ANSWERED = Arena("nats", "nats", facing.nats_responder, CORE_PEERS)
+BOTH_ENDS = Arena("nats", "nats", facing.itself, CORE_PEERS)
 ALONE = Arena("nats", "nats", facing.nobody)
 SINK = Arena("stomp", None, facing.stomp_sink, STOMP_PEERS)
 SOURCE = Arena("stomp", None, facing.stomp_source, STOMP_PEERS)
 
 
-def _both_ways(name, title, **options):
+def _both_ways(name, title, publish_target=0.9, publishing="publish", **options):
     broker = "nats-tls" if options.get("tls") else "nats"
+    counted, fed = replace(COUNTED, broker=broker), replace(FED, broker=broker)
     return [
         Race(
-            f"{way}-{name}", f"{call}, {title}", replace(arena, broker=broker), Job(way, **options)
-        )
-        for way, call, arena in [("publish", "`publish`", COUNTED), ("consume", "`async for`", FED)]
+            f"publish-{name}",
+            f"`publish`, {title}",
+            counted,
+            Job(publishing, **options),
+            publish_target,
+        ),
+        Race(f"consume-{name}", f"`async for`, {title}", fed, Job("consume", **options)),
     ]
 
 
 RACES = [
-    Race("publish", "`publish` loop", COUNTED, Job("publish"), 1.1),
+    Race("publish", "`publish`, one subject", COUNTED, Job("publish"), 1.2),
+    Race("publish-mixed", "`publish`, mixed", COUNTED, Job("publish_mixed", subjects=1000), 1.0),
     Race(
         "publish-many",
         "`publish_many`, 500 a call",
@@ -82,14 +89,19 @@ RACES = [
         Job("publish_many", batch=500),
         0.6,
     ),
-    Race("consume", "`async for`", FED, Job("consume"), 1.5),
-    Race("request", "`request`, one at a time", ANSWERED, Job("request")),
-    Race("request-tasks", "`request`, 100 tasks", ANSWERED, Job("request", tasks=100), 1.0),
-    *_both_ways("16k", "16 KiB bodies", size=16 * KIB),
+    Race("consume", "`async for`", FED, Job("consume"), 2.5),
+    Race("consume-eager", "`async for`, eager feeder", FED, Job("consume", eager=True), 1.7),
+    Race("request", "`request`, one at a time", ANSWERED, Job("request"), 1.0),
+    Race("request-tasks", "`request`, 100 tasks", ANSWERED, Job("request", tasks=100), 1.4),
+    Race("service", "Service round trip, one at a time", BOTH_ENDS, Job("service"), None),
+    Race(
+        "service-tasks", "Service round trip, 100 tasks", BOTH_ENDS, Job("service", tasks=100), None
+    ),
+    *_both_ways("16k", "16 KiB bodies", 1.0, size=16 * KIB),
     *_both_ways("1m", "1 MiB bodies", size=MIB),
-    *_both_ways("headers", "three headers", with_headers=True),
+    *_both_ways("headers", "three headers", 1.05, "publish_with_headers", with_headers=True),
     *_both_ways("tls", "TLS", tls=True),
-    *_both_ways("subjects", "10,000 subjects", subjects=10_000),
+    *_both_ways("subjects", "10,000 subjects", 1.0, subjects=10_000),
     Race("publish-tasks", "`publish`, 100 tasks", COUNTED, Job("publish", tasks=100)),
     Race(
         "jetstream-publish",
@@ -103,16 +115,17 @@ RACES = [
         "JetStream consume with ack",
         Arena("nats", "nats", facing.full_stream, JETSTREAM_PEERS),
         Job("jetstream_consume"),
-        1.0,
+        1.7,
     ),
     Race("stomp-submit", "STOMP `submit` loop", SINK, Job("submit"), 1.2),
-    Race("stomp-send", "STOMP `send`, one at a time", SINK, Job("send"), None),
+    Race("stomp-send", "STOMP `send`, one at a time", SINK, Job("send"), 0.35),
     Race("stomp-consume", "STOMP `async for`", SOURCE, Job("consume"), 3.0),
     Race(
         "activemq-send",
         "ActiveMQ send with receipt",
         Arena("stomp", "activemq", facing.empty_queue, STOMP_PEERS),
         Job("send_with_receipt"),
+        1.0,
     ),
     Race(
         "activemq-consume",

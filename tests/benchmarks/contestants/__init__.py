@@ -14,8 +14,11 @@ _MODULES = {
     "stomp": {"moonlink": "moonlink_stomp", "stomp.py": "stomp_py", "stompman": "stompman"},
 }
 NAMES = list(_MODULES["nats"] | _MODULES["stomp"])
+BASELINE = "baseline"
+"""moonlink as it was at another commit."""
 
 
 def load(protocol, name):
     """Import one client, and no other, into this process."""
+    name = "moonlink" if name == BASELINE else name
     return import_module(f".{_MODULES[protocol][name]}", __name__).Contestant()

@@ -3,6 +3,8 @@
 import time
 from itertools import cycle, islice
 
+from ..job import headers_of
+
 REQUEST_TIMEOUT = 5.0
 NO_LIMIT = {"messages": 2**30, "bytes": 2**40}
 
@@ -10,20 +12,50 @@ NO_LIMIT = {"messages": 2**30, "bytes": 2**40}
 class NatsScenarios:
     """A subclass supplies ``run``, ``connect``, ``in_tasks``, and ``subscribe`` or ``consume``."""
 
+    NO_REPLY = None
+
     async def flush(self, client):
         await client.flush()
 
     async def publish(self, job, meter):
-        subjects, body, headers = job.subject_names, job.body, job.headers
+        subjects, body = job.subject_names, job.body
 
         async def publisher():
             for subject in islice(cycle(subjects), job.count // job.tasks):
-                await client.publish(subject, body, headers=headers)
+                await client.publish(subject, body)
 
         async with self.connect(job) as client:
             with meter:
                 await self.in_tasks(job.tasks, publisher)
                 await self.flush(client)
+
+    async def publish_with_headers(self, job, meter):
+        subject, body = job.subject_names[0], job.body
+        every = list(map(headers_of, job.numbers))
+        async with self.connect(job) as client:
+            with meter:
+                for headers in every:
+                    await client.publish(subject, body, headers=headers)
+                await self.flush(client)
+
+    async def publish_mixed(self, job, meter):
+        messages = [(s, b, reply or self.NO_REPLY, h) for s, b, reply, h in job.mixture()]
+        async with self.connect(job) as client:
+            with meter:
+                for subject, body, reply, headers in messages:
+                    await client.publish(subject, body, reply=reply, headers=headers)
+                await self.flush(client)
+
+    async def echo(self, client, ready):
+        async with self.subscribe(client, "rpc") as requests:
+            await self.flush(client)
+            ready()
+            async for request in requests:
+                await request.respond(request.data)
+
+    async def service(self, job, meter):
+        async with self.connect(job) as server, self.in_background(self.echo, server):
+            await self.request(job, meter)
 
     async def consume(self, job, meter):
         async with self.connect(job) as client, self.subscribe(client, "bench.*") as messages:

@@ -22,6 +22,13 @@ class Contestant(OnUvloop, NatsScenarios):
         async with await client.subscribe(subject, **limits) as subscription:
             yield subscription
 
+    async def echo(self, client, ready):
+        async with self.subscribe(client, "rpc") as requests:
+            await self.flush(client)
+            ready()
+            async for request in requests:
+                await client.publish(request.reply, request.data)
+
     async def jetstream_publish(self, job, meter):
         # It has no pipelined publish, so concurrent tasks stand in for the window.
         body, remaining = job.body, iter(range(job.count))

@@ -9,6 +9,8 @@ from .on_uvloop import PULL_BATCH, OnUvloop, tls_context
 
 
 class Contestant(OnUvloop, NatsScenarios):
+    NO_REPLY = ""
+
     @asynccontextmanager
     async def connect(self, job):
         async with await nats.connect(job.url, tls=tls_context(job)) as client:
@@ -40,6 +42,14 @@ class Contestant(OnUvloop, NatsScenarios):
             await self.flush(client)
             with meter:
                 await done.wait()
+
+    async def echo(self, client, ready):
+        async def answer(request):
+            await request.respond(request.data)
+
+        await client.subscribe("rpc", cb=answer)
+        await self.flush(client)
+        ready()
 
     async def jetstream_publish(self, job, meter):
         body = job.body

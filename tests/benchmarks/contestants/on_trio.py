@@ -1,5 +1,7 @@
 """What moonlink's two clients share."""
 
+from contextlib import asynccontextmanager
+
 import trio
 
 
@@ -22,6 +24,15 @@ class OnTrio:
         async with trio.open_nursery() as nursery:
             for _ in range(count):
                 nursery.start_soon(function)
+
+    @asynccontextmanager
+    async def in_background(self, function, *args):
+        ready = trio.Event()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(function, *args, ready.set)
+            await ready.wait()
+            yield
+            nursery.cancel_scope.cancel()
 
     async def count_wake_ups(self, meter):
         await trio.sleep(3)  # nats-server sends its first PING a little after two seconds.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import ssl
+from contextlib import asynccontextmanager
 
 import uvloop
 
@@ -24,3 +25,12 @@ class OnUvloop:
         async with asyncio.TaskGroup() as group:
             for _ in range(count):
                 group.create_task(function())
+
+    @asynccontextmanager
+    async def in_background(self, function, *args):
+        ready = asyncio.Event()
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(function(*args, ready.set))
+            await ready.wait()
+            yield
+            task.cancel()
