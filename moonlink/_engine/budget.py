@@ -1,18 +1,22 @@
 """A limit on queued work, and the line of tasks that wait for room under it."""
 
 from collections.abc import Callable
-from time import perf_counter
 from typing import Protocol
 
 from .._common.errors import BudgetExceeded, MessageTooLarge
 from .._common.outcome import Outcome
-from .pacing import TURN
+from .pacing import TURN, clock
 from .waiting import Line
 
 
 class Load(Protocol):
     items: int
     size: int
+
+
+class Growing(Protocol):
+    def load(self) -> tuple[int, int]:
+        """Return its items and its size so far."""
 
 
 class Budget:
@@ -29,7 +33,7 @@ class Budget:
         self.max_bytes = max_bytes
         self._items = 0
         self._bytes = 0
-        self._growing: Load | None = None
+        self._growing: Growing | None = None
         self._line = Line()
         self._turn_ends = 0.0
 
@@ -38,16 +42,17 @@ class Budget:
         growing = self._growing
         if growing is None:
             return self._items, self._bytes
-        return self._items + growing.items, self._bytes + growing.size
+        items, size = growing.load()
+        return self._items + items, self._bytes + size
 
     def admits(self, items: int, size: int) -> bool:
         """Whether this fits, and may go ahead of whoever is waiting."""
-        return self._fits(items, size) and (not self._line or perf_counter() < self._turn_ends)
+        return self._fits(items, size) and (not self._line or clock() < self._turn_ends)
 
     def widen(self, max_bytes: int) -> None:
         self.max_bytes = max(self.max_bytes, max_bytes)
 
-    def follow(self, load: Load) -> None:
+    def follow(self, load: Growing) -> None:
         """Count a load that is still growing, until it is charged."""
         self._growing = load
 
@@ -65,7 +70,7 @@ class Budget:
     async def wait(self, items: int, size: int, is_open: Callable[[], bool]) -> bool:
         """Wait in line until this fits, and return true; or return false once not `is_open`."""
         is_served = await self._line.wait(lambda: self._fits(items, size), is_open)
-        self._turn_ends = perf_counter() + TURN
+        self._turn_ends = clock() + TURN
         return is_served
 
     def wake_all(self) -> None:

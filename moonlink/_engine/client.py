@@ -11,8 +11,30 @@ from .._common.events import Event, State, Statistics
 from .._common.options import require_instance
 from .block import close_after_drain, close_now
 from .connection import Connection
+from .home import Home
 from .lifecycle import STATES, Move
 from .protocol import ProtocolT
+
+
+class _Events(trio.abc.ReceiveChannel[Event]):
+    """A memory channel that refuses other threads, as the client does."""
+
+    def __init__(self, channel: trio.MemoryReceiveChannel[Event], home: Home) -> None:
+        self._channel = channel
+        self._home = home
+
+    async def receive(self) -> Event:
+        self._home.require()
+        return await self._channel.receive()
+
+    async def aclose(self) -> None:
+        self._home.require()
+        await self._channel.aclose()
+
+    def __getattr__(self, name: str) -> object:
+        if name != "statistics":
+            self._home.require()
+        return getattr(self._channel, name)
 
 
 class BaseClient(Generic[ProtocolT]):
@@ -22,6 +44,7 @@ class BaseClient(Generic[ProtocolT]):
         self._connection = connection
         self._lifecycle = connection.lifecycle
         self._home = connection.home
+        self._pacer = connection.pacer
         self._work = connection.work
 
     @property
@@ -77,7 +100,7 @@ class BaseClient(Generic[ProtocolT]):
         self._home.require()
         with self._connection.reports.listen() as events:
             await trio.lowlevel.checkpoint()
-            yield events
+            yield _Events(events, self._home)
 
     async def rtt(self) -> float:
         """Time a round trip to the broker, behind whatever is queued, in seconds.

@@ -28,6 +28,7 @@ from .home import Home
 from .lifecycle import STATES, Lifecycle, Move, Phase
 from .link import Link
 from .outbox import Outbox
+from .pacing import Pacer
 from .protocol import BaseSession, ProtocolT
 from .reports import Reports
 from .timers import Timers
@@ -59,6 +60,7 @@ class Connection(Generic[ProtocolT]):
         self.session = session
         self.reconnect = reconnect
         self.home = Home()
+        self.pacer = Pacer(self.home)
         self.reports = Reports()
         self.lifecycle = Lifecycle(close_timeout)
         self.work = Work(self.lifecycle)

@@ -17,6 +17,7 @@ from .._common.errors import (
 )
 from .._common.options import Reconnect, Tls, require_instance, require_seconds
 from .._net.addresses import Address
+from .._net.disk import off_loop
 from .._net.transport import Dial, Transport, require_websocket, tls_context
 from .reports import Reports
 
@@ -123,7 +124,7 @@ class Dialer:
     async def _tls_context(self) -> ssl.SSLContext:
         if self.tls.context is not None:
             return tls_context(self.tls)
-        return await trio.to_thread.run_sync(tls_context, self.tls, abandon_on_cancel=True)
+        return await off_loop(tls_context, self.tls)
 
     async def _attempt(self, address: Address, handshake: Handshake[_LinkT]) -> _LinkT:
         with trio.move_on_after(self._connect_timeout):

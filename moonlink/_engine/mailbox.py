@@ -25,6 +25,9 @@ ROOMY_LIMITS = MailboxLimits(max_messages=2**16, max_bytes=64 * 2**20)
 _ENOUGH_MESSAGES = 512
 _ENOUGH_BYTES = 4 * 2**20
 
+_QUICK_TURN = 16
+"""A consumer that takes so many in one turn is worth a look, however dear that is."""
+
 
 class Delivery(Protocol):
     size: int
@@ -48,6 +51,7 @@ class Onlooker(Protocol):
 class Mailbox(Generic[MessageT]):
     __slots__ = (
         "_free_bytes",
+        "_had",
         "_limits",
         "_max_bytes",
         "_max_messages",
@@ -76,7 +80,7 @@ class Mailbox(Generic[MessageT]):
         self.asking = 0
         """How many tasks are in a receive, and so will take a message as soon as they run."""
         self.is_quick = False
-        """Whether it was emptying quickly when the reader last looked."""
+        """Whether it was emptying quickly when last seen."""
         self.is_slow = False
         """Whether the reader has given up waiting for it, until it has been emptied."""
         self._limits = limits
@@ -86,6 +90,7 @@ class Mailbox(Generic[MessageT]):
         self._receivers = WaitList()
         self._onlooker: Onlooker | None = None
         self._wanted = 0
+        self._had = 0  # Unread, when a consumer last began a turn.
 
     # What the reader does.
 
@@ -163,11 +168,14 @@ class Mailbox(Generic[MessageT]):
 
     def begin_asking(self) -> None:
         self.asking += 1
+        if self._had - len(self.messages) >= _QUICK_TURN:
+            self.is_quick = True
         if self._onlooker is not None:
             self._onlooker.note_asked()
 
     def end_asking(self) -> None:
         self.asking -= 1
+        self._had = len(self.messages)
 
     @trio.lowlevel.enable_ki_protection
     def take(self) -> MessageT:

@@ -16,6 +16,7 @@ from typing import Any
 import trio
 
 from .mailbox import Mailbox
+from .pacing import TURN
 from .waiting import Waiter
 
 _PERIOD = 1.0
@@ -60,6 +61,7 @@ class Patience:
     def __init__(self) -> None:
         self._waits: deque[tuple[float, float]] = deque()  # When each ended, and its cost.
         self._spent = 0.0
+        self._last_look = 0.0  # It takes as long as all other tasks take over a turn.
 
     async def wait_for_room(self, mailbox: Mailbox[Any]) -> None:
         """Return once the mailbox has room, or has been found slow."""
@@ -71,7 +73,8 @@ class Patience:
 
     async def _wait_once(self, mailbox: Mailbox[Any]) -> None:
         was_quick = mailbox.is_quick
-        if not (was_quick or mailbox.asking or self._can_spend(_FOR_ALL)):
+        is_cheap_to_try = mailbox.asking and self._last_look < TURN
+        if not (was_quick or is_cheap_to_try or self._can_spend(_FOR_ALL)):
             mailbox.judge(is_slow=True)
             return
         mailbox.show_to(look := _Look())
@@ -82,6 +85,7 @@ class Patience:
                 break
         elapsed = trio.current_time() - began
         mailbox.judge(is_quick=look.saw_quick_work(elapsed))
+        self._last_look = 0.0 if mailbox.is_quick else elapsed
         if look.earned:
             # One slow look after a quick one may be the operating system's doing.
             if not (mailbox.is_quick or was_quick):

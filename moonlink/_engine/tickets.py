@@ -74,14 +74,16 @@ class Ticket(ABC):
         return f"<Ticket {self.outcome.name}{'' if self.error is None else f': {self.error}'}>"
 
 
-class ParcelTicket(Ticket):
-    """The messages under one key in one parcel. They share its fate unless refused by key."""
+class BareTicket(Ticket):
+    """The messages under one key in one parcel. They share its fate unless refused by key.
+
+    Its maker sets its two fields, since an ``__init__`` would be a tenth of the cost of a publish.
+    """
 
     __slots__ = ("_key", "_parcel")
 
-    def __init__(self, parcel: Parcel, key: Hashable = None) -> None:
-        self._parcel = parcel
-        self._key = key
+    _parcel: Parcel
+    _key: Hashable
 
     @property
     def outcome(self) -> Outcome:
@@ -128,3 +130,11 @@ class ParcelTicket(Ticket):
     def _verdict(self) -> MoonlinkError | None:
         verdicts = self._parcel.verdicts
         return None if verdicts is None else verdicts.get(self._key)
+
+
+class ParcelTicket(BareTicket):
+    __slots__ = ()
+
+    def __init__(self, parcel: Parcel, key: Hashable = None) -> None:
+        self._parcel = parcel
+        self._key = key

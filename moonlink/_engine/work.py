@@ -55,13 +55,15 @@ class Intake(ABC):
     """One way by which messages come in hand: a subscription, or a JetStream reader."""
 
     __slots__ = (
+        "_find_reader",
+        "_has_left",
+        "_is_brief",
+        "_is_iterated",
+        "_is_read_again",
         "_job",
         "_waiters",
         "_work",
-        "find_reader",
         "hands",
-        "is_brief",
-        "is_looped_over",
         "is_stopped",
         "name",
     )
@@ -70,14 +72,11 @@ class Intake(ABC):
         self.name = name
         self.hands: dict[Task, Hand] = {}
         """Of the tasks that have asked for a message, and have yet to see the end."""
-        self.is_brief = False
-        """Whether it brings the answers to one call, and no new work."""
-        self.is_looped_over = False
         self.is_stopped = False
-        self.find_reader: Callable[[], None] | None = None
-        """Starts one more task, where tasks are started on demand."""
         self._work = work
-        self._job: tuple[Hand, Held] | None = None
+        self._is_brief = self._is_iterated = self._is_read_again = self._has_left = False
+        self._find_reader: Callable[[], None] | None = None
+        self._job: tuple[Hand, Held] | None = None  # Under which it was opened.
         self._waiters: WaitList | None = None
 
     @abstractmethod
@@ -102,6 +101,14 @@ class Intake(ABC):
     def note_reader(self) -> None:  # noqa: B027
         """A task has asked for its first message."""
 
+    def mark_brief(self) -> None:
+        """Say that it brings the answers to one call, and no new work."""
+        self._is_brief = True
+
+    def mark_iterated(self, find_reader: Callable[[], None] | None = None) -> None:
+        """Say that it is read until it ends, and how to start one more task if that is possible."""
+        self._is_iterated, self._find_reader = True, find_reader
+
     def stop(self) -> None:
         if not self.is_stopped:
             self.is_stopped = True
@@ -116,9 +123,9 @@ class Intake(ABC):
         """Note that the calling task has finished with what it had, and wants more."""
         hand = self.hand()
         if hand.held is not None:
-            hand.held = None
+            hand.held, self._is_read_again = None, True
             if self.is_stopped:
-                self.note_progress()
+                self._work.note_emptied(self, hand)
         return hand
 
     def note_end_seen(self) -> None:
@@ -143,6 +150,10 @@ class Intake(ABC):
         await self._waiters.wait()
 
 
+def _has_ended(task: Task) -> bool:
+    return task.coro.cr_frame is None
+
+
 class _Undertaker(trio.abc.Instrument):
     """Nothing else tells of a task's end. It is installed only while a drain waits."""
 
@@ -162,6 +173,7 @@ class Work:
         self._sweep_at = _FEWEST_TASKS_SWEPT
         self._draining: set[Task] = set()
         self._closing: set[Task] = set()  # Those of them that drain the whole client.
+        self._spared: dict[Hand, list[Intake]] = {}
         self._excused: Counter[Task] = Counter()
         self._undertaker = _Undertaker(self._forget)
 
@@ -171,20 +183,26 @@ class Work:
         """Begin to track an intake that the calling task has opened."""
         self._intakes[intake] = None
         is_draining = self._lifecycle.phase is Phase.DRAINING
+        if is_draining:
+            intake.mark_brief()  # A job may make any call.
         for source, hand in self._jobs(current_task()):
             # A task that took one message and went on, as for its settings, may hold that for
             # ever. The subscriptions that it then opens are its life's work, and not one job's.
-            if source.is_looped_over or intake.is_brief or is_draining:
+            if source._is_iterated or source._is_read_again or intake._is_brief:
                 intake._job = hand, hand.held
                 return
         if is_draining:
             intake.stop()
 
     def leave(self, intake: Intake) -> None:
-        self._intakes.pop(intake, None)
+        """The calling task has closed it. What other tasks have from it stays in hand."""
         intake._job = None
-        for task in list(intake.hands):
-            self.drop_hand(intake, task)
+        intake.is_stopped = intake._has_left = True
+        for task, hand in list(intake.hands.items()):
+            if hand.held is None or task is current_task() or _has_ended(task):
+                self.drop_hand(intake, task)
+        if not intake.hands:
+            self._intakes.pop(intake, None)
         intake.note_progress()
 
     def add_hand(self, intake: Intake, task: Task) -> Hand:
@@ -201,7 +219,14 @@ class Work:
             del self._hands[task][intake]
             if not self._hands[task]:
                 del self._hands[task]
-            intake.note_progress()
+            if intake._has_left and not intake.hands:
+                self._intakes.pop(intake, None)
+            self.note_emptied(intake, hand)
+
+    def note_emptied(self, intake: Intake, hand: Hand) -> None:
+        for opened_for_it in self._spared.pop(hand, ()):
+            opened_for_it.stop()
+        intake.note_progress()
 
     def close(self) -> None:
         for intake in list(self._intakes):
@@ -212,7 +237,7 @@ class Work:
             self.drop_hand(intake, task)
 
     def _forget_ended_tasks(self) -> None:
-        for task in [task for task in self._hands if task.coro.cr_frame is None]:
+        for task in [task for task in self._hands if _has_ended(task)]:
             self._forget(task)
         self._sweep_at = max(2 * len(self._hands), _FEWEST_TASKS_SWEPT)
 
@@ -246,12 +271,7 @@ class Work:
             task = task.parent_nursery.parent_task if task.parent_nursery is not None else None
 
     def _is_at_work(self, hand: Hand) -> bool:
-        is_in_hand = hand.settled_at() + self.close_timeout > trio.current_time()
-        return is_in_hand and hand.task not in self._closing
-
-    def _serves_a_job(self, intake: Intake) -> bool:
-        job = intake._job
-        return job is not None and job[0].held is job[1] and self._is_at_work(job[0])
+        return hand.settled_at() + self.close_timeout > trio.current_time()
 
     # Drains.
 
@@ -269,10 +289,7 @@ class Work:
         """Stop every intake, and wait until all work is finished or the client has closed."""
         with self._draining_task(is_closing=True):
             while self._lifecycle.state is not State.CLOSED:
-                # What a job has opened for its own use goes on for as long as that job does.
-                batch = [i for i in self._intakes if i.is_stopped or not self._serves_a_job(i)]
-                for intake in batch:
-                    intake.stop()
+                batch = self._stop_all_but_the_spared()
                 await trio.lowlevel.checkpoint()
                 for intake in batch:
                     await intake.hand_back()
@@ -290,18 +307,37 @@ class Work:
             return -math.inf
         return self._until(intake, self._draining)
 
+    def _stop_all_but_the_spared(self) -> list[Intake]:
+        """Return those that are stopped, first any that the caller's own absence could starve."""
+        self._spared.clear()
+        for intake in list(self._intakes):
+            if (hand := self._job_served_by(intake)) is not None:
+                self._spared.setdefault(hand, []).append(intake)
+            else:
+                intake.stop()
+        stopped = [intake for intake in self._intakes if intake.is_stopped]
+        return sorted(stopped, key=lambda intake: current_task() not in intake.hands)
+
+    def _job_served_by(self, intake: Intake) -> Hand | None:
+        """What a job has opened lasts as long as the job, unless the job is a loop over it."""
+        if intake._job is None or (intake._is_iterated and not intake._is_brief):
+            return None
+        hand, held = intake._job
+        is_awaited = hand.held is held and self._is_at_work(hand) and hand.task not in self._closing
+        return hand if is_awaited else None
+
     async def _see_finished(self, intake: Intake) -> None:
         while True:
             while await self._wait(intake, self._closing):
                 pass
             if not self._is_left_to(intake, self._closing):
                 return
-            if intake.find_reader is None:
+            if intake._find_reader is None:
                 raise RuntimeError(
                     f"drain() would wait for ever for its own task to read the rest of "
                     f"{intake.name!r}: read that first, or drain from another task"
                 )
-            intake.find_reader()
+            intake._find_reader()
             while self._is_left_to(intake, self._closing):
                 await trio.lowlevel.checkpoint()
 

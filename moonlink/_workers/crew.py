@@ -42,13 +42,12 @@ class Crew(Generic[_MessageT]):
     async def run(self, nursery: trio.Nursery) -> None:
         """Return once the source has ended, and every handler has."""
         self._nursery = nursery
-        self._intake.is_looped_over = True
-        self._intake.find_reader = self._hire
+        self._intake.mark_iterated(self._hire)
         try:
             self._hire()
             await self._disbanded.wait()
         finally:
-            self._intake.find_reader = None
+            self._intake.mark_iterated()
 
     def _hire(self) -> None:
         self._hired += 1

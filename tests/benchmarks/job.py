@@ -71,7 +71,7 @@ class Job:
         return range(self.first_number, self.first_number + self.count)
 
     def mixture(self):
-        """Return each message's subject, body, reply subject and headers. The last two are optional."""
+        """Return each message as its subject, body, and perhaps a reply subject and headers."""
         chance, subjects = random.Random(0), self.subject_names
         bodies = [bytes(round(16 * 256 ** chance.random())) for _ in range(1000)]
         return [

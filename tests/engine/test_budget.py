@@ -13,7 +13,7 @@ from moonlink._engine.budget import Budget
 @pytest.fixture(autouse=True)
 def real_time(monkeypatch):
     clock = SimpleNamespace(now=100.0)
-    monkeypatch.setattr(budget_module, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(budget_module, "clock", lambda: clock.now)
     return clock
 
 

@@ -115,6 +115,7 @@ async def test_another_thread_is_refused_and_changes_nothing():
         both_clients() as (nc, client),
         nc.subscribe("a") as sub,
         client.subscribe(Q) as queue,
+        nc.events() as events,
     ):
         for _ in range(2):
             await nc.publish("a", reply="b")
@@ -138,6 +139,7 @@ async def test_another_thread_is_refused_and_changes_nothing():
                 for name in ("receive_nowait", "receive", "__anext__", "drain", "unsubscribe")
             ),
             *(block.__aenter__ for block in (nc.subscribe("b"), client.subscribe(Q), nc.events())),
+            *(events.receive, events.aclose, lambda: events.receive_nowait()),
             *(sub.drain_nowait, message.respond, letter.ack, letter.nack),
             *(ticket.cancel, ticket.wait, ticket.written, partial(letter.respond, b"")),
             *(partial(nc.publish_many, "a", [b""]), client.transaction().__aenter__),

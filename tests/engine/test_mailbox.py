@@ -13,6 +13,7 @@ from moonlink import Disconnected, MailboxLimits, SlowConsumer, SubscriptionClos
 from moonlink._engine.home import Home
 from moonlink._engine.lifecycle import Lifecycle
 from moonlink._engine.mailbox import Mailbox
+from moonlink._engine.pacing import Pacer
 from moonlink._engine.patience import Patience
 from moonlink._engine.reports import Reports
 from moonlink._engine.subscription import BaseInterest, BaseSubscription
@@ -41,7 +42,11 @@ class Box(BaseSubscription):
 
     def __init__(self, **limits):
         mailbox = Mailbox("orders", MailboxLimits(**limits), Reports())
-        super().__init__(SimpleNamespace(home=Home()), Unheard(Work(Lifecycle(5)), mailbox), None)
+        super().__init__(
+            SimpleNamespace(home=Home(), pacer=Pacer(Home())),
+            Unheard(Work(Lifecycle(5)), mailbox),
+            None,
+        )
         self._opened = True
         self._sent = 0
         self._patience = Patience()

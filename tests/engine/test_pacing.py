@@ -15,7 +15,7 @@ class RealTime:
 @pytest.fixture
 def real_time(monkeypatch):
     clock = RealTime()
-    monkeypatch.setattr(pacing, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(pacing, "clock", lambda: clock.now)
     return clock
 
 
@@ -28,26 +28,32 @@ def pacer(real_time):
 
 async def test_a_turn_ends_with_its_1024th_call_and_a_rest_begins_the_next(pacer):
     for _ in range(2):
-        assert [pacer.due() for _ in range(1025)] == [False] * 1023 + [True] * 2
+        assert [pacing.clock() >= next(pacer.turn, 0) for _ in range(1025)] == [False] * 1023 + [
+            True
+        ] * 2
         with assert_checkpoints():
             await pacer.rest()
 
 
 def test_a_turn_ends_after_a_millisecond(pacer, real_time):
     real_time.now += 0.0009
-    assert not pacer.due()
+    assert pacing.clock() < next(pacer.turn, 0)
     real_time.now += 0.0002
-    assert pacer.due()
+    assert pacing.clock() >= next(pacer.turn, 0)
 
 
 async def test_trios_clock_has_no_say(pacer, autojump_clock):
     await trio.sleep(3600)
-    assert not pacer.due()
+    assert pacing.clock() < next(pacer.turn, 0)
 
 
 async def test_a_loop_that_never_waits_still_meets_its_deadline(pacer, mock_clock):
     with trio.move_on_after(1) as scope:
         mock_clock.jump(2)
         for _ in range(1024):
-            await (pacer.rest() if pacer.due() else trio.lowlevel.checkpoint_if_cancelled())
+            await (
+                pacer.rest()
+                if pacing.clock() >= next(pacer.turn, 0)
+                else trio.lowlevel.checkpoint_if_cancelled()
+            )
     assert scope.cancelled_caught

@@ -31,6 +31,7 @@ from moonlink import (
     nats,
 )
 from tests.engine.model import SteppedLoop, Wire
+from tests.support.pacing import pace_by_trios_clock
 
 BODY = re.compile(rb"<\d+>")
 MAX_ITEMS, MAX_BYTES = 6, 600
@@ -375,8 +376,7 @@ def _lost_draining(ending):
 def _quiet_and_repeatable(caplog, monkeypatch):
     caplog.set_level(logging.ERROR, logger="moonlink")
     # Turns are timed by the real clock, so a failing example would not fail twice alike.
-    for module in ("pacing", "budget"):
-        monkeypatch.setattr(f"moonlink._engine.{module}.perf_counter", trio.current_time)
+    pace_by_trios_clock(monkeypatch)
 
 
 TestEngine = pytest.mark.timeout(900)(Engine.TestCase)  # For the thorough profile.

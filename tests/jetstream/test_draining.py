@@ -131,3 +131,18 @@ async def test_another_thread_may_look_at_a_reader_and_not_read(js):
         with pytest.raises(RuntimeError, match="from_thread"):
             await trio.to_thread.run_sync(messages.receive_nowait)
         assert await trio.to_thread.run_sync(lambda: messages.pending) == 2
+
+
+async def test_what_was_fetched_for_a_task_that_gave_up_is_handed_back(server, js):
+    consumer = await durable(js, max_deliver=5, ack_wait=3600)
+    async with nats.connect(server.url) as nc:
+        own = await nats.JetStream(nc).consumer("S", "c")
+        async with own.consume() as messages:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(messages.receive)
+                await reaches(consumer, num_waiting=1)
+                nursery.cancel_scope.cancel()
+            await store(js, 1)
+            await eventually(lambda: messages.pending)
+            await nc.drain()
+    assert sequences(await consumer.fetch()) == [1]

@@ -344,3 +344,19 @@ async def test_request_many_that_lost_its_link_before_asking_is_not_sent(autojum
             await call.result()
         assert caught.value.outcome is Outcome.NOT_SENT
         await nc.aclose()
+
+
+async def test_a_scope_that_ran_out_behind_another_message_is_never_written(autojump_clock):
+    class BlockTheLoop(trio.abc.Instrument):
+        def before_task_step(self, task):
+            if task.name == "moonlink.writer":
+                autojump_clock.jump(2)
+                trio.lowlevel.remove_instrument(self)
+
+    async with scripted() as (nc, server):
+        await wait_all_tasks_blocked()
+        trio.lowlevel.add_instrument(BlockTheLoop())
+        with trio.move_on_after(1):
+            nc.publish_nowait("ahead")
+            await nc.request("late", timeout=60)
+        assert [op.args[0] for op in await server.read_available() if op.verb == "PUB"] == ["ahead"]

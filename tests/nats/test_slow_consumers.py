@@ -9,6 +9,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from moonlink import MailboxLimits, MessageTooLarge, SendBudget, SlowConsumer, nats, stomp, testing
 from tests.nats.scripted import msg, scripted
+from tests.support.pacing import pace_by_trios_clock
 
 MIB = 2**20
 
@@ -105,7 +106,7 @@ async def test_a_dropping_mailbox_with_a_slow_reader_drops(
         async for _ in sub:
             autojump_clock.jump(0.001) if blocks else await trio.sleep(0.001)
 
-    monkeypatch.setattr("moonlink._engine.pacing.perf_counter", trio.current_time)
+    pace_by_trios_clock(monkeypatch)
     limits = MailboxLimits(max_messages=max_messages, on_overflow="drop_oldest")
     async with (
         scripted(limits=limits) as (nc, server),
@@ -116,6 +117,25 @@ async def test_a_dropping_mailbox_with_a_slow_reader_drops(
         await server.expect("PONG")
         assert trio.current_time() <= 0.1
         assert sub.dropped >= 3900 - max_messages
+
+
+async def test_many_handlers_that_compute_do_not_each_get_a_look(autojump_clock, monkeypatch):
+    async def compute(sub):
+        async for _ in sub:
+            autojump_clock.jump(0.0011)
+
+    pace_by_trios_clock(monkeypatch)
+    limits = MailboxLimits(max_messages=10, on_overflow="drop_oldest")
+    async with scripted(limits=limits, buffer_size=2**20) as (nc, server):
+        server.serve()
+        subs = [await nc.subscribe("a").__aenter__() for _ in range(50)]
+        for sub in subs:
+            server.spawn(compute, sub)
+        await wait_all_tasks_blocked()
+        await server.send(*(msg("a", sid) * 50 for sid in range(1, 51)))
+        while nc.statistics().messages_received < 2500:
+            await trio.lowlevel.checkpoint()
+        assert trio.current_time() < 0.1 + 50 * 0.0011  # This task waits for one turn of each.
 
 
 async def test_stuck_neighbours_do_not_cost_a_tight_loop_its_flood(autojump_clock):

@@ -8,7 +8,16 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from moonlink import ClientClosed, Disconnected, Outcome, Reconnect, State, nats, testing
+from moonlink import (
+    ClientClosed,
+    Disconnected,
+    Outcome,
+    Reconnect,
+    State,
+    SubscriptionClosed,
+    nats,
+    testing,
+)
 
 
 @asynccontextmanager
@@ -150,13 +159,14 @@ async def test_what_a_job_had_opened_for_itself_lasts_as_long_as_the_job(
         assert (results, trio.current_time()) == ([b"found"], 10)
 
 
-async def test_a_task_that_once_took_its_settings_still_has_its_subscriptions_drained(
-    autojump_clock,
+@pytest.mark.parametrize("iterates", [False, True])
+async def test_a_task_that_holds_a_message_still_has_its_endless_loop_ended(
+    autojump_clock, iterates
 ):
     async def main(task_status):
         async with nc.subscribe("settings") as settings:
             await nc.publish("settings")
-            await settings.receive()
+            await (anext(aiter(settings)) if iterates else settings.receive())
             async with nc.subscribe("jobs") as jobs:
                 task_status.started()
                 async for _ in jobs:
@@ -172,8 +182,8 @@ async def test_what_a_job_has_started_for_good_is_drained_once_that_job_is_over(
     async def follow(task_status):
         async with nc.subscribe("news") as news:
             task_status.started()
-            async for _ in news:
-                pass
+            with pytest.raises(SubscriptionClosed):
+                await news.receive()
         ended.append(trio.current_time())
 
     async def work():
@@ -244,6 +254,22 @@ async def test_a_services_handler_may_drain_and_the_rest_are_still_answered(
         await nc.wait_state(State.CLOSED)
         await tickets[-1].wait()
         assert [ticket.reply.data for ticket in tickets] == [b"", b"found", b"found"]
+
+
+async def test_unsubscribing_leaves_in_hand_what_other_tasks_have(autojump_clock):
+    async def work():
+        async for job in jobs:
+            await trio.sleep(60)
+            answers.append(await job.respond())
+
+    answers = []
+    async with clients() as (nc, _, nursery), nc.subscribe("jobs") as jobs:
+        nursery.start_soon(work)
+        await nc.publish("jobs", reply="answers")
+        await trio.sleep(1)
+        await jobs.unsubscribe()
+        await nc.drain()
+    assert [ticket.outcome for ticket in answers] == [Outcome.CONFIRMED]
 
 
 async def test_draining_a_subscription_in_a_rejected_outage_changes_nothing(autojump_clock):

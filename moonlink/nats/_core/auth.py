@@ -11,10 +11,9 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-import trio
-
 from ..._common.secrets import Provided, Secret, reveal
 from ..._net.addresses import UrlLogin
+from ..._net.disk import off_loop
 
 _SEED = re.compile(r"S[A-Z2-7]{57}")
 
@@ -69,7 +68,7 @@ class Login:
         """
         if self._credentials is not None:
             path = _require_path(await reveal(self._credentials))
-            jwt, seed = await trio.to_thread.run_sync(_read_creds, path, abandon_on_cancel=True)
+            jwt, seed = await off_loop(_read_creds, path)
             _, signature = _sign(f"the seed in credentials '{path}'", seed, nonce)
             return {"jwt": jwt, **signature}
 

@@ -31,7 +31,7 @@ class Inbox(Interest):
             max_messages=None,
             resubscribe=False,
         )
-        self.is_brief = True
+        self.mark_brief()
         self._absorb = absorb
         self._listeners = WaitList()
 

@@ -77,8 +77,7 @@ class _ConsumerFeed(Feed):
     async def _wind_down(self) -> None:
         await self.puller.finish()
         # What was fetched for a task that still waits is as good as begun.
-        if self._fetches_ahead or not any(hand.held is None for hand in self.hands.values()):
-            self.puller.hand_back()
+        self.puller.hand_back(sparing=0 if self._fetches_ahead else self._waiting)
 
     async def _release(self) -> None:
         await self.puller.finish()

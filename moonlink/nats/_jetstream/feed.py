@@ -17,7 +17,6 @@ from ..._common.errors import (
 )
 from ..._common.events import State
 from ..._common.options import require_count, require_seconds
-from ..._engine.pacing import Pacer
 from ..._engine.work import Intake
 from .api import Api
 from .message import JetStreamMsg
@@ -49,7 +48,7 @@ class Feed(Intake):
     def __init__(self, api: Api, name: str) -> None:
         super().__init__(api.nc._work, name)
         self.api = api
-        self.pacer = Pacer(api.nc._home)
+        self.pacer = api.nc._pacer
         self.noun = "these messages"
         """What errors call it."""
         self.is_handing_out = False
@@ -106,6 +105,7 @@ class Feed(Intake):
                     if was_open:
                         await self._release()
         finally:
+            self._is_wound_down = True
             self._work.leave(self)
 
     def backlog(self) -> int:
@@ -155,18 +155,18 @@ class Feed(Intake):
 
     async def wait(self) -> None:
         """Return once there is a backlog, or raise the end."""
-        while not self.backlog():
-            if self.is_stopped and self._is_open and not self._is_wound_down:
-                await self.hand_back()
-                continue
-            self.raise_if_ended()
-            self._waiting += 1
-            try:
+        self._waiting += 1
+        try:
+            while not self.backlog():
+                if self.is_stopped and self._is_open and not self._is_wound_down:
+                    await self.hand_back()
+                    continue
+                self.raise_if_ended()
                 async with self._turn:
                     with trio.CancelScope() as self._driving:
                         await self._drive()
-            finally:
-                self._waiting -= 1
+        finally:
+            self._waiting -= 1
 
     async def _drive(self) -> None:
         while self._end is None and not (self.puller.messages or self.is_stopped):

@@ -356,11 +356,14 @@ class Puller:
         limit = 1 if config.ack_policy == "none" else config.max_deliver or -1
         return limit if limit > 0 else None
 
-    def hand_back(self) -> None:
-        """Have unread messages delivered again at once. Those that never would be stay here."""
+    def hand_back(self, sparing: int = 0) -> None:
+        """Have unread messages delivered again at once. Those that never would be stay here.
+
+        So do the first ``sparing``.
+        """
         attempts = self.attempts
-        for msg in [self.take() for _ in range(len(self.messages))]:
-            if attempts is not None and attempts <= msg.metadata.num_delivered:
+        for place, msg in enumerate([self.take() for _ in range(len(self.messages))]):
+            if place < sparing or (attempts is not None and attempts <= msg.metadata.num_delivered):
                 self.messages.append(msg)
                 self.held_bytes += msg._cost
             else:

@@ -8,6 +8,7 @@ from trio.lowlevel import checkpoint_if_cancelled, current_task
 
 from ..._common.errors import SubscriptionClosed
 from ..._common.options import require_count
+from ..._engine.pacing import clock
 from .feed import Feed
 from .message import JetStreamMsg
 
@@ -30,7 +31,9 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         """
         self._home.require()
         feed, hand = self._feed, self._feed.ask()
-        await (feed.pacer.rest() if feed.pacer.due() else checkpoint_if_cancelled())
+        await (
+            checkpoint_if_cancelled() if clock() < next(feed.pacer.turn, 0) else feed.pacer.rest()
+        )
         if not feed.backlog():
             await feed.wait()
         hand.held = msg = feed.take()
@@ -63,12 +66,12 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         return batch
 
     def __aiter__(self) -> Self:
-        self._feed.is_looped_over = True
+        self._feed.mark_iterated()
         return self
 
     async def __anext__(self) -> JetStreamMsg:
         feed = self._feed
-        if feed.is_handing_out and feed.puller.messages and not feed.pacer.due():
+        if feed.is_handing_out and feed.puller.messages and clock() < next(feed.pacer.turn, 0):
             await checkpoint_if_cancelled()  # as `receive`, less one coroutine
             hand = feed.hands.get(current_task()) or feed.hand()
             hand.held = msg = feed.take()

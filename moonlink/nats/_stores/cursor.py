@@ -44,12 +44,9 @@ class Cursor:
         self.messages = js.ordered(
             stream, filter_subjects=subjects, deliver_policy=start, headers_only=headers_only
         )
+        self.feed = self.messages._feed
         self.position = 0
         """The stream sequence of the last message that `advance` was given."""
-
-    def mark_brief(self) -> None:
-        """Say that it serves one call, which a drain lets a job finish."""
-        self.messages._feed.is_brief = True
 
     def advance(self, msg: JetStreamMsg) -> JetStreamMsg:
         self.position = msg.metadata.stream_seq
@@ -57,7 +54,7 @@ class Cursor:
 
     def in_snapshot(self, msg: JetStreamMsg) -> bool:
         """Whether the server chose it as its subject's last. A resumed cursor gets them all."""
-        first = self.messages._feed.first
+        first = self.feed.first
         is_snapshot = first.config.deliver_policy == "last_per_subject"
         return is_snapshot and msg.metadata.consumer == first.name
 

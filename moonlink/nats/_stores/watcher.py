@@ -49,7 +49,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         self._cursor = Cursor(
             js, stream, subjects, start="new" if updates_only else start, headers_only=headers_only
         )
-        self._cursor.messages._feed.noun = "this watcher"
+        self._cursor.feed.noun = "this watcher"
         self._parse = parse
         self._updates_only = updates_only
         self._owed: dict[str, int] = {}  # How many entries each key had on entry, less those seen.
@@ -86,8 +86,12 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         """Stop watching, as leaving the block does. This finishes even if it is cancelled."""
         await self._cursor.messages.aclose()
 
+    def __aiter__(self) -> Self:
+        self._cursor.feed.mark_iterated()
+        return self
+
     def _briefly(self) -> Self:
-        self._cursor.mark_brief()
+        self._cursor.feed.mark_brief()
         return self
 
     async def _next_initial(self) -> _T:

@@ -86,6 +86,7 @@ class Greeter:
         self._dialer = connection.dialer
         self._reports = connection.reports
         self._lifecycle = connection.lifecycle
+        self._pacer = connection.pacer
         self._session = session
         self._hello = hello
         self._heartbeat = heartbeat
@@ -107,7 +108,9 @@ class Greeter:
         agreed = Agreement.agree(connected, send=beats.send, receive=beats.receive)
         outbox.allow_messages_of(self._max_frame_bytes)
         receipts = Receipts(outbox, self._reports)
-        sender = Sender(address, outbox, receipts, agreed, self._lifecycle, self._session.new_id)
+        sender = Sender(
+            address, outbox, receipts, agreed, self._lifecycle, self._pacer, self._session.new_id
+        )
         pulse = Pulse(
             address,
             agreed,

@@ -11,6 +11,7 @@ from ..._common.options import require_seconds
 from ..._common.outcome import Outcome
 from ..._engine.lifecycle import Lifecycle
 from ..._engine.outbox import Outbox
+from ..._engine.pacing import Pacer
 from ..._engine.parcel import wait_until_settled
 from ..._net.addresses import Address
 from .._wire.agreement import Session as Agreement
@@ -68,12 +69,14 @@ class Sender:
         receipts: Receipts,
         agreement: Agreement,
         lifecycle: Lifecycle,
+        pacer: Pacer,
         new_id: Callable[..., str],
     ) -> None:
         self.outbox = outbox
         self.receipts = receipts
         self.agreement = agreement
         self.dialect = dialect_of(agreement.server)
+        self.pacer = pacer
         self.new_id = new_id
         self._address = address
         self._lifecycle = lifecycle

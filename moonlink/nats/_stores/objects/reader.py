@@ -127,7 +127,7 @@ class ObjectReader(trio.abc.ReceiveStream):
         if self._info.size:  # an empty object has no chunk to wait for
             index = self._index
             self._cursor = Cursor(index.js, index.stream, [index.chunk_subject(self._info.nuid)])
-            self._cursor.mark_brief()
+            self._cursor.feed.mark_brief()
             await self._cursor.messages.__aenter__()
         self._open = True
         return self
