@@ -190,7 +190,7 @@ def test_the_table_of_defaults_is_right_and_whole():
 
 FIXED_LIMITS = {
     "Queued subscribe": ("_engine.outbox", "_CONTROL_ITEMS, _CONTROL_BYTES"),
-    "Frames joined": ("_engine.batch", "BATCH_BYTES"),
+    "Frames joined": ("_engine.stride", "BATCH_BYTES, WIDEST"),
     "A mailbox with no": ("_engine.mailbox", "ROOMY_LIMITS.max_messages, ROOMY_LIMITS.max_bytes"),
     "The reader's wait": ("_engine.patience", "_FOR_ALL, _PERIOD, _FOR_NAPS"),
     "A consumer that counts": (

@@ -4,6 +4,8 @@ Joining a parcel that is already in the channel is what makes a publish cheap: i
 operation, no parcel and, within one key, no ticket.
 """
 
+from typing import ClassVar
+
 from trio.lowlevel import enable_ki_protection
 
 from .budget import Budget
@@ -21,18 +23,21 @@ class Batch(Parcel):
     Once sealed it has no room, and is a parcel like any other.
     """
 
-    __slots__ = ("_growing_under", "_max_parts", "_max_size")
+    __slots__ = ("_growing_under", "_max_size")
+
+    smallest_message: ClassVar[int]
 
     def __init__(self) -> None:
         Parcel.__init__(self, [], 0, ())
-        self._max_parts = self._max_size = 0
+        self._max_size = 0
         self._growing_under: Budget | None = None
 
-    def open(self, budget: Budget, max_size: int) -> None:
-        """Let it grow to this size, or as far as the budget allows now."""
+    def open(self, budget: Budget, first_size: int, max_size: int) -> None:
+        """Let it take its first message, and grow to this size or as far as the budget allows."""
         items, size = budget.in_use()
-        self._max_parts = PARTS_EACH * (budget.max_items - items)
-        self._max_size = min(max_size, budget.max_bytes - size)
+        # One limit serves for both, since so many bytes cannot hold too many messages.
+        for_the_places = first_size + (budget.max_items - items - 1) * self.smallest_message
+        self._max_size = max(first_size, min(max_size, budget.max_bytes - size, for_the_places))
         self._growing_under = budget
         budget.follow(self)
 

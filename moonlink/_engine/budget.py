@@ -47,7 +47,11 @@ class Budget:
 
     def admits(self, items: int, size: int) -> bool:
         """Whether this fits, and may go ahead of whoever is waiting."""
-        return self._fits(items, size) and (not self._line or clock() < self._turn_ends)
+        if self._line and clock() >= self._turn_ends:
+            return False
+        if self._growing is not None:
+            return self._fits(items, size)
+        return self._items + items <= self.max_items and self._bytes + size <= self.max_bytes
 
     def widen(self, max_bytes: int) -> None:
         self.max_bytes = max(self.max_bytes, max_bytes)

@@ -74,7 +74,7 @@ class Connection(Generic[ProtocolT]):
     def link_with_room(self, items: int, size: int) -> Link[ProtocolT] | None:
         """Return the link if these messages may be put on it at once."""
         link = self.link
-        return link if link.outbox.has_room(items, size) else None
+        return link if link.outbox.accepting and link.outbox.sends.admits(items, size) else None
 
     def require_room(self, items: int, size: int) -> Link[ProtocolT]:
         """The same, but raise the reason if they may not."""

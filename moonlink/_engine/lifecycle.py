@@ -94,12 +94,8 @@ class Lifecycle:
         """Whether the user knows of the ending, so that the block's exit has nothing to raise."""
         self.body = trio.CancelScope()
         """Round the user's block, which must not outlive for long a client that has given up."""
-        self._phase = AsyncValue(Phase.CONNECTING)
-
-    @property
-    def phase(self) -> Phase:
-        phase: Phase = self._phase.value
-        return phase
+        self.phase = Phase.CONNECTING
+        self._announced = AsyncValue(self.phase)  # For waiters. Reading it costs a call.
 
     @property
     def state(self) -> State:
@@ -117,7 +113,7 @@ class Lifecycle:
             self.ends_by = trio.current_time() + self.close_timeout
         if move is Move.GIVE_UP:
             self.body.deadline = self.ends_by
-        self._phase.value = MOVES[self.phase][move]
+        self._announced.value = self.phase = MOVES[self.phase][move]
 
     def mark_reported(self) -> None:
         self.reported = True
@@ -129,5 +125,5 @@ class Lifecycle:
 
     async def wait_for(self, is_wanted: Callable[[Phase], bool]) -> Phase:
         """Return the first such phase, even one that is over before the caller runs again."""
-        phase: Phase = await self._phase.wait_value(is_wanted)
+        phase: Phase = await self._announced.wait_value(is_wanted)
         return phase

@@ -1,7 +1,8 @@
 """Every parcel of one link from its admission until it is settled, and their deadlines.
 
 Nearly all are settled long before their deadline. So they share one timer, set for the earliest,
-and only those still here when it fires get a timer of their own.
+and only those still here when it fires get a timer of their own. For a parcel that awaits no
+answer, even the shared one is set only if the writer, which checks deadlines too, is held up.
 """
 
 import math
@@ -12,11 +13,20 @@ from .timers import Timer, Timers
 
 
 class Manifest:
-    __slots__ = ("_next_roll_call", "_parcels", "_roll_call", "_timers")
+    __slots__ = (
+        "_is_held_up",
+        "_next_roll_call",
+        "_parcels",
+        "_roll_call",
+        "_timers",
+        "_unwatched",
+    )
 
     def __init__(self, timers: Timers) -> None:
         self._timers = timers
         self._parcels: dict[Parcel, Timer | None] = {}
+        self._is_held_up = False
+        self._unwatched = math.inf  # No deadline that is left to the writer is earlier.
         self._roll_call: Timer | None = None
         self._next_roll_call = math.inf
 
@@ -29,10 +39,20 @@ class Manifest:
 
     def add(self, parcel: Parcel) -> None:
         self._parcels[parcel] = None
-        if parcel.deadline < self._next_roll_call:
-            self._dismiss_roll_call()
-            self._next_roll_call = parcel.deadline
-            self._roll_call = self._timers.at(parcel.deadline, self._call_roll)
+        if parcel.awaits_answer or self._is_held_up:
+            if parcel.deadline < self._next_roll_call:
+                self._call_roll_at(parcel.deadline)
+        elif parcel.deadline < self._unwatched:
+            self._unwatched = parcel.deadline
+
+    def note_held_up(self) -> None:
+        self._is_held_up = True
+        if self._unwatched < self._next_roll_call:
+            self._call_roll_at(self._unwatched)
+        self._unwatched = math.inf
+
+    def note_flowing(self) -> None:
+        self._is_held_up = False
 
     def remove(self, parcel: Parcel) -> None:
         if (timer := self._parcels.pop(parcel)) is not None:
@@ -44,6 +64,11 @@ class Manifest:
         """Setting the timer for each call would be dear, so it stays unless it is the only one."""
         if self._timers.live == 1 and not self._parcels:
             self._dismiss_roll_call()
+
+    def _call_roll_at(self, deadline: float) -> None:
+        self._dismiss_roll_call()
+        self._next_roll_call = deadline
+        self._roll_call = self._timers.at(deadline, self._call_roll)
 
     def _call_roll(self) -> None:
         self._dismiss_roll_call()

@@ -23,6 +23,7 @@ from .._common.outcome import Outcome
 from .lifecycle import Lifecycle, Phase
 from .waiting import WaitList
 
+_DRAINING = Phase.DRAINING
 _FEWEST_TASKS_SWEPT = 8
 
 
@@ -245,7 +246,7 @@ class Work:
 
     def refuse_if_draining(self) -> None:
         """Raise in place of a new subscription or request, unless the caller is at work."""
-        if self._lifecycle.phase is Phase.DRAINING:
+        if self._lifecycle.phase is _DRAINING:
             task = current_task()
             if task not in self._excused and not any(self._jobs(task)):
                 raise ClientClosed(

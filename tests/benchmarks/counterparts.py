@@ -175,6 +175,37 @@ def full_stream(job, broker, credit):
         _eventually("messages delivered and acknowledged", progress, (job.count, job.count))
 
 
+@contextmanager
+def slow_link(job, broker, credit):
+    """Be a NATS server behind a link of 4 MB/s, which is cut after two seconds.
+
+    It pings ten times a second, and tells the client how long each PONG took.
+    """
+
+    def serve():
+        sock, _ = listener.accept()
+        with sock:
+            sock.sendall(b'INFO {"headers":true,"max_payload":1048576}\r\n')
+            began = pinged_at = time.monotonic()
+            received, tail, is_pinging = 0, b"", False
+            while (now := time.monotonic()) < began + 2:
+                time.sleep(max(began + received / 4e6 - now, 0))
+                data = sock.recv(2**14)
+                received, fresh, tail = received + len(data), tail + data, data[-5:]
+                sock.sendall(b"PONG\r\n" * fresh.count(b"PING\r\n"))
+                if b"PONG\r\n" in fresh:
+                    sock.sendall(b"MSG waits 1 8\r\n%8.6f\r\n" % (time.monotonic() - pinged_at))
+                    is_pinging = False
+                if not is_pinging and now > pinged_at + 0.1:
+                    sock.sendall(b"PING\r\n")
+                    pinged_at, is_pinging = time.monotonic(), True
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**15)
+        with _in_thread(serve, stop=lambda: _hang_up(listener)):
+            yield replace(job, port=listener.getsockname()[1])
+
+
 class _StompEndpoint:
     """Takes one connection, answers what must be answered, and counts the bodies it is sent."""
 

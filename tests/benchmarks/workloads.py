@@ -188,6 +188,18 @@ def _idle(name, arena):
     )
 
 
+def _slow_link(name, title, figure, scale, limit, unit):
+    return Bound(
+        f"slow-{name}",
+        f"On a link of 4 MB/s: {title}",
+        Arena("nats", None, facing.slow_link),
+        (Job("publish_until_cut", size=16 * KIB),),
+        lambda results: results[0].figures[figure] / scale,
+        limit,
+        unit,
+    )
+
+
 BOUNDS = [
     _scaling(
         "subscribe",
@@ -230,6 +242,9 @@ BOUNDS = [
     _idle("STOMP", SINK),
     _timer("publish", COUNTED),
     _timer("consume", FED),
+    _slow_link("unknown", "left `UNKNOWN` by a cut", "unknown", KIB, 64, " KiB"),
+    _slow_link("doubt", "left `UNKNOWN` or `WRITTEN`", "in_doubt", KIB, 768, " KiB"),
+    _slow_link("pong", "a PONG's wait, at p50", "p50", 0.001, 50, " ms"),
 ]
 
 WORKLOADS = [*RACES, *BOUNDS]

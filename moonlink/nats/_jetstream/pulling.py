@@ -109,7 +109,7 @@ class Puller:
         self._pull_numbers = itertools.count()
         self._silent_at = 0.0
         self._retiring = False
-        self._past_snapshot = False
+        self._past_snapshot = info.config.deliver_policy != "last_per_subject"
         self._largest = 0
 
     async def subscribe(self, timeout: float = math.inf, *, drains: bool = False) -> None:
@@ -177,7 +177,7 @@ class Puller:
         One of those that does not fit a pull's ``max_bytes`` is skipped by the server, for good
         and with no gap in any sequence. So they are pulled by count, judging by the sizes so far.
         """
-        return self.info.config.deliver_policy == "last_per_subject" and not self._past_snapshot
+        return not self._past_snapshot
 
     def _opened(self, request: Json, inbox: str, ticket: Ticket) -> None:
         if "idle_heartbeat" in request:
@@ -239,7 +239,13 @@ class Puller:
             if self._selector:
                 cost -= self._note_pin(msg)
             self._bytes_since_pull += cost
-            self._keep(JetStreamMsg(self.api.nc, msg, reply, cost))
+            # Only a backstop, for pulls that are limited by count alone and for what nobody asked.
+            if len(self.messages) >= self._most_messages or (
+                self._bytes_since_pull > self._most_bytes and self.held_bytes > self._most_bytes
+            ):
+                self._overflow()
+                return
+            self._hold(JetStreamMsg(self.api.nc, msg, reply, cost))
             if pull is None:
                 return
             pull.owed -= 1
@@ -251,20 +257,14 @@ class Puller:
         if (pull.owed <= 0 or self._bytes_since_pull == pull.max_bytes) and not self._retiring:
             self.pull, self.ending = None, pull.ending
 
-    def _keep(self, msg: JetStreamMsg) -> None:
-        # Only a backstop, for pulls that are limited by count alone and for what nobody asked for.
-        if len(self.messages) >= self._most_messages or (
-            self._bytes_since_pull > self._most_bytes and self.held_bytes > self._most_bytes
-        ):
-            assert self.inbox is not None
-            self.inbox.end(SlowConsumer(f"consumer {self.info.name!r} sent more than was pulled"))
-        else:
-            self._hold(msg)
+    def _overflow(self) -> None:
+        assert self.inbox is not None
+        self.inbox.end(SlowConsumer(f"consumer {self.info.name!r} sent more than was pulled"))
 
     def _hold(self, msg: JetStreamMsg) -> None:
         self.messages.append(msg)
         self.held_bytes += msg._cost
-        if self._in_snapshot():
+        if not self._past_snapshot:
             self._largest = max(self._largest, msg._cost)
             self._past_snapshot = msg.metadata.timestamp > self.info.created
 

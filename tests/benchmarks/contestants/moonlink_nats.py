@@ -1,7 +1,7 @@
 import gc
 import time
 import tracemalloc
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import trio
 
@@ -127,6 +127,21 @@ class Contestant(OnTrio, NatsScenarios):
 
     async def consume_beside_timer(self, job, meter):
         await _beside_a_timer(self.consume, job, meter)
+
+    async def publish_until_cut(self, job, meter):
+        body, tickets = job.body, []
+        async with (
+            nats.connect(job.url, reconnect=None) as client,
+            client.subscribe("waits") as waits,
+        ):
+            with meter, suppress(moonlink.Disconnected):
+                while True:
+                    tickets.append(await client.publish("slow", body))
+            meter.percentiles([float(each.data) for each in await waits.receive_batch(100)])
+            await client.aclose()
+        in_doubt = sum(ticket.outcome.name in ("UNKNOWN", "WRITTEN") for ticket in tickets)
+        unknown = sum(ticket.outcome.name == "UNKNOWN" for ticket in tickets)
+        meter.figures.update(in_doubt=in_doubt * job.size, unknown=unknown * job.size)
 
     async def large_object(self, job, meter):
         size, read = job.count * job.size, 0
