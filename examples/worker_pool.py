@@ -1,111 +1,82 @@
-"""A pool of workers on a durable consumer, which rides out outages and stops without losing a job.
+"""A production worker: 16 jobs at once, retries, a dead letter, and a clean stop on SIGTERM.
 
-The first pool gets SIGTERM half way through. It finishes the jobs in hand, and a second pool takes
-up where it left off. Here every job is done once. After an outage one may come again, so a real
-handler must be safe to repeat.
+One handler serves a JetStream consumer and then a STOMP queue. `handle` and `work` are the part to
+copy. After an outage a job may come again, so a real handler must be safe to repeat.
 
-It uses the server at NATS_URL, which needs JetStream, or else starts a nats-server.
+It uses the server at NATS_URL, which needs JetStream, or else starts a nats-server. The STOMP
+broker is the one in `moonlink.testing`.
 """
 
-import logging
+import json
 import os
 import signal
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack
 
 import trio
 
-from moonlink import Disconnected, NoResponders, Timeout, nats, testing
-
-JOBS = 100
-WORKERS = 4
-ACK_WAIT = 30.0
-SHUTDOWN_TIMEOUT = 10.0
-
-logger = logging.getLogger("worker_pool")
+import moonlink
+from moonlink import nats, stomp, testing
 
 
-async def acknowledge(message: nats.JetStreamMsg) -> None:
-    """Repeat the ack until it is confirmed, or until the job will come again anyway."""
-    with trio.move_on_after(ACK_WAIT):
-        while True:
-            with suppress(Disconnected, NoResponders, Timeout):
-                await message.ack(confirm=True)
-                return
-            await trio.sleep(0.1)
-    logger.warning("job %d is done, but may come again", message.metadata.stream_seq)
+async def handle(message: nats.JetStreamMsg | stomp.Message) -> None:
+    order = json.loads(message.data)
+    if "id" not in order:
+        raise moonlink.Reject("an order needs an id")
+    await charge(order)
 
 
-async def serve(consumer: nats.Consumer, handle: Callable[[bytes], Awaitable[None]]) -> None:
-    """Work until SIGTERM or SIGINT. This, with `acknowledge`, is the part to copy."""
-    # The consumer has a max_deliver, so a job is fetched only when a worker is free for it.
-    messages = consumer.consume()
-
-    async def work() -> None:
-        async for message in messages:
-            try:
-                await handle(message.data)
-            except Exception:  # With no ack, it comes again after ack_wait.
-                logger.exception("job %d failed", message.metadata.stream_seq)
-            else:
-                await acknowledge(message)
-
-    async def stop_on_signal() -> None:
-        await anext(signals)
-        # Each worker finishes its job, and then its loop ends. Only the deadline cancels one.
-        deadline.relative_deadline = SHUTDOWN_TIMEOUT
-        await messages.aclose()
-
+async def work(source: nats.Consumer | stomp.Subscription, dead_letter: str) -> None:
+    worker = moonlink.Worker(handle, retry=[1, 10, 60], dead_letter=dead_letter, timeout=300)
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with trio.open_nursery() as background:
-            background.start_soon(stop_on_signal)
-            with trio.CancelScope() as deadline:
-                async with messages, trio.open_nursery() as workers:
-                    for _ in range(WORKERS):
-                        workers.start_soon(work)
-            background.cancel_scope.cancel()
-    if deadline.cancelled_caught:
-        logger.warning("out of time: the jobs in hand were left unacknowledged")
+        async with trio.open_nursery() as nursery:
+            await nursery.start(worker.serve, source)
+            await anext(signals)
+            await worker.stop()
+    print(worker.statistics())
 
 
-async def run(url: str) -> None:
-    done: list[int] = []
+# The rest sets the scene: the brokers, some orders, and the signal once the last one is charged.
 
-    async def handle(job: bytes) -> None:
-        await trio.sleep(0.005)
-        done.append(int(job))
-        if len(done) in (JOBS // 2, JOBS):
-            signal.raise_signal(signal.SIGTERM)
+ORDERS = [b"{}", *(b'{"id": %d}' % number for number in range(20))]
+charged: list[int] = []
 
+
+async def charge(order: dict[str, int]) -> None:
+    await trio.sleep(0.005)
+    charged.append(order["id"])
+    if len(charged) % 20 == 0:
+        signal.raise_signal(signal.SIGTERM)
+
+
+async def on_jetstream(url: str) -> None:
     async with nats.connect(url) as nc:
         js = nats.JetStream(nc)
-        await js.create_stream(
-            nats.StreamConfig(name="EXAMPLE_JOBS", subjects=["example.jobs"], retention="workqueue")
-        )
-        async with js.publisher() as publisher:
-            for number in range(JOBS):
-                await publisher.publish("example.jobs", b"%d" % number)
-        consumer = await js.create_consumer(
-            "EXAMPLE_JOBS",
-            nats.ConsumerConfig(durable_name="workers", ack_wait=ACK_WAIT, max_deliver=5),
-        )
-
-        for pool in ("first", "second"):
-            with trio.fail_after(20):
-                await serve(consumer, handle)
-            print(f"the {pool} pool stopped with {len(done)} of {JOBS} jobs done")
-
-        assert sorted(done) == list(range(JOBS))
-        assert (await consumer.info()).num_ack_pending == 0
+        await js.create_stream(nats.StreamConfig(name="EXAMPLE_JOBS", subjects=["example.jobs.*"]))
+        for order in ORDERS:
+            await js.publish("example.jobs.orders", order)
+        config = nats.ConsumerConfig(durable_name="workers", filter_subject="example.jobs.orders")
+        await work(await js.create_consumer("EXAMPLE_JOBS", config), "example.jobs.dead")
+        dead = await js.get_message("EXAMPLE_JOBS", subject="example.jobs.dead")
+        print("dead:", dead.headers["Moonlink-Dead-Reason"])
         await js.delete_stream("EXAMPLE_JOBS")
 
 
+async def on_stomp(url: str) -> None:
+    async with stomp.connect(url) as client:
+        for order in ORDERS:
+            await client.send("/queue/orders", order, receipt=True)
+        await work(client.subscribe("/queue/orders"), "/queue/dead")
+        async with client.subscribe("/queue/dead", ack="auto") as dead:
+            print("dead:", (await dead.receive()).headers["Moonlink-Dead-Reason"])
+
+
 async def main() -> None:
-    if url := os.environ.get("NATS_URL"):
-        await run(url)
-    else:
-        async with testing.nats_server(jetstream=True) as server:
-            await run(server.url)
+    async with AsyncExitStack() as stack:
+        if not (url := os.environ.get("NATS_URL")):
+            url = (await stack.enter_async_context(testing.nats_server(jetstream=True))).url
+        await on_jetstream(url)
+        await on_stomp((await stack.enter_async_context(testing.stomp_peer())).url)
+    assert sorted(charged) == sorted(2 * list(range(20)))
 
 
 if __name__ == "__main__":

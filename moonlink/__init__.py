@@ -19,6 +19,7 @@ from ._common.errors import (
     NoResponders,
     PermissionDenied,
     ProtocolError,
+    Reject,
     SlowConsumer,
     SubscriptionClosed,
     Timeout,
@@ -42,6 +43,8 @@ from ._common.outcome import Outcome
 from ._common.secrets import Provided, Secret
 from ._engine.tickets import Ticket
 from ._net.transport import Dial
+from ._workers.jobs import JobSource
+from ._workers.worker import Worker, WorkerStatistics
 
 __all__ = [
     "AuthenticationFailed",
@@ -57,6 +60,7 @@ __all__ = [
     "HeadersLike",
     "HeartbeatBackpressure",
     "HeartbeatTimeout",
+    "JobSource",
     "LameDuck",
     "LinkLost",
     "LinkRestored",
@@ -72,6 +76,7 @@ __all__ = [
     "ProtocolError",
     "Provided",
     "Reconnect",
+    "Reject",
     "Secret",
     "SendBudget",
     "SlowConsumer",
@@ -84,6 +89,8 @@ __all__ = [
     "TlsHandshakeFailed",
     "Unconfirmed",
     "Unsubscribed",
+    "Worker",
+    "WorkerStatistics",
 ]
 
 _adopt_exports(__name__)

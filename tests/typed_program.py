@@ -42,6 +42,20 @@ async def may_resend(ticket: Ticket) -> bool:
     return assert_type(await ticket.wait(), Outcome) is Outcome.NOT_SENT
 
 
+async def work(consumer: nats.Consumer, client: stomp.Client, kv: nats.KeyValue) -> None:
+    async def on_either(message: nats.JetStreamMsg | stomp.Message) -> None:
+        print(message.data, message.headers.get("Tenant"))
+
+    async def on_stomp(message: stomp.Message) -> None:
+        raise moonlink.Reject(message.destination, code=404)
+
+    await moonlink.Worker(on_either, retry=[1, 2.5]).serve(consumer)
+    await moonlink.Worker(on_either).serve(client.subscribe("/queue/a"))
+    await moonlink.Worker(on_stomp).serve(consumer)  # type: ignore[arg-type]
+    async with kv.lease("a") as lease:
+        assert_type(lease.revision, int)
+
+
 async def report(client: nats.Client | stomp.Client) -> None:
     assert_type(await client.wait_state(State.CONNECTED, State.DRAINING), State)
     assert_type(await client.rtt(), float)

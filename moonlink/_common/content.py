@@ -1,9 +1,12 @@
 """What a message is made of, in either protocol: a payload and headers."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias, TypeVar, overload
 
 _DefaultT = TypeVar("_DefaultT")
+
+_NOT_PRINTABLE_ASCII = re.compile(r"[^ -~]")
 
 Payload: TypeAlias = bytes | bytearray | memoryview
 
@@ -118,3 +121,8 @@ def parsed_headers(pairs: tuple[tuple[str, str], ...], malformed: bool = False) 
     headers._pairs = pairs
     headers._malformed = malformed
     return headers
+
+
+def printable(text: str) -> str:
+    """Return text that any broker takes in a header, with backslash escapes for the rest."""
+    return _NOT_PRINTABLE_ASCII.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -4,6 +4,7 @@ from typing import Self, TypeVar
 
 import trio
 
+from .options import require_count
 from .outcome import Outcome
 
 
@@ -136,3 +137,22 @@ class MessageTooLarge(MoonlinkError):
 
 class BrokerError(MoonlinkError):
     """The broker reported an error that has no class of its own."""
+
+
+class Reject(MoonlinkError):
+    """Raise this in a handler to say that trying again is useless.
+
+    A worker makes the message a dead letter at once, and a service answers with this error.
+    """
+
+    reason: str
+    """What is wrong with the message. Whoever reads the dead letter or the reply sees it."""
+    code: int | None
+    """A number for the reason. A service answers with 400 if there is none."""
+
+    def __init__(self, reason: str, *, code: int | None = None) -> None:
+        if code is not None:
+            require_count("code", code)
+        super().__init__(str(reason))
+        self.reason = str(reason)
+        self.code = code

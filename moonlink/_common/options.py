@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 
-def require_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
 
 
 def require_seconds(name: str, value: object) -> None:

@@ -5,7 +5,7 @@ closed, and would cost several times as much for each message.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, Self, TypeVar
 
 import trio
@@ -58,6 +58,7 @@ class Mailbox(Generic[MessageT]):
         "_onlooker",
         "_receivers",
         "_reports",
+        "_turn_away",
         "_wanted",
         "asking",
         "dropped",
@@ -89,6 +90,7 @@ class Mailbox(Generic[MessageT]):
         self._reports = reports
         self._receivers = WaitList()
         self._onlooker: Onlooker | None = None
+        self._turn_away: Callable[[MessageT], None] | None = None
         self._wanted = 0
         self._had = 0  # Unread, when a consumer last began a turn.
 
@@ -110,7 +112,7 @@ class Mailbox(Generic[MessageT]):
     def put_when_full(self, message: MessageT) -> Iterator[Self]:
         """Yield to the reader if waiting may help, then accept, drop or overflow."""
         if self._limits is DEFAULT_LIMITS:
-            self._widen(0, 2 * message.size)  # What the broker allows must not be too large here.
+            self.widen(0, 2 * message.size)  # What the broker allows must not be too large here.
             if self.put(message):
                 return
         can_ever_fit = message.size <= self._max_bytes
@@ -122,6 +124,9 @@ class Mailbox(Generic[MessageT]):
         while not self.put(message):
             self.dropped += 1
             self._reports.dropped(self.subject)
+            if self._turn_away is not None:
+                self._turn_away(message)
+                return
             if self._limits.on_overflow == "close":
                 self.end(self._overflow(message))
                 return
@@ -133,6 +138,10 @@ class Mailbox(Generic[MessageT]):
                 self.messages[0].gap_before = True
             else:
                 self.gap = True
+
+    def on_overflow(self, turn_away: Callable[[MessageT], None]) -> None:
+        """Give this what does not fit, in place of what the limits say. It runs in the reader."""
+        self._turn_away = turn_away
 
     def has_room(self) -> bool:
         """Whether the reader need wait no longer."""
@@ -163,7 +172,7 @@ class Mailbox(Generic[MessageT]):
 
     def note_reader(self) -> None:
         if self._limits is DEFAULT_LIMITS:
-            self._widen(ROOMY_LIMITS.max_messages, ROOMY_LIMITS.max_bytes)
+            self.widen(ROOMY_LIMITS.max_messages, ROOMY_LIMITS.max_bytes)
             self._note_room()
 
     def begin_asking(self) -> None:
@@ -199,7 +208,7 @@ class Mailbox(Generic[MessageT]):
         self._free_bytes = self._max_bytes
         self._note_room()
 
-    def _widen(self, max_messages: int, max_bytes: int) -> None:
+    def widen(self, max_messages: int, max_bytes: int) -> None:
         if self.ending is None:
             self._max_messages = max(self._max_messages, max_messages)
             self._free_bytes += max(max_bytes - self._max_bytes, 0)

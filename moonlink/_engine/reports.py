@@ -11,6 +11,7 @@ import trio
 
 from .._common.errors import MoonlinkError, Unconfirmed, restate
 from .._common.events import Event, LinkRestored, MessagesDropped
+from .telemetry import Telemetry
 
 logger = logging.getLogger("moonlink")
 
@@ -56,6 +57,7 @@ class _LogAllowance:
 
 class Reports:
     def __init__(self) -> None:
+        self.telemetry: Telemetry | None = None
         self.failures = Failures()
         self.fresh_drops: Counter[str] = Counter()
         self.messages_sent = self.messages_received = 0

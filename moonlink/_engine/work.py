@@ -39,9 +39,10 @@ Held: TypeAlias = Settleable | tuple[Settleable, ...] | None
 class Hand:
     """What one task has from one intake. It is empty while the task asks for more."""
 
-    __slots__ = ("held", "task")
+    __slots__ = ("_runs_handlers", "held", "task")
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, runs_handlers: bool) -> None:
+        self._runs_handlers = runs_handlers
         self.task = task
         self.held: Held = None
 
@@ -49,19 +50,35 @@ class Hand:
         held = self.held
         if held is None:
             return -math.inf
+        if self._runs_handlers:  # It is certain to ask again, so nothing need be guessed.
+            return math.inf
         return max(m._settled_at for m in held) if isinstance(held, tuple) else held._settled_at
+
+
+class Readers(Protocol):
+    """Tasks that are started on demand."""
+
+    @property
+    def free_places(self) -> int:
+        """How many more messages they could begin now."""
+
+    def hire(self) -> None:
+        """Start one more, whatever the limit."""
+
+    def note_stopped(self) -> None:
+        """Their intake takes on nothing new."""
 
 
 class Intake(ABC):
     """One way by which messages come in hand: a subscription, or a JetStream reader."""
 
     __slots__ = (
-        "_find_reader",
         "_has_left",
         "_is_brief",
         "_is_iterated",
         "_is_read_again",
         "_job",
+        "_readers",
         "_waiters",
         "_work",
         "hands",
@@ -76,7 +93,7 @@ class Intake(ABC):
         self.is_stopped = False
         self._work = work
         self._is_brief = self._is_iterated = self._is_read_again = self._has_left = False
-        self._find_reader: Callable[[], None] | None = None
+        self._readers: Readers | None = None
         self._job: tuple[Hand, Held] | None = None  # Under which it was opened.
         self._waiters: WaitList | None = None
 
@@ -106,14 +123,19 @@ class Intake(ABC):
         """Say that it brings the answers to one call, and no new work."""
         self._is_brief = True
 
-    def mark_iterated(self, find_reader: Callable[[], None] | None = None) -> None:
-        """Say that it is read until it ends, and how to start one more task if that is possible."""
-        self._is_iterated, self._find_reader = True, find_reader
+    def mark_iterated(self) -> None:
+        """Say that it is read until it ends."""
+        self._is_iterated = True
+
+    def assign(self, readers: Readers | None) -> None:
+        self._is_iterated, self._readers = True, readers
 
     def stop(self) -> None:
         if not self.is_stopped:
             self.is_stopped = True
             self.stop_taking()
+            if self._readers is not None:
+                self._readers.note_stopped()
 
     def hand(self) -> Hand:
         """Return the calling task's."""
@@ -199,6 +221,8 @@ class Work:
         """The calling task has closed it. What other tasks have from it stays in hand."""
         intake._job = None
         intake.is_stopped = intake._has_left = True
+        if intake._readers is not None:
+            intake._readers.note_stopped()
         for task, hand in list(intake.hands.items()):
             if hand.held is None or task is current_task() or _has_ended(task):
                 self.drop_hand(intake, task)
@@ -209,7 +233,7 @@ class Work:
     def add_hand(self, intake: Intake, task: Task) -> Hand:
         if len(self._hands) >= self._sweep_at:
             self._forget_ended_tasks()
-        hand = intake.hands[task] = Hand(task)
+        hand = intake.hands[task] = Hand(task, intake._readers is not None)
         self._hands.setdefault(task, {})[intake] = hand
         intake.note_reader()
         return hand
@@ -228,6 +252,9 @@ class Work:
         for opened_for_it in self._spared.pop(hand, ()):
             opened_for_it.stop()
         intake.note_progress()
+
+    def backlog(self) -> int:
+        return sum(intake.backlog() for intake in list(self._intakes))
 
     def close(self) -> None:
         for intake in list(self._intakes):
@@ -333,12 +360,12 @@ class Work:
                 pass
             if not self._is_left_to(intake, self._closing):
                 return
-            if intake._find_reader is None:
+            if intake._readers is None:
                 raise RuntimeError(
                     f"drain() would wait for ever for its own task to read the rest of "
                     f"{intake.name!r}: read that first, or drain from another task"
                 )
-            intake._find_reader()
+            intake._readers.hire()
             while self._is_left_to(intake, self._closing):
                 await trio.lowlevel.checkpoint()
 

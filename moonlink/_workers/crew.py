@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 import trio
 
-from .._common.errors import MoonlinkError, SubscriptionClosed
+from .._common.errors import MoonlinkError
 from .._engine.work import Intake
 
 _MessageT = TypeVar("_MessageT")
@@ -29,6 +29,8 @@ class Crew(Generic[_MessageT]):
         name: object,
         on_end: Callable[[MoonlinkError | None], None],
     ) -> None:
+        self.stopped = trio.Event()
+        """Set once the source takes on nothing new."""
         self._source = source
         self._intake = intake
         self._handle = handle
@@ -39,17 +41,24 @@ class Crew(Generic[_MessageT]):
         self._on_end = on_end
         self._context = contextvars.copy_context()
 
+    @property
+    def free_places(self) -> int:
+        return self._size - self._hired + self._idle
+
+    def note_stopped(self) -> None:
+        self.stopped.set()
+
     async def run(self, nursery: trio.Nursery) -> None:
         """Return once the source has ended, and every handler has."""
         self._nursery = nursery
-        self._intake.mark_iterated(self._hire)
+        self._intake.assign(self)
         try:
-            self._hire()
+            self.hire()
             await self._disbanded.wait()
         finally:
-            self._intake.mark_iterated()
+            self._intake.assign(None)
 
-    def _hire(self) -> None:
+    def hire(self) -> None:
         self._hired += 1
         self._idle += 1
         self._context.run(lambda: self._nursery.start_soon(self._work, name=self._name))
@@ -58,18 +67,21 @@ class Crew(Generic[_MessageT]):
         context = trio.lowlevel.current_task().context
         while self._is_untouched(context):
             try:
-                message = await self._source.receive()
+                message = await self._source.__anext__()
+            except StopAsyncIteration:
+                self._on_end(None)
+                break
             except MoonlinkError as ending:
-                self._on_end(None if isinstance(ending, SubscriptionClosed) else ending)
+                self._on_end(ending)
                 break
             self._idle -= 1
             if not self._idle and self._hired < self._size:
-                self._hire()
+                self.hire()
             await self._handle(message)
             del message
             self._idle += 1
         else:
-            self._hire()  # What one handler has set must not be seen by the next.
+            self.hire()  # What one handler has set must not be seen by the next.
         self._hired -= 1
         self._idle -= 1
         if not self._hired:
@@ -77,6 +89,9 @@ class Crew(Generic[_MessageT]):
 
     def _is_untouched(self, context: contextvars.Context) -> bool:
         original = self._context
-        return len(context) == len(original) and all(
-            context.get(variable, self) is value for variable, value in original.items()
-        )
+        if len(context) != len(original):
+            return False
+        for variable, value in original.items():  # noqa: SIM110 (a generator would be dear here)
+            if context.get(variable, self) is not value:
+                return False
+        return True

@@ -64,6 +64,7 @@ from ._service.reports import (
 from ._service.service import Service
 from ._stores.buckets import BucketStatus
 from ._stores.kv.entries import KeyExists, KeyOperation, KeyValueEntry
+from ._stores.kv.lease import Lease, LeaseLost
 from ._stores.kv.store import KeyValue, KeyValueStatus
 from ._stores.objects.errors import ChangeInDoubt, CorruptObject, ObjectNotFound, ObjectReplaced
 from ._stores.objects.reader import ObjectReader
@@ -102,6 +103,8 @@ __all__ = [
     "KeyValue",
     "KeyValueEntry",
     "KeyValueStatus",
+    "Lease",
+    "LeaseLost",
     "MessageNotFound",
     "Messages",
     "Msg",

@@ -1,7 +1,7 @@
 """OpenTelemetry spans for NATS and STOMP messages, with the trace context in their headers.
 
-`traced` wraps a method that sends, and `process` covers the handling of a received message. The
-clients know nothing of this module, so whatever is not wrapped costs nothing and carries nothing.
+`instrument` covers a whole client, with metrics too. `traced` wraps one method that sends, and
+`process` covers the handling of one received message. What is not covered carries no context.
 """
 
 from importlib import import_module as _import_module
@@ -15,8 +15,9 @@ except ImportError as error:
 
 from .._common.exports import adopt_exports as _adopt_exports
 from ._consumer import process
+from ._instrument import instrument
 from ._producer import traced
 
-__all__ = ["process", "traced"]
+__all__ = ["instrument", "process", "traced"]
 
 _adopt_exports(__name__)

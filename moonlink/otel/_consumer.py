@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, SpanKind, TracerProvider
 
 from ._propagation import FAILURE, extract
-from ._protocols import describer_of
+from ._protocols import Sinks, describer_of, sinks_of
 from ._spans import open_span
 
 if TYPE_CHECKING:
     from .. import nats, stomp
+
+_handled: ContextVar[tuple[object, Span | None]] = ContextVar("moonlink.otel.handled")
+"""The message of the instrumented handler that is running, and its span."""
 
 
 @contextmanager
@@ -36,25 +40,48 @@ def process(
         tracer_provider: Where spans go, if not to the global provider.
     """
     describer = describer_of(message)
-    facts = None if describer is None else describer.inbound(message)
-    if facts is None:
+    if describer is None or describer.inbound(message) is None:
         raise TypeError(f"process takes a received message, not {type(message).__name__}")
+    handled, span = _handled.get((None, None))
+    if handled is message and span is not None:
+        if template is not None:
+            span.update_name(f"process {template}")
+            span.set_attribute("messaging.destination.template", template)
+        yield span
+        return
+    with handling(message, template, sinks_of(describer, message, tracer_provider)) as span:
+        yield span
+
+
+@contextmanager
+def handling(
+    message: Any, template: str | None, sinks: Sinks, *, is_handler: bool = False
+) -> Iterator[Span]:
+    describer = describer_of(message)
+    facts = None if describer is None else describer.inbound(message)
+    assert facts is not None
     parent, facts.more[FAILURE] = extract(message.headers)
     sender = trace.get_current_span(parent).get_span_context()
-    if (ambient := trace.get_current_span()).get_span_context().is_valid:
+    # A handler has inherited the span that its worker was started in, which is not its cause.
+    if not is_handler and (ambient := trace.get_current_span()).get_span_context().is_valid:
         parent = trace.set_span_in_context(ambient, parent)
-    with open_span(
-        facts,
-        operation="process",
-        operation_type="process",
-        kind=SpanKind.CONSUMER,
-        parent=parent,
-        links=[sender],
-        template=template,
-        tracer_provider=tracer_provider,
-    ) as span:
+    with (
+        open_span(
+            facts,
+            operation="process",
+            operation_type="process",
+            kind=SpanKind.CONSUMER,
+            parent=parent,
+            links=[sender],
+            template=template,
+            tracer_provider=sinks.tracer_provider,
+        ) as span,
+        sinks.metrics.processing(facts, template) if sinks.metrics else nullcontext(),
+    ):
         token = context.attach(trace.set_span_in_context(span, parent))
+        outer = _handled.set((message, span) if is_handler else _handled.get((None, None)))
         try:
             yield span
         finally:
+            _handled.reset(outer)
             context.detach(token)

@@ -1,16 +1,17 @@
 """What spans say about NATS messages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from .._common.content import Headers
 from .._common.outcome import Outcome
-from .._net.addresses import Address
+from .._engine.reports import Reports
 from ..nats import Client, JetStream, JetStreamMsg, Msg, Publisher, ServiceRequest, StoredMsg
+from ..nats._core.sender import Sender
 from ._spans import Facts
 
-SENDS: Mapping[object, Outcome | None] = {
+SENDS: Mapping[Callable[..., object], Outcome | None] = {
     Client.publish: Outcome.PENDING,
     Client.publish_nowait: Outcome.PENDING,
     Client.publish_many: Outcome.PENDING,
@@ -46,22 +47,31 @@ def inbound(message: object) -> Facts | None:
 
 
 def _facts(owner: object, subject: str | None, headers: Headers) -> Facts:
+    sender = _sender_of(owner)
     return Facts(
         system="nats",
-        server=_server(owner),
+        server=None if sender is None else sender.server,
         destination=subject,
         temporary=subject is not None and subject.startswith("_INBOX."),
         more={"messaging.message.id": headers.get("Nats-Msg-Id")},
     )
 
 
-def _server(owner: object) -> Address | None:
+def reports_of(owner: object) -> Reports | None:
+    sender = _sender_of(owner)
+    return None if sender is None else sender.reports
+
+
+def system_of(client: Client) -> str:
+    return "nats"
+
+
+def _sender_of(owner: object) -> Sender | None:
     match owner:
         case Client() | Msg():
-            return owner._sender.server
+            return owner._sender
         case JetStream() | Publisher():
-            return _server(owner._api.nc)
+            return owner._api.nc._sender
         case ServiceRequest() | JetStreamMsg():
-            return _server(owner._msg)
-        case _:
-            return None
+            return owner._msg._sender
+    return None

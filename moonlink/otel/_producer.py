@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -14,7 +15,7 @@ from .._common.content import Headers
 from .._common.errors import MessageTooLarge, MoonlinkError
 from .._common.outcome import Outcome
 from ._propagation import extract, fields_for
-from ._protocols import describer_of
+from ._protocols import describer_of, sinks_of
 from ._spans import open_span
 
 _Parameters = ParamSpec("_Parameters")
@@ -23,6 +24,9 @@ _ResultT = TypeVar("_ResultT")
 _OUTCOME = "moonlink.outcome"
 
 _signature = functools.cache(inspect.signature)
+_is_sending = ContextVar("moonlink.otel.is_sending", default=False)
+
+is_sending = _is_sending.get
 
 
 @dataclass(slots=True)
@@ -68,8 +72,14 @@ def traced(
         template: Stands for the destination in the span's name, such as ``"orders.{id}"``.
         tracer_provider: Where spans go, if not to the global provider.
     """
+    inner = getattr(method, "__wrapped__", None)
+    if (
+        inspect.ismethod(inner)
+        and getattr(inner.__self__, "__dict__", {}).get(inner.__name__) is method
+    ):
+        method = inner  # It is what `instrument` has put on a client.
     owner, function = getattr(method, "__self__", None), getattr(method, "__func__", None)
-    if owner is None and inspect.ismethod(inner := getattr(method, "__wrapped__", None)):
+    if owner is None and inspect.ismethod(inner):
         raise TypeError(
             f"this {inner.__qualname__} is already traced, or otherwise wrapped: "
             "traced takes the method itself"
@@ -94,17 +104,25 @@ def traced(
             facts.more["messaging.batch.message_count"] = len(payloads)
         # A message that is forwarded with its headers keeps the span that created it.
         creator = trace.get_current_span(extract(given)[0]).get_span_context()
-        with open_span(
-            facts,
-            operation=_operation(function.__name__),
-            operation_type="send",
-            kind=SpanKind.CLIENT if creator.is_valid else SpanKind.PRODUCER,
-            parent=None,
-            links=[creator],
-            template=template,
-            tracer_provider=tracer_provider,
-        ) as span:
+        sinks, operation = (
+            sinks_of(describer, owner, tracer_provider),
+            _operation(function.__name__),
+        )
+        with (
+            open_span(
+                facts,
+                operation=operation,
+                operation_type="send",
+                kind=SpanKind.CLIENT if creator.is_valid else SpanKind.PRODUCER,
+                parent=None,
+                links=[creator],
+                template=template,
+                tracer_provider=sinks.tracer_provider,
+            ) as span,
+            sinks.metrics.sending(facts, operation, template) if sinks.metrics else nullcontext(),
+        ):
             fields = given.items() + ([] if creator.is_valid else fields_for(span, given))
+            outer = _is_sending.set(True)
             try:
                 yield _Call(
                     span,
@@ -116,6 +134,8 @@ def traced(
                 if error.outcome is not None:
                     span.set_attribute(_OUTCOME, error.outcome.name.lower())
                 raise
+            finally:
+                _is_sending.reset(outer)
 
     def call_now(*args: object, **kwargs: object) -> object:
         with begin(args, kwargs) as call:
@@ -124,6 +144,8 @@ def traced(
             return call.returned(call.without_context())
 
     async def call_and_wait(*args: object, **kwargs: object) -> object:
+        if is_sending():  # It is how a call that has its span gets its message out.
+            return await cast("Callable[..., Any]", method)(*args, **kwargs)
         with begin(args, kwargs) as call:
             with call.unless_too_large():
                 return call.returned(await call.with_context())

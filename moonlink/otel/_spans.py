@@ -10,8 +10,8 @@ from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode, T
 
 from .._net.addresses import Address
 
-_SCHEMA = "https://opentelemetry.io/schemas/1.44.0"
-_GLOBAL_TRACER = trace.get_tracer("moonlink", schema_url=_SCHEMA)
+SCHEMA = "https://opentelemetry.io/schemas/1.44.0"
+_GLOBAL_TRACER = trace.get_tracer("moonlink", schema_url=SCHEMA)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -53,7 +53,7 @@ def open_span(
     target = template or (None if facts.temporary else facts.destination)
     tracer = _GLOBAL_TRACER
     if tracer_provider is not None:
-        tracer = tracer_provider.get_tracer("moonlink", schema_url=_SCHEMA)
+        tracer = tracer_provider.get_tracer("moonlink", schema_url=SCHEMA)
     span = tracer.start_span(
         _exportable(f"{operation} {target}" if target else operation),
         parent,

@@ -1,14 +1,15 @@
 """What spans say about STOMP messages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from .._common.content import Headers
 from .._common.outcome import Outcome
+from .._engine.reports import Reports
 from ..stomp import Client, Message, Transaction
 from ..stomp._core.sender import Sender
 from ._spans import Facts
 
-SENDS: Mapping[object, Outcome | None] = {
+SENDS: Mapping[Callable[..., object], Outcome | None] = {
     Client.send: None,
     Client.submit: Outcome.PENDING,
     Client.request: Outcome.CONFIRMED,
@@ -47,11 +48,25 @@ def inbound(message: object) -> Facts | None:
     return facts
 
 
-def _facts(sender: Sender, destination: object, headers: Headers) -> Facts:
+def reports_of(owner: Client | Message | Transaction) -> Reports:
+    if isinstance(owner, Client):
+        return owner._connection.reports
+    return (owner._origin.sender if isinstance(owner, Message) else owner._sender).reports
+
+
+def system_of(client: Client) -> str:
+    return _system(client._connection.link.protocol.sender)
+
+
+def _system(sender: Sender) -> str:
     broker = sender.dialect.name.lower()
+    return broker if broker in _WELL_KNOWN_SYSTEMS else "stomp"
+
+
+def _facts(sender: Sender, destination: object, headers: Headers) -> Facts:
     name = destination if isinstance(destination, str) else None
     return Facts(
-        system=broker if broker in _WELL_KNOWN_SYSTEMS else "stomp",
+        system=_system(sender),
         server=sender.server,
         destination=name,
         temporary=name is not None and name.startswith(_TEMPORARY),

@@ -81,7 +81,7 @@ async def test_leaving_hands_back_what_was_not_read(js, server):
 async def test_receive_nowait_and_receive_batch(js):
     consumer = await durable(js)
     await store(js, 5)
-    messages = consumer.consume()
+    messages = consumer.consume(max_messages=8)
     with pytest.raises(RuntimeError, match="async with"):
         await messages.receive()
     async with messages:
@@ -254,7 +254,7 @@ async def test_overflow_waits_for_a_backlog(js):
     for options in (
         {"group": "other"},
         {"priority": 1},
-        {"max_messages": 0},
+        {"max_messages": -1},
         {"heartbeat": math.inf},
     ):
         with pytest.raises(ValueError, match=next(iter(options))):
@@ -264,7 +264,10 @@ async def test_overflow_waits_for_a_backlog(js):
 @newest
 async def test_the_lowest_priority_number_is_served_first(js):
     consumer = await durable(js, priority_policy="prioritized", priority_groups=["g"])
-    async with consumer.consume(priority=5) as second, consumer.consume(priority=1) as first:
+    async with (
+        consumer.consume(priority=5) as second,
+        consumer.consume(priority=1, max_messages=8) as first,
+    ):
         for messages in (second, first):
             with suppress(trio.WouldBlock):
                 messages.receive_nowait()

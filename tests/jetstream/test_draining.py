@@ -125,7 +125,7 @@ async def test_idle_readers_end_and_leave_no_consumer(server, js):
 
 async def test_another_thread_may_look_at_a_reader_and_not_read(js):
     await store(js, 3)
-    async with (await durable(js)).consume() as messages:
+    async with (await durable(js)).consume(max_messages=8) as messages:
         await messages.receive()
         await eventually(lambda: messages.pending == 2)
         with pytest.raises(RuntimeError, match="from_thread"):

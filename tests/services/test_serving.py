@@ -14,6 +14,7 @@ from moonlink import (
     MailboxLimits,
     NoResponders,
     Reconnect,
+    Reject,
     SlowConsumer,
     State,
     nats,
@@ -616,3 +617,37 @@ def test_a_handler_must_be_async():
 async def test_only_a_client_can_be_served_on():
     with pytest.raises(TypeError, match=r"nats\.connect.*not str"):
         await calc().serve("a URL")
+
+
+async def test_a_default_endpoint_answers_a_burst(autojump_clock):
+    service = calc()
+    service.endpoint("echo")(echo)
+    async with serving(service) as caller:
+        assert await answers(await submit(caller, "echo", 5000)) == list(range(5000))
+
+
+async def test_what_does_not_fit_is_answered_with_503_at_once(autojump_clock):
+    service = calc()
+    limits = MailboxLimits(max_messages=3)
+    service.endpoint("echo", max_concurrency=2, limits=limits, overload="reject")(slow_echo)
+    async with serving(service) as caller:
+        tickets = await submit(caller, "echo", 20)
+        await trio.sleep(0.5)
+        codes = [ticket.reply.headers["Nats-Service-Error-Code"] for ticket in tickets[5:]]
+        assert codes == ["503"] * 15
+        assert await answers(tickets[:5]) == list(range(5))
+
+
+@pytest.mark.parametrize(("code", "expected"), [(404, 404), (None, 400)])
+async def test_reject_becomes_that_error_reply(autojump_clock, caplog, code, expected):
+    service = calc()
+
+    @service.endpoint("order")
+    async def order(request):
+        raise Reject("no such order", code=code)
+
+    async with serving(service) as caller:
+        with pytest.raises(ServiceError) as caught:
+            (await caller.request("order", b"")).raise_for_error()
+    assert (caught.value.code, caught.value.description) == (expected, "no such order")
+    assert not caplog.records

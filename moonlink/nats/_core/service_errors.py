@@ -1,14 +1,11 @@
 """Error replies, which are ordinary replies with two headers."""
 
-import re
-
-from ..._common.content import Headers
+from ..._common.content import Headers, printable
 from ..._common.errors import MoonlinkError
 from ..._common.options import require_count
 
 _CODE = "Nats-Service-Error-Code"
 _DESCRIPTION = "Nats-Service-Error"
-_UNFIT_FOR_A_HEADER = re.compile(r"[^ -~]")
 
 
 class ServiceError(MoonlinkError):
@@ -32,8 +29,7 @@ class ServiceError(MoonlinkError):
 def error_headers(code: int, description: str) -> list[tuple[str, str]]:
     require_count("code", code)
     # Descriptions quote what callers sent, which must not turn one error into another.
-    escaped = _UNFIT_FOR_A_HEADER.sub(lambda found: ascii(found[0])[1:-1], description)
-    return [(_CODE, str(code)), (_DESCRIPTION, escaped)]
+    return [(_CODE, str(code)), (_DESCRIPTION, printable(description))]
 
 
 def raise_if_error_reply(headers: Headers, data: bytes) -> None:

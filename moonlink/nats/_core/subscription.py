@@ -1,13 +1,19 @@
 """The public face of a subscription."""
 
+from collections.abc import Awaitable, Callable
+
 import trio
 
 from ..._common.errors import Timeout, restate
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
+from ..._workers.jobs import Jobs
+from .._wire.encoder import encode_subject
 from .interest import Interest
+from .jobs import SubscriptionJobs
 from .message import Msg
 from .protocol import NatsProtocol
+from .requests import ReplyTicket
 
 
 async def install(
@@ -36,8 +42,18 @@ class Subscription(BaseSubscription[Msg]):
     Leaving unsubscribes, and never waits for the server.
     """
 
-    __slots__ = ()
+    __slots__ = ("_submit_request",)
     _intake: Interest
+
+    def __init__(
+        self,
+        connection: Connection[NatsProtocol],
+        interest: Interest,
+        timeout: float | None,
+        submit_request: Callable[..., Awaitable[ReplyTicket]],
+    ) -> None:
+        super().__init__(connection, interest, timeout)
+        self._submit_request = submit_request
 
     @property
     def subject(self) -> str:
@@ -57,6 +73,11 @@ class Subscription(BaseSubscription[Msg]):
         self._connection.home.require()
         if self._opened:
             self._intake.stop()
+
+    def _jobs(self, concurrency: int, dead_letter: str | None) -> Jobs[Msg]:
+        if dead_letter is not None:
+            encode_subject(dead_letter, role="dead_letter")
+        return SubscriptionJobs(self._connection, self, self._submit_request)
 
     async def _install(self) -> None:
         await install(self._connection, self._intake, self._timeout)

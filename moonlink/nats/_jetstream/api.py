@@ -1,6 +1,7 @@
 """JSON requests to the JetStream API."""
 
 import json
+from functools import partial
 from typing import Any
 
 from ..._common.errors import NoResponders
@@ -42,10 +43,15 @@ class Api:
             raise ValueError(f"api_prefix must be a subject, and {prefix!r} is not")
         self.nc = nc
         self.timeout = timeout
+        # JetStream's own traffic goes past whatever tracing has put on the instance.
+        self.request = partial(Client.request, nc)
+        self.publish = partial(Client.publish, nc, tracked=False)
+        self.publish_nowait = partial(Client.publish_nowait, nc, tracked=False)
+        self.reports = nc._connection.reports
 
     async def call(self, path: str, /, **fields: Any) -> Json:
         try:
-            reply = await self.nc.request(
+            reply = await self.request(
                 f"{self.prefix}.{path}", encode(fields), timeout=self.timeout
             )
         except NoResponders as error:
@@ -54,8 +60,8 @@ class Api:
 
     async def submit(self, path: str, /, **fields: Any) -> ReplyTicket:
         """Start a call whose answer must still be readable after a cancellation."""
-        return await self.nc.submit_request(
-            f"{self.prefix}.{path}", encode(fields), timeout=self.timeout
+        return await Client.submit_request(
+            self.nc, f"{self.prefix}.{path}", encode(fields), timeout=self.timeout
         )
 
     def answer(self, path: str, ticket: ReplyTicket) -> Json:

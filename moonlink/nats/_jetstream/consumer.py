@@ -12,76 +12,27 @@ from ..._common.errors import (
     MessageTooLarge,
     MoonlinkError,
     SubscriptionClosed,
-    Unsubscribed,
 )
 from ..._common.events import State
 from ..._common.options import require_count, require_seconds
-from .api import PARTING_WAIT, Api, endpoint
+from ..._workers.jobs import Jobs
+from .._wire.encoder import encode_subject
+from .api import Api, endpoint
+from .consumer_feed import ConsumerFeed, PacedFeed
 from .errors import JetStreamError
-from .feed import Feed, check_window
+from .feed import check_window
 from .info import ConsumerInfo
+from .jobs import ConsumerJobs
 from .mapping import Json, load
 from .message import JetStreamMsg
 from .pulling import DEFAULT_BYTES, DEFAULT_HEARTBEAT, GRACE, Ending, Puller
 from .reading import Reader
+from .window import WIDEST
 
 _logger = logging.getLogger("moonlink")
 
-_WINDOW = 512
 _RETRY_PAUSE = 0.1
 _SHORTEST_PULL = 0.01  # or it could expire before the server has looked at it
-
-
-class _ConsumerFeed(Feed):
-    def __init__(self, puller: Puller, spare: deque[JetStreamMsg], fetches_ahead: bool) -> None:
-        super().__init__(puller.api, puller.info.name)
-        self.puller = puller
-        self.stranded: str | None = None
-        """What the user must be told of the unread messages, once it has been left."""
-        self._spare = spare
-        self._fetches_ahead = fetches_ahead
-        self._closing = False
-
-    async def serve_waiters(self) -> None:
-        """Let the tasks that wait have the messages that are already on their way to them."""
-        if not self._fetches_ahead and self._waiting:
-            self._closing = True
-            # The server loses what it is sending just as the inbox closes, so a pull that can be
-            # served at once is left to finish.
-            await self._let_waiters_finish()
-            self.puller.retire()
-            await self._let_waiters_finish()
-
-    async def _let_waiters_finish(self) -> None:
-        with trio.move_on_after(PARTING_WAIT, shield=True):
-            async with self._turn:  # which is fair, so all who wait now come first
-                pass
-
-    async def _start(self) -> None:
-        try:
-            await self.puller.subscribe()
-        except Disconnected:
-            if self.api.nc.state is State.CLOSED:  # otherwise the first receive subscribes
-                raise
-        self.puller.adopt(self._spare)
-
-    async def _step(self) -> None:
-        if self._closing and self.puller.pull is None:
-            self._end = Unsubscribed(f"reading from {self.noun} has been stopped")
-        else:
-            await super()._step()
-
-    async def _recover(self) -> None:
-        await self.puller.inspect()
-
-    async def _wind_down(self) -> None:
-        await self.puller.finish()
-        # What was fetched for a task that still waits is as good as begun.
-        self.puller.hand_back(sparing=0 if self._fetches_ahead else self._waiting)
-
-    async def _release(self) -> None:
-        await self.puller.finish()
-        self.stranded = self.puller.give_up_unread(self._spare)
 
 
 class Messages(Reader):
@@ -93,7 +44,7 @@ class Messages(Reader):
     that. They stay with the `Consumer` object, for its next `Consumer.fetch` or `Consumer.consume`.
     """
 
-    _feed: _ConsumerFeed
+    _feed: ConsumerFeed
 
     @property
     def pinned(self) -> bool:
@@ -186,14 +137,7 @@ class Consumer:
         if max_bytes is not None:
             require_count("max_bytes", max_bytes)
         selector = self._selector(group, min_pending, min_ack_pending, priority)
-        puller = Puller(
-            self._api,
-            self._info,
-            max_messages=max_messages,
-            max_bytes=max_bytes or DEFAULT_BYTES,
-            heartbeat=DEFAULT_HEARTBEAT,
-            selector=selector,
-        )
+        puller = self._puller(max_messages, max_bytes or DEFAULT_BYTES, DEFAULT_HEARTBEAT, selector)
         self._api.nc._home.require()
         await trio.lowlevel.checkpoint()
         if self._spare:
@@ -246,29 +190,49 @@ class Consumer:
     ) -> Messages:
         """Read continuously: ``async with consumer.consume() as messages``.
 
-        At most ``max_messages`` and ``max_bytes`` are fetched ahead of the reader; a larger
-        message comes alone. Their ``ack_wait`` runs while they wait, so give slow work a small
-        ``max_messages``. A server that is silent for two ``heartbeat`` intervals is asked afresh.
+        At most ``max_messages`` and ``max_bytes`` are fetched ahead of the readers; a larger
+        message comes alone. A server that misses two of its ``heartbeat`` is asked afresh.
 
-        By default ``max_messages`` is 512. But a message that is fetched and never read has used
-        up a delivery, so if the consumer has a ``max_deliver``, or ``ack_policy="none"``, the
-        default is to fetch nothing ahead: only one message for each task that waits.
+        With ``max_messages`` left out, only what the readers will begin well within ``ack_wait``
+        is fetched ahead, going by their pace: from nothing up to 512. With 0 nothing is, and each
+        task that waits gets one message. That is also the default if the consumer has a
+        ``max_deliver``, or ``ack_policy="none"``, as an unread message uses up a delivery.
 
         Reading carries on across reconnects, restarts and elections. It raises
         `ConsumerNotFound` or `StreamNotFound` once either is deleted.
         """
-        window = _WINDOW if max_messages is None else max_messages
-        check_window(window, max_bytes, heartbeat)
-        puller = Puller(
+        if max_messages is not None:
+            require_count("max_messages", max_messages, minimum=0)
+        check_window(max_messages or WIDEST, max_bytes, heartbeat)
+        selector = self._selector(group, min_pending, min_ack_pending, priority)
+        puller = self._puller(max_messages or WIDEST, max_bytes, heartbeat, selector)
+        if max_messages is None and puller.attempts is None:
+            return Messages(PacedFeed(puller, self._spare))
+        return Messages(ConsumerFeed(puller, self._spare, fetches_ahead=bool(max_messages)))
+
+    def _jobs(self, concurrency: int, dead_letter: str | None) -> Jobs[JetStreamMsg]:
+        if dead_letter is not None:
+            encode_subject(dead_letter, role="dead_letter")
+        if self._info.config.ack_policy == "all":
+            raise ValueError(
+                "with ack_policy='all', one job's ack would cover others that are running or are "
+                "to be retried: use a consumer with ack_policy='explicit'"
+            )
+        selector = self._selector(None, None, None, None)
+        puller = self._puller(concurrency, DEFAULT_BYTES, DEFAULT_HEARTBEAT, selector)
+        feed = ConsumerFeed(puller, self._spare, fetches_ahead=False)
+        return ConsumerJobs(Messages(feed), feed)
+
+    def _puller(
+        self, max_messages: int, max_bytes: int, heartbeat: float, selector: Json
+    ) -> Puller:
+        return Puller(
             self._api,
             self._info,
-            max_messages=window,
+            max_messages=max_messages,
             max_bytes=max_bytes,
             heartbeat=heartbeat,
-            selector=self._selector(group, min_pending, min_ack_pending, priority),
-        )
-        return Messages(
-            _ConsumerFeed(puller, self._spare, max_messages is not None or puller.attempts is None)
+            selector=selector,
         )
 
     def _selector(

@@ -3,20 +3,13 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-import trio
-
 from ..._common.content import HeadersLike, Payload, snapshot
-from ..._common.errors import NoResponders
 from ..._common.options import require_count, require_seconds
 from .config import ConsumerConfig, DeliverPolicy, checked_name
-from .errors import JetStreamError
 from .management import Management
 from .ordered import OrderedFeed, OrderedMessages
-from .publishing import PubAck, Publisher, no_stream, pub_ack, publish_headers, read_ack
+from .publishing import PubAck, Publisher, publish_headers, store
 from .pulling import DEFAULT_BYTES, DEFAULT_HEARTBEAT
-
-_RETRIES = 2
-_RETRY_PAUSE = 0.25
 
 
 class Streams(Management):
@@ -47,6 +40,20 @@ class Streams(Management):
         with ``outcome_unknown``, the message may be stored: send it again under the same
         ``msg_id``.
         """
+        telemetry = self._api.reports.telemetry
+        if telemetry and (traced := telemetry.intercept(self.publish)):
+            return await traced(
+                subject,
+                data,
+                msg_id=msg_id,
+                headers=headers,
+                ttl=ttl,
+                expected_stream=expected_stream,
+                expected_last_seq=expected_last_seq,
+                expected_last_subject_seq=expected_last_subject_seq,
+                expected_last_msg_id=expected_last_msg_id,
+                timeout=timeout,
+            )
         require_seconds("timeout", timeout)
         data = snapshot(data)
         fields = publish_headers(
@@ -59,22 +66,7 @@ class Streams(Management):
             expected_last_subject_seq,
             expected_last_msg_id,
         )
-        deadline = trio.current_time() + timeout
-        retries = _RETRIES
-        while True:
-            try:
-                reply = await self._api.nc.request(subject, data, headers=fields, timeout=timeout)
-            except NoResponders:
-                timeout = deadline - trio.current_time() - _RETRY_PAUSE
-                if not retries or timeout < _RETRY_PAUSE:
-                    raise no_stream(subject) from None
-            else:
-                verdict = read_ack(subject, reply)
-                if isinstance(verdict, JetStreamError):
-                    raise verdict
-                return pub_ack(verdict)
-            retries -= 1
-            await trio.sleep(_RETRY_PAUSE)
+        return await store(self._api.request, subject, data, fields, timeout)
 
     def publisher(self, *, window: int = 1024) -> Publisher:
         """Publish with up to ``window`` acknowledgements outstanding, in an ``async with``."""

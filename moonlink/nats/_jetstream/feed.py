@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from abc import abstractmethod
 
 import trio
@@ -17,7 +18,7 @@ from ..._common.errors import (
 )
 from ..._common.events import State
 from ..._common.options import require_count, require_seconds
-from ..._engine.work import Intake
+from ..._engine.work import Hand, Intake
 from .api import Api
 from .message import JetStreamMsg
 from .pulling import Ending, Puller, is_transient
@@ -54,7 +55,7 @@ class Feed(Intake):
         self.is_handing_out = False
         self._turn = trio.Lock()
         self._driving = trio.CancelScope()
-        self._fetches_ahead = True
+        self._window = sys.maxsize  # As it last was.
         self._waiting = 0
         self._is_used = self._is_open = self._is_wound_down = False
         self._end: MoonlinkError | None = None
@@ -127,24 +128,37 @@ class Feed(Intake):
                 self._end = self._end or SubscriptionClosed("the client is draining")
                 self.note_progress()
 
-    def take(self) -> JetStreamMsg:
+    def ask_for(self, count: int) -> Hand:
+        """Like `ask`, for a task that would take so many."""
+        return self.ask()
+
+    def take(self, hand: Hand) -> JetStreamMsg:
+        """Put the next message in a hand, in place of what that had."""
         puller = self.puller
-        msg = puller.take()
+        hand.held = msg = puller.take()
         msg._intake = self
-        if puller.pull is None and self._fetches_ahead:
+        if puller.pull is None and len(puller.messages) * 2 <= self._window:
             self.top_up()
         return msg
 
-    def top_up(self) -> None:
+    def top_up(self, at_least: int = 0) -> None:
         """Ask for more once half the window is free, so that it arrives before it is needed."""
-        puller = self.puller
-        window, held = puller.max_messages if self._fetches_ahead else 1, len(puller.messages)
-        if held * 2 > window or puller.held_bytes * 2 > puller.max_bytes:
+        puller, self._window = self.puller, self._ahead()
+        window, held = max(self._window, at_least), len(puller.messages)
+        if not window or held * 2 > window or puller.held_bytes * 2 > puller.max_bytes:
             return
         is_idle = puller.pull is None and puller.inbox is not None and puller.ending in _HEALTHY
         if is_idle and self._end is None and not (self._turn.locked() or self.is_stopped):
             puller.ask_nowait(window - held, puller.max_bytes - puller.held_bytes)
             self.pacer.end_turn()  # which lets the pull out
+
+    def _ahead(self) -> int:
+        """Return how many messages may be fetched that no task is waiting for."""
+        return self.puller.max_messages
+
+    def _wanted(self) -> int:
+        """Return how many to pull for the tasks that wait."""
+        return self.puller.max_messages
 
     def raise_if_ended(self) -> None:
         if self._end is not None:
@@ -192,8 +206,7 @@ class Feed(Intake):
         elif puller.ending is Ending.TOO_LARGE:
             await puller.ask(1, None)
         else:
-            wanted = puller.max_messages if self._fetches_ahead else self._waiting
-            await puller.ask(min(wanted, puller.max_messages), puller.max_bytes)
+            await puller.ask(min(self._wanted(), puller.max_messages), puller.max_bytes)
 
     def _note_failure(self, error: MoonlinkError) -> None:
         state = self.api.nc.state

@@ -164,7 +164,7 @@ class Management:
         if "last_by_subj" in query and api.can_append(query["last_by_subj"]):
             path, query = f"{path}.{query['last_by_subj']}", {}
         try:
-            reply = await api.nc.request(f"{api.prefix}.{path}", encode(query), timeout=api.timeout)
+            reply = await api.request(f"{api.prefix}.{path}", encode(query), timeout=api.timeout)
         except NoResponders as error:
             allowed = (await self.stream_info(stream)).config.allow_direct
             reason = "no replica answered" if allowed else "the stream does not set allow_direct"

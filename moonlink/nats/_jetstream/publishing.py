@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter, deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
@@ -20,6 +21,9 @@ from .._core.requests import ReplyTicket
 from .api import PARTING_WAIT, Api
 from .errors import JetStreamError, PublishFailed, reported_error
 from .mapping import Json
+
+_RETRIES = 2
+_RETRY_PAUSE = 0.25
 
 _decode_json = json.JSONDecoder().raw_decode
 
@@ -66,6 +70,32 @@ def pub_ack(fields: Json) -> PubAck:
         duplicate=fields.get("duplicate", False),
         domain=fields.get("domain"),
     )
+
+
+async def store(
+    request: Callable[..., Awaitable[Msg]],
+    subject: str,
+    data: bytes,
+    fields: HeadersLike | None,
+    timeout: float,
+) -> PubAck:
+    """Return the stream's acknowledgement, trying again only if no stream has answered."""
+    deadline = trio.current_time() + timeout
+    retries = _RETRIES
+    while True:
+        try:
+            reply = await request(subject, data, headers=fields, timeout=timeout)
+        except NoResponders:
+            timeout = deadline - trio.current_time() - _RETRY_PAUSE
+            if not retries or timeout < _RETRY_PAUSE:
+                raise no_stream(subject) from None
+        else:
+            verdict = read_ack(subject, reply)
+            if isinstance(verdict, JetStreamError):
+                raise verdict
+            return pub_ack(verdict)
+        retries -= 1
+        await trio.sleep(_RETRY_PAUSE)
 
 
 def publish_headers(
@@ -222,6 +252,20 @@ class Publisher:
         an earlier message, and never sends one twice, which would change their order. If it
         raises or is cancelled, the message was not sent.
         """
+        telemetry = self._api.reports.telemetry
+        if telemetry and (traced := telemetry.intercept(self.publish)):
+            return await traced(
+                subject,
+                data,
+                msg_id=msg_id,
+                headers=headers,
+                ttl=ttl,
+                expected_stream=expected_stream,
+                expected_last_seq=expected_last_seq,
+                expected_last_subject_seq=expected_last_subject_seq,
+                expected_last_msg_id=expected_last_msg_id,
+                timeout=timeout,
+            )
         fields = publish_headers(
             self._api,
             headers,

@@ -42,6 +42,7 @@ _HEARTBEATS_PER_PULL = 6
 _ROOM_FOR_STRAYS = 64
 _LARGEST_MESSAGE = 65 * 2**20
 _PERMISSION_CHECK = 0.25
+_DEFAULT_ACK_WAIT = 30.0
 _SETTLING = 0.1
 _PIN = "Nats-Pin-Id"
 
@@ -127,16 +128,14 @@ class Puller:
     ) -> None:
         """Open a pull for at most this much and this long."""
         subject, request, inbox = self._prepare(batch, max_bytes, seconds, wait)
-        ticket = await self.api.nc.publish(subject, encode(request), reply=inbox, tracked=False)
+        ticket = await self.api.publish(subject, encode(request), reply=inbox)
         self._opened(request, inbox, ticket)
 
     def ask_nowait(self, batch: int, max_bytes: int) -> None:
         """Open a pull if the client can take it now. If not, `ask` will find out why."""
         subject, request, inbox = self._prepare(batch, max_bytes, float("inf"), True)
         with suppress(MoonlinkError):
-            ticket = self.api.nc.publish_nowait(
-                subject, encode(request), reply=inbox, tracked=False
-            )
+            ticket = self.api.publish_nowait(subject, encode(request), reply=inbox)
             self._opened(request, inbox, ticket)
 
     def _prepare(
@@ -356,6 +355,14 @@ class Puller:
         limit = 1 if config.ack_policy == "none" else config.max_deliver or -1
         return limit if limit > 0 else None
 
+    @property
+    def ack_wait(self) -> float:
+        """The least time that the server gives for an acknowledgement."""
+        config = self.info.config
+        return min(
+            [config.ack_wait or _DEFAULT_ACK_WAIT, *(each for each in config.backoff or () if each)]
+        )
+
     def hand_back(self, sparing: int = 0) -> None:
         """Have unread messages delivered again at once. Those that never would be stay here.
 
@@ -368,7 +375,7 @@ class Puller:
                 self.held_bytes += msg._cost
             else:
                 with suppress(MoonlinkError):  # then ack_wait brings it back
-                    self.api.nc.publish_nowait(msg._reply, b"-NAK", tracked=False)
+                    self.api.publish_nowait(msg._reply, b"-NAK")
 
     def give_up_unread(self, spare: deque[JetStreamMsg]) -> str | None:
         """Hand back what can be, and return what the user must be told of the rest."""

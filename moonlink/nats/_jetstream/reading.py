@@ -29,15 +29,17 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         After an error, the messages that had arrived come first. After `aclose` or a drain this
         raises `SubscriptionClosed`, which ends ``async for``. A cancelled call takes nothing.
         """
+        return await self._receive(1)
+
+    async def _receive(self, wanted: int) -> JetStreamMsg:
         self._home.require()
-        feed, hand = self._feed, self._feed.ask()
+        feed, hand = self._feed, self._feed.ask_for(wanted)
         await (
             checkpoint_if_cancelled() if clock() < next(feed.pacer.turn, 0) else feed.pacer.rest()
         )
         if not feed.backlog():
             await feed.wait()
-        hand.held = msg = feed.take()
-        return msg
+        return feed.take(hand)
 
     def receive_nowait(self) -> JetStreamMsg:
         """Return a message that has already arrived, or raise `trio.WouldBlock`.
@@ -46,12 +48,11 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         reconnect, or finds that the consumer is gone.
         """
         self._home.require()
-        feed, hand = self._feed, self._feed.ask()
+        feed, hand = self._feed, self._feed.ask_for(1)
         if feed.backlog():
-            hand.held = msg = feed.take()
-            return msg
+            return feed.take(hand)
         feed.raise_if_ended()
-        feed.top_up()
+        feed.top_up(at_least=1)
         raise trio.WouldBlock
 
     async def receive_batch(self, max_messages: int) -> list[JetStreamMsg]:
@@ -60,9 +61,12 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         A cancelled call takes nothing.
         """
         require_count("max_messages", max_messages)
-        batch = [await self.receive()]
-        batch += [self._feed.take() for _ in range(min(self.pending, max_messages - 1))]
-        self._feed.hand().held = tuple(batch)
+        batch = [await self._receive(max_messages)]
+        hand = self._feed.hand()
+        for _ in range(min(self.pending, max_messages - 1)):
+            hand.held = None
+            batch.append(self._feed.take(hand))
+        hand.held = tuple(batch)
         return batch
 
     def __aiter__(self) -> Self:
@@ -73,11 +77,9 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
         feed = self._feed
         if feed.is_handing_out and feed.puller.messages and clock() < next(feed.pacer.turn, 0):
             await checkpoint_if_cancelled()  # as `receive`, less one coroutine
-            hand = feed.hands.get(current_task()) or feed.hand()
-            hand.held = msg = feed.take()
-            return msg
+            return feed.take(feed.hands.get(current_task()) or feed.hand())
         try:
-            return await self.receive()
+            return await self._receive(1)
         except SubscriptionClosed:
             raise StopAsyncIteration from None
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import EllipsisType
-from typing import TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from ..._common.content import Headers, HeadersLike, Payload, header_pairs
-from ..._common.options import MailboxLimits, require_count, require_instance
+from ..._common.options import MailboxLimits, require_choice, require_count, require_instance
 from ..._engine.mailbox import ROOMY_LIMITS
 from ..._engine.tickets import Ticket
+from ..._workers.handlers import require_async
 from .._core.checks import checked_metadata
 from .._core.message import Msg
 from .._core.service_errors import error_headers
@@ -29,15 +29,6 @@ def checked_name(role: str, name: str) -> str:
     if not isinstance(name, str) or not name or _NOT_IN_A_NAME.search(name):
         raise ValueError(f"{role} is made of A-Z, a-z, 0-9, '-' and '_', and {name!r} is not")
     return name
-
-
-def _require_async(handler: object) -> None:
-    # Also an object with an async __call__, and what a decorator has made of an async function.
-    candidates = (
-        [handler, type(handler).__call__, inspect.unwrap(handler)] if callable(handler) else []
-    )
-    if not any(map(inspect.iscoroutinefunction, candidates)):
-        raise TypeError(f"an endpoint's handler must be an 'async def', and {handler!r} is not")
 
 
 def require_subscribable(subject: str, queue: str | None = None) -> None:
@@ -126,6 +117,7 @@ class Endpoint:
     queue: str | None = None
     max_concurrency: int = 1
     limits: MailboxLimits | None = None
+    rejects_overload: bool = False
     metadata: dict[str, str] = field(default_factory=dict)
     own_stats: Callable[[], object] | None = None
     tally: Tally = field(default_factory=Tally)
@@ -170,6 +162,7 @@ class ServiceGroup:
         queue: str | EllipsisType | None = ...,
         max_concurrency: int = 16,
         limits: MailboxLimits | None = _SHED_LOAD,
+        overload: Literal["drop", "reject"] = "drop",
         metadata: Mapping[str, str] | None = None,
         stats: Callable[[], object] | None = None,
     ) -> Callable[[_HandlerT], _HandlerT]:
@@ -188,6 +181,8 @@ class ServiceGroup:
             max_concurrency: How many handlers may run at once.
             limits: How many requests may wait for a handler, and what one more does. By default
                 the oldest is dropped and counted. `None` means the client's limits.
+            overload: With ``"reject"``, a request that does not fit ``limits`` is answered with
+                error 503, whatever their ``on_overflow``.
             metadata: Shown by ``INFO``.
             stats: Returns something that JSON can hold, which ``STATS`` shows as ``data``.
         """
@@ -198,12 +193,13 @@ class ServiceGroup:
         checked_name("an endpoint's name", label)
         require_count("max_concurrency", max_concurrency)
         require_instance("limits", limits, MailboxLimits, optional=True)
+        require_choice("overload", overload, "drop", "reject")
         if stats is not None and not callable(stats):
             raise ValueError(f"stats must be a function, not {stats!r}")
         fixed_metadata = checked_metadata(metadata)
 
         def register(handler: _HandlerT) -> _HandlerT:
-            _require_async(handler)
+            require_async("an endpoint's handler", handler)
             self._add(
                 Endpoint(
                     name=label,
@@ -212,6 +208,7 @@ class ServiceGroup:
                     queue=queue_group,
                     max_concurrency=max_concurrency,
                     limits=limits,
+                    rejects_overload=overload == "reject",
                     metadata=fixed_metadata,
                     own_stats=stats,
                 )

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 import trio
 
 from ..._common.options import MailboxLimits, require_instance
+from ..._workers.handlers import let_scheduled_tasks_begin
 from .._core.checks import checked_metadata, require_client
 from .._core.client import Client
 from .discovery import DEFAULT_PREFIX, checked_prefix, discovery_subject
@@ -137,13 +138,11 @@ class Service(ServiceGroup):
         """
         if self._serving is None:
             self._stopped_early = not self._ever_served
-            # A task that is already scheduled runs in the next round, but maybe after this one.
-            for _ in range(2):
-                await trio.lowlevel.cancel_shielded_checkpoint()
+            await let_scheduled_tasks_begin()
         serving = self._serving
         if serving is not None:
             serving.stop()
-        if serving is None or serving.runs(trio.lowlevel.current_task()):
+        if serving is None or serving.is_callers():
             await trio.lowlevel.checkpoint()
         else:
             await serving.finished.wait()

@@ -4,7 +4,6 @@ Whatever ends one listener drains them all, so no accepted request is dropped on
 Only a cancellation cuts handlers short.
 """
 
-import inspect
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -12,17 +11,22 @@ from typing import TypeAlias
 
 import trio
 
-from ..._common.errors import Disconnected, MoonlinkError, SubscriptionClosed
+from ..._common.errors import Disconnected, MoonlinkError, Reject, SubscriptionClosed
 from ..._common.events import State
 from ..._workers.crew import Crew
+from ..._workers.handlers import rejection, run_handler, runs_under, tell
 from .._core.client import Client
 from .._core.message import Msg
+from .._core.service_errors import error_headers
 from .._core.subscription import Subscription
+from .._wire.encoder import answer_head, header_block
 from .endpoints import Endpoint, ServiceRequest
 
 ErrorHook: TypeAlias = Callable[[ServiceRequest, Exception], object]
 
 _INTERNAL_ERROR = 500, "internal error"
+_OVERLOADED = 503, "overloaded"
+_BAD_REQUEST = 400
 
 
 class Serving:
@@ -69,13 +73,8 @@ class Serving:
             for entry in self._entries:
                 entry.cancel()
 
-    def runs(self, task: trio.lowlevel.Task) -> bool:
-        """Whether the task is one of the handlers, or works for one."""
-        while (nursery := task.parent_nursery) is not None:
-            if nursery is self._nursery:
-                return True
-            task = nursery.parent_task
-        return False
+    def is_callers(self) -> bool:
+        return runs_under(self._nursery)
 
     async def _enter(
         self, stack: AsyncExitStack, subscribe: Callable[[], Subscription]
@@ -99,9 +98,14 @@ class Serving:
     async def _listen(
         self, endpoint: Endpoint, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
-        subscribe = partial(
-            self._nc.subscribe, endpoint.subject, queue=endpoint.queue, limits=endpoint.limits
-        )
+        def subscribe() -> Subscription:
+            requests = self._nc.subscribe(
+                endpoint.subject, queue=endpoint.queue, limits=endpoint.limits
+            )
+            if endpoint.rejects_overload:
+                requests._mailbox.on_overflow(partial(_turn_away, endpoint))
+            return requests
+
         try:
             async with AsyncExitStack() as stack:
                 if (requests := await self._enter(stack, subscribe)) is None:
@@ -130,13 +134,18 @@ class Serving:
         request = ServiceRequest(message)
         began = trio.current_time()
         try:
-            result = await endpoint.handler(request)
+            result = await run_handler(endpoint.handler, request, message._sender.reports)
             if result is not None and not request._answered and request.reply is not None:
                 raise TypeError(
                     f"the handler returned {type(result).__name__} and did not answer: "
                     "use 'await request.respond(...)'"
                 )
         except Exception as error:
+            if isinstance(refusal := rejection(error), Reject):
+                answer = refusal.code or _BAD_REQUEST, refusal.reason
+                endpoint.tally.count(trio.current_time() - began, "{}:{}".format(*answer))
+                await _answer_with_error(request, *answer)
+                return
             # Anybody may ask for the stats, so the error's text stays out of them too.
             endpoint.tally.count(trio.current_time() - began, "{}:{}".format(*_INTERNAL_ERROR))
             await self._report(request, error)
@@ -145,13 +154,22 @@ class Serving:
 
     async def _report(self, request: ServiceRequest, error: Exception) -> None:
         try:
-            if not request._answered:
-                # There may be no reply subject, or no link. The hook hears of the error anyway.
-                with suppress(ValueError, MoonlinkError):
-                    await request.respond_error(*_INTERNAL_ERROR)
+            await _answer_with_error(request, *_INTERNAL_ERROR)
         finally:
-            try:
-                if inspect.isawaitable(result := self._on_error(request, error)):
-                    await result
-            except Exception as failure:
+            if (failure := await tell(self._on_error, request, error)) is not None:
                 self.stop(failure)
+
+
+async def _answer_with_error(request: ServiceRequest, code: int, description: str) -> None:
+    if not request._answered:
+        with suppress(ValueError, MoonlinkError):  # There may be no reply subject, or no link.
+            await request.respond_error(code, description)
+
+
+def _turn_away(endpoint: Endpoint, message: Msg) -> None:
+    endpoint.tally.count(0.0, "{}:{}".format(*_OVERLOADED))
+    if message.reply is not None:
+        # With no link or no room to answer in, its caller times out as after a drop.
+        with suppress(ValueError, MoonlinkError):
+            block = header_block(error_headers(*_OVERLOADED))
+            message._sender.send_nowait(answer_head(message.reply), block, b"", tracked=False)

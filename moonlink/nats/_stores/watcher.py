@@ -10,6 +10,7 @@ still missing by then has either moved or expired, and the server is asked which
 
 import math
 from collections.abc import AsyncIterator, Callable
+from datetime import datetime
 from types import TracebackType
 from typing import Self, TypeVar
 
@@ -89,6 +90,10 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
     def __aiter__(self) -> Self:
         self._cursor.feed.mark_iterated()
         return self
+
+    def _opened_at(self) -> datetime:
+        """By the server's clock."""
+        return self._cursor.feed.first.created
 
     def _briefly(self) -> Self:
         self._cursor.feed.mark_brief()

@@ -24,6 +24,16 @@ REPLY_QUEUE = "/temp-queue/moonlink-replies"
 # ActiveMQ makes a JMS TextMessage of a SEND with this header, or without a content-length.
 TEXT_MESSAGE = ("amq-msg-type", "text")
 
+# A broker sets these on a MESSAGE. On a SEND they are refused, or expire, delay or drop it,
+# or declare its queue with settings that it does not have.
+_BROKERS_HEADERS = re.compile(
+    r"destination|subscription|message-id|ack|content-length|receipt|transaction|redelivered"
+    r"|persistent|timestamp|expires|expiration|user-id|original-destination|durable|auto-delete"
+    r"|exclusive|scheduledJobId|JMSXUserID|JMSXDeliveryCount|(_AMQ_|AMQ_SCHEDULED_).*"
+    r"|x-(delivery-count|stream-offset|deduplication-header|delay|expires|message-ttl|overflow)"
+    r"|x-(death|(first|last)-death-.*|dead-letter-.*|max-(length.*|priority|age)|queue-.*)"
+)
+
 _DENIED = re.compile(r"access.refused|not authorized|permission", re.IGNORECASE)
 _BAD_LOGIN = re.compile(
     r"access.(refused|denied)|password|passcode|login|credential|authenticat|authoriz|security",
@@ -93,6 +103,10 @@ def dialect_of(server: str) -> Dialect:
     """Choose by the ``server`` header of CONNECTED, which reads ``name/version``."""
     name = server.partition("/")[0]
     return next((dialect for dialect in _DIALECTS if dialect.name == name), _UNKNOWN)
+
+
+def is_the_brokers(header: str) -> bool:
+    return _BROKERS_HEADERS.fullmatch(header) is not None
 
 
 def for_connect(value: str) -> str:

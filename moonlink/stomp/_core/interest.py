@@ -19,6 +19,8 @@ from .parcels import Command, Subscribe
 from .routes import Route, Routes
 from .sender import Pairs, custom_headers, require_destination
 
+DEFAULT_PREFETCH = 128
+
 # RabbitMQ writes the id into other headers without escaping it.
 _ID = re.compile(r"[A-Za-z0-9_.-]+")
 _SET_BY_THE_CLIENT = frozenset(("id", "destination", "ack", "receipt", *PREFETCH_HEADERS))
@@ -33,9 +35,9 @@ class Interest(BaseInterest[Message]):
         "_installation",
         "_is_installed",
         "_live",
+        "_prefetch",
         "_route",
         "_routes",
-        "headers",
         "id",
         "mode",
     )
@@ -51,7 +53,7 @@ class Interest(BaseInterest[Message]):
         mailbox: Mailbox[Message],
         *,
         mode: AckMode,
-        prefetch: int,
+        prefetch: int | None,
         headers: HeadersLike | None,
     ) -> None:
         require_destination(mailbox.subject)
@@ -61,17 +63,24 @@ class Interest(BaseInterest[Message]):
         self.id = id
         self.mode = mode
         self._extra = custom_headers(headers, _SET_BY_THE_CLIENT)
-        self.headers: Pairs = (
-            ("destination", mailbox.subject),
-            ("ack", mode),
-            *((name, str(prefetch)) for name in PREFETCH_HEADERS),
-            *self._extra,
-        )
+        self._prefetch = prefetch
         self._live = live
         self._is_installed = False
         self._failure: MoonlinkError | None = None
         self._installation: Subscribe | None = None
         self._route: Route | None = None
+
+    @property
+    def headers(self) -> Pairs:
+        prefetch = str(self._prefetch or DEFAULT_PREFETCH)
+        own = ("destination", self.name), ("ack", self.mode)
+        return (*own, *((name, prefetch) for name in PREFETCH_HEADERS), *self._extra)
+
+    def suggest_prefetch(self, prefetch: int) -> None:
+        """Use this one, unless the user has chosen."""
+        if self._prefetch is None:
+            self._prefetch = prefetch
+            self.mailbox.widen(2 * prefetch, 0)
 
     def install(self, routes: Routes, deadline: float = math.inf, *, charge: bool) -> Subscribe:
         if self._live.setdefault(self.id, self) is not self:

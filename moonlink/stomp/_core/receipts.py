@@ -54,7 +54,7 @@ class Receipts:
         """The parcels that have been offered to the stream and not answered, oldest first."""
         self.transactions: dict[str, Ledger] = {}
         self._outbox = outbox
-        self._reports = reports
+        self.reports = reports
         self._sends = 0  # Offered without a receipt and outside any transaction.
         self._sends_written = 0
         self._sends_read = 0  # How many came before a frame that has been answered.
@@ -90,7 +90,7 @@ class Receipts:
             self.transactions[receipt].doom(restate(error, Outcome.REJECTED))
             self.transactions[receipt].count(-1)
         elif not receipt.startswith(TRANSACTION_PREFIX):  # An aborted one has lost nothing.
-            self._reports.refused(error)
+            self.reports.refused(error)
 
     def sends_in_doubt(self) -> int:
         """Count the SENDs that were written without a receipt, and may never have been read."""
@@ -108,7 +108,7 @@ class Receipts:
         failures, self._failures = self._failures, []
         for submission in failures:
             if not submission.noticed and submission.error is not None:
-                self._reports.refused(submission.error)
+                self.reports.refused(submission.error)
 
     def _forget(self, parcel: Outbound) -> None:
         self.pending.pop(parcel.receipt, None)
@@ -128,7 +128,7 @@ class Receipts:
         if isinstance(oldest, Subscribe) and oldest.sends_before <= self._sends_read:
             oldest.blame(error)
             return
-        self._reports.refused(restate(error, Outcome.UNKNOWN))
+        self.reports.refused(restate(error, Outcome.UNKNOWN))
         for transaction in self.transactions.values():
             transaction.doom(restate(error, Outcome.NOT_SENT))
         for parcel in list(self.pending.values()):

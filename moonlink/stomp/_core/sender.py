@@ -77,6 +77,7 @@ class Sender:
         self.agreement = agreement
         self.dialect = dialect_of(agreement.server)
         self.pacer = pacer
+        self.reports = receipts.reports
         self.new_id = new_id
         self._address = address
         self._lifecycle = lifecycle

@@ -1,6 +1,7 @@
 """The public face of a subscription."""
 
 import sys
+from collections.abc import Awaitable, Callable
 
 import trio
 
@@ -12,10 +13,15 @@ from ..._common.options import (
     require_instance,
 )
 from ..._common.outcome import Outcome
+from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
+from ..._workers.jobs import Jobs
 from .dialects import MAX_PREFETCH
 from .interest import Interest
+from .jobs import SubscriptionJobs
 from .message import AckMode, Message
+from .protocol import StompProtocol
+from .sender import require_destination
 
 
 def mailbox_limits(
@@ -41,8 +47,18 @@ class Subscription(BaseSubscription[Message]):
     it had accepted come first, unless it was unsubscribed. Then comes the end, or the error.
     """
 
-    __slots__ = ()
+    __slots__ = ("_send",)
     _intake: Interest
+
+    def __init__(
+        self,
+        connection: Connection[StompProtocol],
+        interest: Interest,
+        timeout: float | None,
+        send: Callable[..., Awaitable[object]],
+    ) -> None:
+        super().__init__(connection, interest, timeout)
+        self._send = send
 
     @property
     def destination(self) -> str:
@@ -90,6 +106,19 @@ class Subscription(BaseSubscription[Message]):
         await super().drain()
         if self._intake.mode != "auto" and link.outbox.accepting:
             await link.protocol.round_trip()  # The broker has then read the acknowledgements.
+
+    def _jobs(self, concurrency: int, dead_letter: str | None) -> Jobs[Message]:
+        mode = self._intake.mode
+        if dead_letter is not None:
+            require_destination(dead_letter)
+        if mode == "client" and concurrency > 1:
+            raise ValueError(
+                "with ack='client', one job's ACK would cover others that are still running: "
+                "use ack='client-individual', or concurrency=1"
+            )
+        if not self._opened and mode != "auto":
+            self._intake.suggest_prefetch(min(concurrency, MAX_PREFETCH))
+        return SubscriptionJobs(self._connection, self, self._send, acknowledges=mode != "auto")
 
     async def _install(self) -> None:
         connection, interest = self._connection, self._intake

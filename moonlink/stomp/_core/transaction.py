@@ -58,6 +58,10 @@ class Transaction:
                 "there are no receipts inside a transaction: its commit confirms the sends"
             )
         deadline, sender = deadline_after(timeout), self._sender
+        if (telemetry := sender.reports.telemetry) and (traced := telemetry.intercept(self.send)):
+            return await traced(
+                destination, body, headers=headers, persistent=persistent, timeout=timeout
+            )
         name = self._name if sender.dialect.transaction_receipts else None
         frame = sender.encode_send(destination, body, headers, persistent, name, self._header)
         parcel = _Part(frame, None, deadline)

@@ -1,9 +1,12 @@
 """A key-value bucket."""
 
+import math
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from ...._common.blocks import async_block
 from ...._common.content import HeadersLike, Payload, snapshot
-from ...._common.options import require_count
+from ...._common.options import require_count, require_seconds
 from ..._jetstream.config import StreamConfig
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import WrongLastSequence
@@ -19,6 +22,7 @@ from .entries import (
     checked_pattern,
     operation_of,
 )
+from .lease import Claim, Lease, require_safe
 
 STREAM_PREFIX = "KV_"
 
@@ -113,17 +117,19 @@ class KeyValue:
                     ) from None
                 revision = 0 if last is None else last.revision
 
-    async def update(self, key: str, value: Payload, revision: int) -> int:
+    async def update(
+        self, key: str, value: Payload, revision: int, *, ttl: float | None = None
+    ) -> int:
         """Set the key if it is still at ``revision``, and return its new revision.
 
         Raises `WrongLastSequence` if it is not. Revision 0 expects the key to have no entry at all,
-        not even a deletion.
+        not even a deletion. ``ttl`` is as in `create`. Without it, the new value does not expire.
 
         If it is cancelled, it may have been stored all the same.
         """
         if type(revision) is not int or revision < 0:
             raise ValueError(f"revision must be a whole number of at least 0, not {revision!r}")
-        return await self._write(key, value, revision=revision)
+        return await self._write(key, value, revision=revision, ttl=ttl)
 
     async def delete(self, key: str, *, revision: int | None = None) -> int:
         """Remove the key's value and keep its history. Return the revision of the deletion.
@@ -145,6 +151,25 @@ class KeyValue:
         """
         headers = [(OPERATION_HEADER, "PURGE"), ROLLUP]
         return await self._write(key, b"", headers, revision=revision, ttl=ttl)
+
+    @async_block
+    async def lease(self, key: str, *, ttl: float = 10.0) -> AsyncIterator[Lease]:
+        """Wait for a key and hold it for the length of an ``async with`` block.
+
+        A task under the block renews it. If it cannot be sure that it still holds the key, it
+        cancels the block before anybody else can get that, and raises `LeaseLost`. Leaving, also
+        by cancellation, releases the key. If the holder dies, it is free after ``ttl`` seconds.
+
+        Raises `ValueError` for a bucket in which a lease cannot be safe.
+        """
+        require_seconds("ttl", ttl)
+        if math.isinf(ttl):
+            raise ValueError("ttl must be finite, or a dead holder would keep the key for ever")
+        checked_key(key)
+        config = (await self._js.stream_info(self._stream)).config
+        require_safe(config, self.bucket, ttl)
+        async with Claim(self._js._api.nc, self, config, key, ttl).hold() as lease:
+            yield lease
 
     async def history(self, key: str) -> list[KeyValueEntry]:
         """Return the entries that the bucket holds for a key, oldest first, deletions included.

@@ -1,0 +1,73 @@
+"""What services and workers both do with the user's functions."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import trio
+
+from .._common.errors import Reject
+from .._engine.reports import Reports
+
+_MessageT = TypeVar("_MessageT")
+
+
+def require_async(role: str, handler: object) -> None:
+    # Also an object with an async __call__, and what a decorator has made of an async function.
+    candidates = (
+        [handler, type(handler).__call__, inspect.unwrap(handler)] if callable(handler) else []
+    )
+    if not any(map(inspect.iscoroutinefunction, candidates)):
+        raise TypeError(f"{role} must be an 'async def', and {handler!r} is not")
+
+
+def run_handler(
+    handler: Callable[[_MessageT], Awaitable[object]], message: _MessageT, reports: Reports
+) -> Awaitable[object]:
+    if reports.telemetry is None:
+        return handler(message)
+
+    async def traced() -> object:
+        assert reports.telemetry is not None
+        with reports.telemetry.handling(message):
+            return await handler(message)
+
+    return traced()
+
+
+async def tell(
+    on_error: Callable[[_MessageT, Exception], object], message: _MessageT, error: Exception
+) -> Exception | None:
+    """Call the user's plain or async hook, and return what that itself raises."""
+    try:
+        if inspect.isawaitable(result := on_error(message, error)):
+            await result
+    except Exception as failure:
+        return failure
+    return None
+
+
+def rejection(error: BaseException, kinds: tuple[type[Exception], ...] = ()) -> Exception | None:
+    """Return the refusal that an error amounts to, also from within a handler's own nursery."""
+    if isinstance(error, Exception) and isinstance(error, (Reject, *kinds)):
+        return error
+    if isinstance(error, BaseExceptionGroup):
+        found = [rejection(each, kinds) for each in error.exceptions]
+        return found[0] if None not in found else None
+    return None
+
+
+def runs_under(nursery: trio.Nursery | None) -> bool:
+    """Whether the calling task is in this nursery, or works for a task that is."""
+    task = trio.lowlevel.current_task()
+    while (parent := task.parent_nursery) is not None:
+        if parent is nursery:
+            return True
+        task = parent.parent_task
+    return False
+
+
+async def let_scheduled_tasks_begin() -> None:
+    # A task that is already scheduled runs in the next round, but maybe after this one.
+    for _ in range(2):
+        await trio.lowlevel.cancel_shielded_checkpoint()

@@ -1,0 +1,164 @@
+"""The public worker."""
+
+import math
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import asdict, dataclass
+from typing import Generic, TypeVar, cast
+
+import trio
+
+from .._common.options import require_count, require_instance, require_seconds
+from .._engine.reports import logger
+from .handlers import let_scheduled_tasks_begin, require_async
+from .jobs import Jobs, JobSource
+from .shift import Policy, Shift, Tally
+
+_JobT = TypeVar("_JobT")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class WorkerStatistics:
+    """A worker's counters, over all its calls of `Worker.serve`."""
+
+    running: int
+    """Handlers that are running now."""
+    done: int
+    """Jobs whose handler has returned."""
+    retried: int
+    """Failures after which the job was to run again."""
+    dead: int
+    """Jobs that were given up."""
+    timed_out: int
+    """Runs that passed ``timeout``. Each is also a failure."""
+
+
+def _log_traceback(message: object, error: Exception) -> None:
+    logger.error("the job %r failed", message, exc_info=error)
+
+
+class Worker(Generic[_JobT]):
+    """Runs a handler for each message of a source, and settles the message by what it does.
+
+    Making one does no I/O. A handler that returns has its message acknowledged, unless it has
+    settled that itself. One that raises is run again, or its message becomes a dead letter.
+
+    Args:
+        handle: An async function that takes the message.
+        concurrency: How many jobs run at once, for each source.
+        retry: The seconds to wait before each further run: ``[1, 10]`` is three runs in all.
+        dead_letter: The subject or destination that gets a job which has failed for good. With
+            `None`, the broker's own way of giving up is used.
+        timeout: The seconds after which a run is cancelled, and fails with `Timeout`.
+        reject_on: Exception types that, like `Reject`, are not worth another run.
+        on_error: A plain or async function that is given the message and the exception, for each
+            failed run and each dead letter that could not be stored. By default the traceback is
+            logged. If it raises, the worker stops and `serve` raises that.
+    """
+
+    def __init__(
+        self,
+        handle: Callable[[_JobT], Awaitable[object]],
+        *,
+        concurrency: int = 16,
+        retry: Collection[float] = (1, 10, 60),
+        dead_letter: str | None = None,
+        timeout: float | None = None,
+        reject_on: type[Exception] | Iterable[type[Exception]] = (),
+        on_error: Callable[[_JobT, Exception], object] | None = None,
+    ) -> None:
+        require_async("a worker's handler", handle)
+        require_count("concurrency", concurrency)
+        require_instance("dead_letter", dead_letter, str, optional=True)
+        if timeout is not None:
+            require_seconds("timeout", timeout)
+        if on_error is not None and not callable(on_error):
+            raise ValueError(f"on_error must be a function, not {on_error!r}")
+        self._policy = Policy(
+            handle=handle,
+            concurrency=concurrency,
+            retry=_checked_delays(retry),
+            dead_letter=dead_letter,
+            timeout=timeout,
+            reject_on=_checked_types(reject_on),
+            on_error=on_error or _log_traceback,
+        )
+        self._tally = Tally()
+        self._shifts: list[Shift[_JobT]] = []
+        self._ever_served = self._stopped_early = False
+
+    async def serve(
+        self,
+        source: JobSource[_JobT],
+        *,
+        task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+    ) -> None:
+        """Run the jobs of a JetStream consumer, or of a NATS or STOMP subscription.
+
+        A subscription that has not been entered is entered here, and ``nursery.start`` returns
+        after that. This returns after `stop`, or once the client drains or closes. If the source
+        ends with an error, the running jobs finish, and then this raises it.
+
+        Cancelling it cancels the running handlers, and their messages go back to the broker.
+        """
+        if not hasattr(source, "_jobs"):
+            raise TypeError(
+                "serve takes a JetStream Consumer itself, or a NATS or STOMP subscription, "
+                f"not {type(source).__name__}"
+            )
+        jobs = cast(Jobs[_JobT], source._jobs(self._policy.concurrency, self._policy.dead_letter))
+        jobs.home.require()
+        shift = Shift(self._policy, jobs, self._tally)
+        if self._stopped_early:
+            shift.stop()
+        self._ever_served, self._stopped_early = True, False
+        self._shifts.append(shift)
+        try:
+            await shift.run(task_status)
+        finally:
+            self._shifts.remove(shift)
+            shift.finished.set()
+
+    async def stop(self) -> None:
+        """Start no other job, and wait until the running ones are finished.
+
+        Messages that the broker cannot take back are run first. Called from a handler it does not
+        wait. Cancelling it stops only the waiting. If the worker has never served, the first
+        `serve` returns at once.
+        """
+        if not self._shifts:
+            self._stopped_early = not self._ever_served
+            await let_scheduled_tasks_begin()
+        shifts = list(self._shifts)
+        for shift in shifts:
+            shift.stop()
+        await trio.lowlevel.checkpoint()
+        if not any(shift.is_callers() for shift in shifts):
+            for shift in shifts:
+                await shift.finished.wait()
+
+    def statistics(self) -> WorkerStatistics:
+        """Return the worker's counters as they are now."""
+        return WorkerStatistics(**asdict(self._tally))
+
+    def __repr__(self) -> str:
+        return f"<Worker, {self._tally.running} running>"
+
+
+def _checked_delays(retry: Collection[float]) -> tuple[float, ...]:
+    # An endless iterator must be refused, and not collected.
+    delays = tuple(retry) if isinstance(retry, Collection) and not isinstance(retry, str) else None
+    if delays is None or not all(
+        isinstance(each, int | float) and not isinstance(each, bool) and 0 <= each < math.inf
+        for each in delays
+    ):
+        raise ValueError(f"retry must be a list of seconds, such as [1, 10], not {retry!r}")
+    return delays
+
+
+def _checked_types(
+    given: type[Exception] | Iterable[type[Exception]],
+) -> tuple[type[Exception], ...]:
+    kinds = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        raise ValueError(f"reject_on must be exception types, not {given!r}")
+    return kinds

@@ -1,0 +1,167 @@
+"""A JetStream consumer as a worker's source.
+
+Settling never waits. Each verdict is sent untracked, so that no flush fails for it, and is kept
+until the server has confirmed it. One task repeats those that a lost link cuts off, and another
+tells the server that the running jobs are alive.
+"""
+
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+
+import trio
+
+from ..._common.content import printable
+from ..._common.errors import BudgetExceeded, Disconnected, MoonlinkError, restate
+from ..._common.events import State
+from ..._engine.sidekick import sidekick
+from ..._engine.tickets import Ticket
+from ..._engine.waiting import WaitList
+from ..._workers.jobs import DEAD_PREFIX, Jobs
+from .._core.jobs import users_headers
+from .._wire.encoder import answer_head
+from .consumer_feed import ConsumerFeed
+from .message import JetStreamMsg, ack_tokens, nak_body, term_body
+from .publishing import store
+from .reading import Reader
+
+_BEATS_PER_ACK_WAIT = 3
+_PAUSE = 0.05
+
+
+class ConsumerJobs(Jobs[JetStreamMsg]):
+    def __init__(self, messages: Reader, feed: ConsumerFeed) -> None:
+        self._nc = feed.api.nc
+        super().__init__(self._nc._connection, messages, feed)
+        self.takes_back = feed.puller.info.config.ack_policy != "none"
+        self.max_attempts = feed.puller.attempts if self.takes_back else None
+        self._reader = messages
+        self._puller = feed.puller
+        self._sender = self._nc._sender
+        self._running: dict[JetStreamMsg, None] = {}
+        self._verdicts: deque[tuple[Ticket | None, bytes, bytes]] = deque()
+        self._cut_short: list[JetStreamMsg] = []
+        self._changes = WaitList()
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        async with (
+            sidekick(self._keep_alive, "moonlink.keep-alive"),
+            sidekick(self._see_verdicts_through, "moonlink.verdicts"),
+        ):
+            try:
+                async with self._reader:
+                    yield
+            finally:
+                # Only now, or this worker's own pull would take them again, at one attempt more.
+                for message in self._cut_short:
+                    self._settle(message, nak_body(None))
+            with trio.move_on_after(self._puller.ack_wait):  # After that they come again anyway.
+                while self._verdicts:
+                    await self._changes.wait()
+            if self._verdicts:
+                self.warn(
+                    f"{len(self._verdicts)} finished job(s) were not settled, and may come again"
+                )
+
+    def origin(self, message: JetStreamMsg) -> str:
+        return message.subject
+
+    def begin(self, message: JetStreamMsg) -> int:
+        if not self.takes_back:
+            return 1
+        self._running[message] = None
+        return int(ack_tokens(message._reply)[3])
+
+    def is_open(self, message: JetStreamMsg) -> bool:
+        return not (self.takes_back and message._is_settled)
+
+    async def finish(self, message: JetStreamMsg) -> None:
+        self._settle(message, b"+ACK")
+
+    def postpone(self, message: JetStreamMsg, delay: float) -> bool:
+        self._settle(message, nak_body(delay))
+        return self.takes_back
+
+    async def give_up(self, message: JetStreamMsg, reason: str) -> None:
+        self._settle(message, term_body(reason))
+
+    async def put_back(self, message: JetStreamMsg) -> None:
+        is_last = message.metadata.num_delivered == self._puller.attempts
+        if is_last and self.is_open(message):
+            self.warn(f"{message!r} was cut short on its last attempt, and will not come again")
+        self._cut_short.append(message)
+
+    async def store_dead_letter(
+        self, message: JetStreamMsg, destination: str, notes: Iterable[tuple[str, str]]
+    ) -> None:
+        metadata = message.metadata
+        place = {
+            "Stream": metadata.stream,
+            "Consumer": metadata.consumer,
+            "Sequence": metadata.stream_seq,
+        }
+        headers = [
+            *notes,
+            *((DEAD_PREFIX + name, printable(str(value))) for name, value in place.items()),
+            *users_headers(message.headers),
+        ]
+        await store(self._nc.request, destination, message.data, headers, self._puller.api.timeout)
+
+    def _settle(self, message: JetStreamMsg, verdict: bytes) -> None:
+        if not self.takes_back:
+            return
+        self._running.pop(message, None)
+        if not message._is_settled:
+            message._note_settled()
+            self._send(answer_head(message._reply), verdict)
+
+    def _send(self, head: bytes, verdict: bytes) -> None:
+        try:
+            ticket = self._sender.send_nowait(head, b"", verdict, False)
+        except MoonlinkError:
+            ticket = None
+        self._verdicts.append((ticket, head, verdict))
+        if self._changes:
+            self._changes.wake_all()
+
+    async def _see_verdicts_through(self) -> None:
+        verdicts = self._verdicts
+        while True:
+            while not verdicts:
+                self._changes.wake_all()
+                await self._changes.wait()
+            ticket, head, verdict = verdicts[0]
+            try:
+                if ticket is None or isinstance(ticket.error, Disconnected):
+                    ticket = await self._send_when_possible(head, verdict)
+                    verdicts.append((ticket, head, verdict))
+                elif not ticket.done:
+                    await ticket.wait()
+                    continue
+                elif ticket.error is not None:
+                    raise restate(ticket.error)
+            except MoonlinkError as error:
+                self.warn(f"a finished job could not be settled, and may come again: {error}")
+            verdicts.popleft()
+
+    async def _keep_alive(self) -> None:
+        with suppress(MoonlinkError):  # Only a closed client raises, which the source tells of.
+            while self.takes_back:
+                # A lost link may have taken the last ones with it, so the next link gets more.
+                with trio.move_on_after(self._puller.ack_wait / _BEATS_PER_ACK_WAIT):
+                    await self._nc.wait_state(State.RECONNECTING)
+                await self._nc.wait_state(State.CONNECTED, State.DRAINING)
+                for message in list(self._running):
+                    if not message._is_settled:
+                        await self._send_when_possible(answer_head(message._reply), b"+WPI")
+
+    async def _send_when_possible(self, head: bytes, body: bytes) -> Ticket:
+        """Wait for a link and for room, also for a user who has chosen not to."""
+        while True:
+            try:
+                return await self._sender.send(head, b"", body, tracked=False)
+            except (Disconnected, BudgetExceeded):
+                if self._nc.state is State.CLOSED:
+                    raise
+            await trio.sleep(_PAUSE)

@@ -1,0 +1,243 @@
+"""Leases: a key that one task at a time holds, for as long as it keeps writing to it.
+
+Every write expects the revision before it, so the stream's leader decides who holds the key. The
+value names the holder and its ``ttl``. A waiter overwrites an entry once that has stood for so
+long. The holder counts from before it sent that entry, and stops a tenth earlier.
+"""
+
+import json
+import math
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Protocol
+
+import trio
+
+from ...._common.errors import MoonlinkError, NoResponders
+from ...._common.events import State
+from ...._engine.sidekick import sidekick
+from ..._core.client import Client
+from ..._jetstream.config import StreamConfig
+from ..._jetstream.errors import WrongLastSequence
+from ..._jetstream.pulling import is_transient
+from ..watcher import Watcher
+from .entries import KeyOperation, KeyValueEntry
+
+_SAFE_SHARE = 0.9
+_RENEWALS_PER_TTL = 3
+_PAUSE = 0.1
+_RELEASE_WAIT = 1.0
+
+
+class LeaseLost(MoonlinkError):
+    """A lease could not be renewed in time, or its key was taken, so its block was cancelled."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Lease:
+    """A key that is held. Made by `KeyValue.lease`."""
+
+    key: str
+    revision: int
+    """A fencing token, which is higher than that of every earlier holder."""
+
+
+class Bucket(Protocol):
+    async def update(self, key: str, value: bytes, revision: int, *, ttl: float | None) -> int: ...
+    async def delete(self, key: str, *, revision: int) -> int: ...
+    def watch(self, *patterns: str) -> Watcher[KeyValueEntry]: ...
+    async def _find(self, key: str, revision: None, *, direct: bool) -> KeyValueEntry | None: ...
+
+
+def require_safe(config: StreamConfig, bucket: str, ttl: float) -> None:
+    is_limited = (config.max_bytes or -1) > 0 or (config.max_msgs or -1) > 0
+    hazards = {
+        "its entries expire first: raise its ttl (max_age), or remove that": 0
+        < (config.max_age or 0)
+        < ttl,
+        "a restart would empty it: use storage='file'": config.storage == "memory",
+        "a crash could undo writes: use persist_mode='default'": config.persist_mode == "async",
+        "other keys could push this one out: use discard='new'": is_limited
+        and config.discard != "new",
+        "it has a mirror or sources: use the bucket that they come from": bool(
+            config.mirror or config.sources
+        ),
+    }
+    for hazard, applies in hazards.items():
+        if applies:
+            raise ValueError(
+                f"a lease of {ttl:g} s cannot be safe in bucket {bucket!r}, as {hazard}"
+            )
+
+
+class Claim:
+    """One attempt to get a key and keep it."""
+
+    def __init__(
+        self, nc: Client, bucket: Bucket, config: StreamConfig, key: str, ttl: float
+    ) -> None:
+        self._nc = nc
+        self._bucket = bucket
+        self._key = key
+        self._ttl = ttl
+        self._value = json.dumps({"holder": secrets.token_hex(16), "ttl": ttl}).encode()
+        # Where the server can do so exactly, it also clears a dead holder's entry away.
+        self._expiry = ttl if config.allow_msg_ttl and config.max_msgs_per_subject == 1 else None
+        self._revision = 0
+        self._sent_at = -math.inf  # Of the last write that succeeded.
+        self._round_trip = 0.0
+        self._may_hold = False
+        self._body = trio.CancelScope()
+        self._trouble = "no renewal was answered in time"
+
+    @asynccontextmanager
+    async def hold(self) -> AsyncIterator[Lease]:
+        try:
+            while not await self._try_to_acquire():
+                await trio.sleep(_PAUSE)
+            async with sidekick(self._renew, "moonlink.lease"):
+                with self._body:
+                    yield Lease(key=self._key, revision=self._revision)
+                    is_lost = self._body.cancel_called
+                if self._body.cancelled_caught or is_lost:
+                    raise LeaseLost(f"the lease on {self._key!r} was lost: {self._trouble}")
+        finally:
+            if self._may_hold:
+                await self._release()
+
+    async def _try_to_acquire(self) -> bool:
+        try:
+            await self._acquire()
+        except MoonlinkError as error:  # An election may swallow the request for a watcher.
+            self._raise_unless_passing(error)
+            return False
+        return True
+
+    async def _acquire(self) -> None:
+        if await self._take():
+            return
+        # A key that has been released is free too, and that needs no watcher.
+        if self._ttl_in(last := await self._read_or(None)) == 0 and await self._take(last):
+            return
+        async with self._bucket.watch(self._key) as changes:
+            opened = changes._opened_at(), trio.current_time()
+            entry, look_at = None, trio.current_time()
+            while True:
+                with trio.move_on_at(look_at) as waiting:
+                    news = await changes.receive()
+                if not waiting.cancelled_caught:
+                    is_news = entry is None or news.revision > entry.revision
+                    latest = news if is_news else entry
+                elif self._ttl_in(entry) is not None and await self._take(entry):
+                    return
+                else:
+                    latest = await self._read_or(entry)
+                if latest == entry:
+                    patience = _PAUSE if self._ttl_in(entry) is not None else self._ttl
+                    look_at = max(look_at, trio.current_time() + patience)
+                else:
+                    entry, look_at = latest, self._free_at(latest, *opened)
+
+    def _ttl_in(self, entry: KeyValueEntry | None) -> float | None:
+        """Return how long an entry holds the key, or `None` for a value that is no lease."""
+        if entry is None or entry.operation is not KeyOperation.PUT or entry.value == self._value:
+            return 0.0
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
+            fields = json.loads(entry.value)
+            if isinstance(fields["holder"], str) and 0 < fields["ttl"] < math.inf:
+                return float(fields["ttl"])
+        return None
+
+    def _free_at(self, entry: KeyValueEntry | None, server_time: datetime, then: float) -> float:
+        ttl = self._ttl_in(entry)
+        if ttl is None:  # It is never overwritten, but it may expire unannounced.
+            return trio.current_time() + self._ttl
+        if entry is not None and entry.created < server_time:
+            return then + ttl - (server_time - entry.created).total_seconds()
+        return trio.current_time() + ttl
+
+    async def _take(self, entry: KeyValueEntry | None = None) -> bool:
+        self._revision = 0 if entry is None else entry.revision
+        try:
+            await self._write()
+        except MoonlinkError as error:
+            self._raise_unless_passing(error)
+            return False
+        # An answer that took too long would leave no time for the first renewal.
+        if trio.current_time() < self._sent_at + self._ttl / 2:
+            self._body.deadline = self._sent_at + _SAFE_SHARE * self._ttl
+            return True
+        return False
+
+    async def _write(self) -> None:
+        sent_at, may_hold, self._may_hold = trio.current_time(), self._may_hold, True
+        try:
+            self._revision = await self._bucket.update(
+                self._key, self._value, self._revision, ttl=self._expiry
+            )
+        except WrongLastSequence:
+            self._may_hold = may_hold
+            raise
+        self._sent_at, self._round_trip = sent_at, trio.current_time() - sent_at
+
+    async def _read_or(self, known: KeyValueEntry | None) -> KeyValueEntry | None:
+        try:
+            return await self._bucket._find(self._key, None, direct=False)
+        except MoonlinkError as error:
+            self._raise_unless_passing(error)
+            return known
+
+    def _raise_unless_passing(self, error: MoonlinkError) -> None:
+        may_pass = isinstance(error, WrongLastSequence | NoResponders) or is_transient(error)
+        if self._nc.state is State.CLOSED or not may_pass:
+            raise error
+
+    async def _renew(self) -> None:
+        interval = self._ttl / _RENEWALS_PER_TTL
+        try:
+            with self._nc._work.cleaning_up():  # A drain must not take a lease from under a job.
+                while True:
+                    await trio.sleep_until(max(self._sent_at + interval, trio.current_time()))
+                    # A request that an election has swallowed must leave time for another.
+                    with trio.move_on_after(interval / 2 + self._round_trip):
+                        await self._renew_once()
+        except MoonlinkError as error:
+            self._trouble = str(error)
+            self._body.cancel()
+
+    async def _renew_once(self) -> None:
+        try:
+            try:
+                await self._write()
+                if not self._body.cancel_called:  # Which looks at the clock, after a stalled loop.
+                    self._body.deadline = self._sent_at + _SAFE_SHARE * self._ttl
+            except WrongLastSequence:
+                if not await self._is_still_ours():
+                    raise LeaseLost("its key was changed or removed") from None
+        except MoonlinkError as error:
+            self._raise_unless_passing(error)
+            self._trouble = f"it could not be renewed in time: {error}"
+            await trio.sleep(min(_PAUSE, self._ttl / 20))
+
+    async def _is_still_ours(self) -> bool:
+        """An earlier write may have been stored, though its answer never came."""
+        entry = await self._bucket._find(self._key, None, direct=False)
+        if entry is None or entry.value != self._value:
+            return False
+        self._revision = entry.revision
+        return True
+
+    async def _release(self) -> None:
+        """If this fails, the key is free after its ``ttl``."""
+        with (
+            trio.move_on_after(min(_RELEASE_WAIT, self._ttl), shield=True),
+            suppress(MoonlinkError),
+            self._nc._work.cleaning_up(),
+        ):
+            while await self._is_still_ours():
+                with suppress(WrongLastSequence):
+                    await self._bucket.delete(self._key, revision=self._revision)
+                    return

@@ -1,0 +1,59 @@
+"""Covering a whole client."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import MethodType
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from opentelemetry import metrics
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
+from .._engine.client import BaseClient
+from ._consumer import handling
+from ._metrics import metrics_of
+from ._producer import is_sending, traced
+from ._protocols import Sinks, describer_of
+
+if TYPE_CHECKING:
+    from .. import nats, stomp
+
+_MethodT = TypeVar("_MethodT", bound=Callable[..., object])
+
+
+class _Telemetry(Sinks):
+    def intercept(self, method: _MethodT) -> _MethodT | None:
+        return None if is_sending() else cast(_MethodT, traced(method))
+
+    def handling(self, message: Any) -> AbstractContextManager[object]:
+        return handling(message, None, self, is_handler=True)
+
+
+def instrument(
+    client: nats.Client | stomp.Client,
+    *,
+    tracer_provider: TracerProvider | None = None,
+    meter_provider: MeterProvider | None = None,
+) -> None:
+    """Trace and measure all that a client sends from now on, and the handlers that it feeds.
+
+    That includes JetStream publishes, replies and transactions, and both workers and services.
+    `traced` and `process` may still be used, and then make the one span. Calling this again
+    replaces the providers.
+
+    Args:
+        client: A NATS or STOMP client.
+        tracer_provider: Where spans go, if not to the global provider.
+        meter_provider: The same for metrics.
+    """
+    describer = describer_of(client)
+    if describer is None or not isinstance(client, BaseClient):
+        raise TypeError(f"instrument takes a NATS or STOMP client, not {type(client).__name__}")
+    meters = metrics_of(meter_provider or metrics.get_meter_provider())
+    meters.watch(client, describer.system_of(client))
+    client._connection.reports.telemetry = _Telemetry(tracer_provider, meters)
+    for function in describer.SENDS:
+        if getattr(type(client), function.__name__, None) is function:
+            setattr(client, function.__name__, traced(MethodType(function, client)))

@@ -1,0 +1,135 @@
+"""`instrument`: one call, for all that a client sends and handles."""
+
+import pytest
+import trio
+from opentelemetry import trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.trace import StatusCode
+
+from moonlink import MailboxLimits, Worker, nats, otel, stomp
+from tests.support import eventually
+from tests.workers.rigs import ignore, open_rig, working
+
+
+async def test_all_that_a_nats_client_sends_has_one_span(spans, nc, sub):
+    otel.instrument(nc)
+    otel.instrument(nc)
+    await nc.publish("a.1", b"")
+    nc.publish_nowait("a.2", b"")
+    await nc.publish_many("a.3", [b""])
+    await otel.traced(nc.publish, template="a.*")("a.4", b"")
+    ticket = await nc.submit_request("a.5", b"")
+    received = [await sub.receive() for _ in range(5)]
+    await received[-1].respond(b"")
+    await ticket.confirmed()
+    assert spans.all("messaging.destination.name")[:5] == [f"a.{n}" for n in range(1, 6)]
+    ids = [f"{span.context.span_id:016x}" for span in spans.get_finished_spans()]
+    carried = [each.headers["traceparent"].split("-")[2] for each in (*received, ticket.reply)]
+    assert carried == ids
+
+
+async def test_all_that_a_stomp_client_sends_has_one_span(spans, stomp_peer):
+    async with stomp.connect(dial=stomp_peer.dial) as client:
+        otel.instrument(client)
+        await client.send("/queue/a", b"")
+        await client.submit("/queue/b", b"")
+        async with client.transaction() as transaction:
+            await transaction.send("/queue/c", b"")
+    assert spans.all("messaging.destination.name") == ["/queue/a", "/queue/b", "/queue/c"]
+
+
+async def test_another_client_is_left_alone(spans, nc, nats_peer):
+    async with nats.connect(dial=nats_peer.dial) as other:
+        otel.instrument(other)
+        await nc.publish("a.1", b"")
+    assert spans.names == []
+
+
+async def test_a_jetstream_publish_has_one_span(spans):
+    async with open_rig("jetstream") as rig:
+        otel.instrument(rig.nc)
+        await rig.js.publish("jobs.a", b"")
+        async with rig.js.publisher() as publisher:
+            await publisher.publish("jobs.b", b"")
+    assert spans.all("messaging.destination.name") == ["jobs.a", "jobs.b"]
+
+
+@pytest.mark.parametrize("kind", ["core", "jetstream", "peer"])
+async def test_one_trace_goes_through_the_retries_and_the_dead_letter(spans, kind):
+    async def handle(message):
+        with otel.process(message):
+            raise KeyError
+
+    async with open_rig(kind) as rig:
+        worker = Worker(handle, retry=[0], dead_letter=rig.dead_letter, on_error=ignore)
+        async with working(rig, worker, prepare=otel.instrument):
+            await rig.put(b"", headers={"traceparent": f"00-{7:032x}-{9:016x}-01"})
+            dead = await rig.next_dead()
+            await eventually(lambda: worker.statistics().dead)
+    runs = [span for span in spans.get_finished_spans() if span.name.startswith("process")]
+    assert [(span.parent.span_id, span.status.status_code) for span in runs] == [
+        (9, StatusCode.ERROR)
+    ] * 2
+    assert dead.headers.get_all("traceparent")[0].startswith(f"00-{7:032x}-")
+    [burial] = [span for span in spans.get_finished_spans() if span not in runs]
+    assert [link.context.span_id for link in burial.links] == [9]
+
+
+async def test_a_services_handler_has_a_span_between_request_and_reply(spans, nc):
+    service = nats.Service("calc", version="1.0.0")
+
+    @service.endpoint("echo")
+    async def echo(request):
+        assert trace.get_current_span().name == "process echo"
+        await request.respond(request.data)
+
+    otel.instrument(nc)
+    async with trio.open_nursery() as nursery:
+        await nursery.start(service.serve, nc)
+        assert (await nc.request("echo", b"1")).data == b"1"
+        await service.stop()
+    reply, process, request = sorted(spans.get_finished_spans(), key=lambda s: -s.start_time)
+    assert (reply.parent, process.parent.span_id) == (process.context, request.context.span_id)
+
+
+async def test_the_metrics_follow_the_client(nc, other_spans):
+    reader = InMemoryMetricReader()
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+    otel.instrument(nc, tracer_provider=other_spans.provider, meter_provider=provider)
+
+    async def handle(message):
+        pass
+
+    worker, limits = Worker(handle), MailboxLimits(max_messages=2, on_overflow="drop_newest")
+    async with nc.subscribe("unread", limits=limits), trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, nc.subscribe("job"))
+        await nc.publish_many("unread", [b""] * 5)
+        await nc.publish("job", b"")
+        await worker.stop()
+        nc.publish_nowait("queued", b"12345")
+        [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    points = {metric.name: metric.data.data_points for metric in scope.metrics}
+    states = points.pop("moonlink.link.state")
+    assert [point.attributes["moonlink.state"] for point in states if point.value] == ["connected"]
+    totals = {
+        name: sum(point.count if "duration" in name else point.value for point in found)
+        for name, found in points.items()
+    }
+    assert totals.pop("moonlink.budget.bytes") >= 5
+    assert totals == {
+        "messaging.client.sent.messages": 7,
+        "messaging.client.consumed.messages": 6,
+        "messaging.client.operation.duration": 3,
+        "messaging.process.duration": 1,
+        "moonlink.budget.messages": 1,
+        "moonlink.mailbox.messages": 2,
+        "moonlink.messages.dropped": 3,
+        "moonlink.reconnects": 0,
+    }
+    assert len(other_spans.names) == 4
+
+
+def test_only_a_client_can_be_instrumented():
+    with pytest.raises(TypeError, match="not str"):
+        otel.instrument("nats://127.0.0.1")

@@ -1,0 +1,36 @@
+"""`rig` runs a test on every kind of source; ``@on(...)`` narrows that."""
+
+import pytest
+
+from tests.jetstream.conftest import js, nc, proxy, series, server
+from tests.stomp import brokers
+from tests.workers.rigs import KINDS, open_rig
+
+__all__ = ["js", "nc", "proxy", "series", "server"]
+
+
+def pytest_generate_tests(metafunc):
+    if "rig" in metafunc.fixturenames:
+        groups = {name: pytest.mark.xdist_group(name) for name in brokers.LAUNCHERS}
+        chosen = getattr(metafunc.function, "brokers", KINDS)
+        metafunc.parametrize(
+            "kind",
+            [pytest.param(name, marks=groups.get(name, ())) for name in chosen],
+            indirect=True,
+        )
+
+
+@pytest.fixture
+def kind(request):
+    if request.param in brokers.LAUNCHERS:
+        try:
+            brokers.shared(request.param)
+        except brokers.BrokerMissing as missing:
+            pytest.skip(str(missing))
+    return request.param
+
+
+@pytest.fixture
+async def rig(kind):
+    async with open_rig(kind) as rig:
+        yield rig
