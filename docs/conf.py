@@ -51,7 +51,16 @@ PUBLIC = {
 for definition, module_name in DEFINED_IN.items():
     definition.__module__ = module_name
 
-BUILT_BY_USERS = {"Decoder", "Headers", "JetStream", "Service", "ServiceDirectory", "ServiceError"}
+BUILT_BY_USERS = {
+    "Decoder",
+    "Headers",
+    "JetStream",
+    "Service",
+    "ServiceDirectory",
+    "ServiceError",
+    "Reject",
+    "Worker",
+}
 
 
 def section(module):
