@@ -67,10 +67,10 @@ def require_peers(plan):
         sys.exit(f"{error.name} is missing: pip install -r tests/benchmarks/requirements.txt")
 
 
-def turns_of(workload, options):
+def turns_of(workload, options, has_baseline):
     """Interleave the contestants, and let a different one go first in each round."""
     names = [name for name in workload.contestants if name in options.contestant]
-    if options.against and "moonlink" in names:
+    if has_baseline and "moonlink" in names:
         names.append(contestants.BASELINE)
     rounds = options.rounds
     if isinstance(workload, Bound):  # Their jobs are long.
@@ -149,11 +149,14 @@ def main():
         for workload in options.workloads:
             print(f"{workload.name:20} {workload.title} ({', '.join(workload.contestants)})")
         return
-    plan = [(workload, turns_of(workload, options)) for workload in options.workloads]
-    require_peers(plan)
     with tempfile.TemporaryDirectory() as baseline:
         if options.against:
             export(options.against, baseline)
+        plan = [
+            (workload, turns_of(workload, options, Path(baseline, workload.needs).exists()))
+            for workload in options.workloads
+        ]
+        require_peers(plan)
         everything, broker_versions = trio.run(run, plan, options, baseline)
     print(f"\n{report.tables(everything)}")
     if options.write:

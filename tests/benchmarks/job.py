@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 STREAM = "BENCH"
+WORKER_CONCURRENCY = 256
 CONSUMER = "worker"
 STRIDES_AHEAD = 4
 """How far a feeder may run ahead of its consumer: never idle, and never a slow consumer."""

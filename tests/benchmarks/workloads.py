@@ -10,6 +10,7 @@ KIB, MIB = 2**10, 2**20
 TIMES = "\N{MULTIPLICATION SIGN}"
 CORE_PEERS = ("nats-py", "nats-core", "natsio")
 JETSTREAM_PEERS = ("nats-py", "nats-jetstream", "natsio")
+_WORKER = "moonlink/_workers/worker.py"
 STOMP_PEERS = ("stomp.py", "stompman")
 
 
@@ -32,6 +33,8 @@ class Race:
     arena: Arena
     job: Job
     target: float | None = 0.9
+    needs: str = "moonlink"
+    """What a baseline must have, to take part."""
 
     @property
     def contestants(self):
@@ -51,6 +54,8 @@ class Bound:
     unit: str
     once: bool = False
     """Whether one round is enough, because the figure is not a time."""
+
+    needs: str = "moonlink"
 
     contestants = ("moonlink",)
 
@@ -116,6 +121,20 @@ RACES = [
         Arena("nats", "nats", facing.full_stream, JETSTREAM_PEERS),
         Job("jetstream_consume"),
         1.7,
+    ),
+    *(
+        Race(
+            name,
+            f"`Worker`, against {title}",
+            Arena("nats", "nats", facing.full_stream, (peer,)),
+            Job("jetstream_worker"),
+            target,
+            needs=_WORKER,
+        )
+        for name, title, peer, target in [
+            ("worker", "a task for each job", "nats-py", 1.0),
+            ("worker-bare", "`consume` with ack", "bare loop", 0.5),
+        ]
     ),
     Race("stomp-submit", "STOMP `submit` loop", SINK, Job("submit"), 1.2),
     Race("stomp-send", "STOMP `send`, one at a time", SINK, Job("send"), 0.35),
@@ -228,6 +247,17 @@ BOUNDS = [
     ),
     _flat_memory("publish", COUNTED),
     _flat_memory("consume", FED),
+    Bound(
+        "memory-worker",
+        "Growth of a worker's peak memory over a million jobs",
+        Arena("nats", "nats", facing.full_stream),
+        (Job("jetstream_worker", 50_000), Job("jetstream_worker", 1_000_000)),
+        lambda results: (results[1].peak_bytes - results[0].peak_bytes) / MIB,
+        4,
+        " MiB",
+        once=True,
+        needs=_WORKER,
+    ),
     Bound(
         "memory-object",
         "Peak memory above idle to put and read a 1 GiB object",

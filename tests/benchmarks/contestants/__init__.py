@@ -9,6 +9,7 @@ _MODULES = {
         "nats-core": "nats_core",
         "nats-jetstream": "nats_core",
         "natsio": "natsio",
+        "bare loop": "bare_loop",
         "raw socket": "raw_socket",
     },
     "stomp": {"moonlink": "moonlink_stomp", "stomp.py": "stomp_py", "stompman": "stompman"},

@@ -8,7 +8,7 @@ import trio
 import moonlink
 from moonlink import nats
 
-from ..job import CONSUMER, STREAM, expect, memory
+from ..job import CONSUMER, STREAM, WORKER_CONCURRENCY, expect, memory
 from .common import NatsScenarios, acknowledge_all
 from .on_trio import OnTrio
 
@@ -81,6 +81,17 @@ class Contestant(OnTrio, NatsScenarios):
                 async with consumer.consume() as messages:
                     await acknowledge_all(messages, meter)
                     await client.flush()
+
+    async def jetstream_worker(self, job, meter):
+        async def handle(message):
+            if meter.arrived(message.data):
+                await worker.stop()
+
+        worker = moonlink.Worker(handle, concurrency=WORKER_CONCURRENCY)
+        async with self.connect(job) as client:
+            consumer = await nats.JetStream(client).consumer(STREAM, CONSUMER)
+            with meter:
+                await worker.serve(consumer)
 
     async def subscribe_and_leave(self, job, meter):
         subjects = job.subject_names

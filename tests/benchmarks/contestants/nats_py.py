@@ -3,7 +3,7 @@ from contextlib import asynccontextmanager
 
 import nats
 
-from ..job import CONSUMER, STREAM
+from ..job import CONSUMER, STREAM, WORKER_CONCURRENCY
 from .common import NO_LIMIT, NatsScenarios
 from .on_uvloop import PULL_BATCH, OnUvloop, tls_context
 
@@ -70,4 +70,23 @@ class Contestant(OnUvloop, NatsScenarios):
                         await message.ack()
                         meter.arrived(message.data)
                         left -= 1
+                await self.flush(client)
+
+    async def jetstream_worker(self, job, meter):
+        async def handle(message):
+            meter.arrived(message.data)
+            await message.ack()
+            places.release()
+
+        places = asyncio.Semaphore(WORKER_CONCURRENCY)
+        async with self.connect(job) as client:
+            consumer = await client.jetstream().pull_subscribe_bind(CONSUMER, STREAM)
+            with meter:
+                left = job.count
+                async with asyncio.TaskGroup() as tasks:
+                    while left:
+                        for message in await consumer.fetch(min(WORKER_CONCURRENCY, left)):
+                            await places.acquire()
+                            tasks.create_task(handle(message))
+                            left -= 1
                 await self.flush(client)

@@ -1,0 +1,7 @@
+"""moonlink's own ``consume`` and ``ack``, which show what a worker costs."""
+
+from . import moonlink_nats
+
+
+class Contestant(moonlink_nats.Contestant):
+    jetstream_worker = moonlink_nats.Contestant.jetstream_consume
