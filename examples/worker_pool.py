@@ -62,7 +62,7 @@ async def on_jetstream(url: str) -> None:
 
 
 async def on_stomp(url: str) -> None:
-    async with stomp.connect(url) as client:
+    async with stomp.connect(url, reconnect=moonlink.Reconnect()) as client:
         for order in ORDERS:
             await client.send("/queue/orders", order, receipt=True)
         await work(client.subscribe("/queue/orders"), "/queue/dead")

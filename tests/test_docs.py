@@ -217,6 +217,7 @@ FIXED_LIMITS = {
     "Messages fetched ahead": ("nats._jetstream.window", "WIDEST, _LONGEST_WAIT"),
     "A dead letter's reason": ("_workers.shift", "_MAX_REASON_CHARACTERS"),
     "The pause after a dead": ("_workers.shift", "_BURIAL_PAUSE"),
+    "Jobs remembered": ("_workers.shift", "_UNBURIED_KEPT"),
     "A reader's room": ("nats._jetstream.pulling", "_LARGEST_MESSAGE"),
     "The pause before": ("nats._jetstream.feed", "_FIRST_PAUSE, _LONGEST_PAUSE"),
     "The server's memory": ("nats._jetstream.ordered", "_INACTIVE_THRESHOLD"),

@@ -2,13 +2,15 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Protocol, TypeVar
 
 import trio
 
+from .._common.events import State
 from .._engine.connection import Connection
+from .._engine.lifecycle import STATES
 from .._engine.work import Intake
 
 JobT = TypeVar("JobT")
@@ -32,6 +34,11 @@ class Jobs(ABC, Generic[JobT]):
         self.intake = intake
         self.home = connection.home
         self.reports = connection.reports
+        self._lifecycle = connection.lifecycle
+
+    @property
+    def is_closed(self) -> bool:
+        return STATES[self._lifecycle.phase] is State.CLOSED
 
     @abstractmethod
     def open(self) -> AbstractAsyncContextManager[object]:
@@ -54,6 +61,14 @@ class Jobs(ABC, Generic[JobT]):
     def is_open(self, message: JobT) -> bool:
         """Whether it is still the worker's to settle."""
         return True
+
+    async def wait_until_out_of_reach(self) -> None:
+        """Return once the jobs that are in hand now can no longer be seen through."""
+        await self._lifecycle.wait_for(lambda phase: STATES[phase] is State.CLOSED)
+
+    def identity(self, message: JobT) -> Hashable:
+        """Return what a postponed job is known by when it comes again."""
+        return None
 
     async def finish(self, message: JobT) -> None:
         """Acknowledge it if it is open, also under cancellation. None of these raises."""

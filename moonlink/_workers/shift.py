@@ -2,15 +2,15 @@
 
 import math
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, TypeAlias
 
 import trio
 
 from .._common.content import printable
 from .._common.errors import Disconnected, MoonlinkError, Reject, Timeout
-from .._engine.sidekick import open_bare_nursery
+from .._engine.sidekick import open_bare_nursery, sidekick
 from .crew import Crew
 from .handlers import rejection, run_handler, runs_under, tell
 from .jobs import DEAD_PREFIX, Jobs, JobT
@@ -18,6 +18,9 @@ from .jobs import DEAD_PREFIX, Jobs, JobT
 _BURIAL_PAUSE = 5.0
 """The wait after a dead letter could not be stored."""
 _MAX_REASON_CHARACTERS = 1000
+_UNBURIED_KEPT = 1024
+
+_Notes: TypeAlias = list[tuple[str, str]]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -50,6 +53,7 @@ class Shift(Generic[JobT]):
         self._nursery: trio.Nursery | None = None
         self._failure: Exception | None = None
         self._is_asked_to_stop = False
+        self._unburied: dict[Hashable, _Notes] = {}  # They come again, but are not to be run.
         self._crew = Crew(
             jobs.messages,
             jobs.intake,
@@ -91,6 +95,9 @@ class Shift(Generic[JobT]):
         jobs, tally = self._jobs, self._tally
         attempt = jobs.begin(message)
         try:
+            if self._unburied and (notes := self._unburied.pop(jobs.identity(message), None)):
+                await self._store(message, notes, attempt)
+                return
             while True:
                 tally.running += 1
                 try:
@@ -132,17 +139,27 @@ class Shift(Generic[JobT]):
             await self._bury(message, refusal or error, attempt)
         else:
             self._tally.retried += 1
-            return await self._wait(message, policy.retry[attempt - 1])
+            delay = policy.retry[attempt - 1]
+            return not jobs.postpone(message, delay) and await self._wait(message, delay)
         return False
 
     async def _wait(self, message: JobT, delay: float) -> bool:
-        """Leave it with the broker and return false, or else wait here and return true."""
+        """Hold on to a job for so long, and return whether it is still to be seen to."""
         jobs = self._jobs
-        if jobs.postpone(message, delay):
-            return False
-        with trio.move_on_after(delay):
+
+        async def end_on_stop() -> None:
             await (self._crew.stopped.wait() if jobs.takes_back else trio.sleep_forever())
-        return jobs.is_open(message) and not (jobs.takes_back and jobs.intake.is_stopped)
+            waiting.cancel()
+
+        with trio.move_on_after(delay) as waiting:
+            async with sidekick(end_on_stop, "moonlink.retry"):
+                await jobs.wait_until_out_of_reach()
+        if not jobs.is_open(message):
+            return False
+        if jobs.is_closed or (jobs.takes_back and jobs.intake.is_stopped):
+            await jobs.put_back(message)
+            return False
+        return True
 
     async def _bury(self, message: JobT, error: Exception, attempts: int) -> None:
         jobs, destination = self._jobs, self._policy.dead_letter
@@ -159,10 +176,14 @@ class Shift(Generic[JobT]):
         }
         if isinstance(error, Reject) and error.code is not None:
             notes["Code"] = str(error.code)
-        headers = [(DEAD_PREFIX + name, value) for name, value in notes.items()]
+        await self._store(message, [(DEAD_PREFIX + k, v) for k, v in notes.items()], attempts)
+
+    async def _store(self, message: JobT, notes: _Notes, attempt: int) -> None:
+        jobs, destination = self._jobs, self._policy.dead_letter
+        assert destination is not None
         while True:
             try:
-                await jobs.store_dead_letter(message, destination, headers)
+                await jobs.store_dead_letter(message, destination, notes)
                 break
             except (MoonlinkError, ValueError) as failure:
                 fate = "stays on the broker" if jobs.takes_back else "may be lost"
@@ -171,6 +192,12 @@ class Shift(Generic[JobT]):
                 )
                 await self._report(message, failure)
                 may_pass = isinstance(failure, Disconnected) and not jobs.intake.is_stopped
+            # After its last delivery the broker would never bring it again.
+            if attempt < (jobs.max_attempts or math.inf) and jobs.postpone(message, _BURIAL_PAUSE):
+                self._unburied[jobs.identity(message)] = notes
+                if len(self._unburied) > _UNBURIED_KEPT:
+                    del self._unburied[next(iter(self._unburied))]
+                return
             if not ((jobs.takes_back or may_pass) and await self._wait(message, _BURIAL_PAUSE)):
                 return
         self._tally.dead += 1

@@ -1,5 +1,6 @@
 """What spans say about NATS messages."""
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,8 @@ from .._engine.reports import Reports
 from ..nats import Client, JetStream, JetStreamMsg, Msg, Publisher, ServiceRequest, StoredMsg
 from ..nats._core.sender import Sender
 from ._spans import Facts
+
+_STORE = re.compile(r"\$(KV|O)\.[^.]+\.")
 
 SENDS: Mapping[Callable[..., object], Outcome | None] = {
     Client.publish: Outcome.PENDING,
@@ -47,12 +50,13 @@ def inbound(message: object) -> Facts | None:
 
 
 def _facts(owner: object, subject: str | None, headers: Headers) -> Facts:
-    sender = _sender_of(owner)
+    sender, store = _sender_of(owner), _STORE.search(subject or "")
     return Facts(
         system="nats",
         server=None if sender is None else sender.server,
         destination=subject,
         temporary=subject is not None and subject.startswith("_INBOX."),
+        template=None if store is None else f"{store[0]}>",
         more={"messaging.message.id": headers.get("Nats-Msg-Id")},
     )
 

@@ -108,13 +108,17 @@ def traced(
             sinks_of(describer, owner, tracer_provider),
             _operation(function.__name__),
         )
+        # A dead letter, or the answer to a handler that has raised, is sent outside any span.
+        parent = None
+        if sinks.metrics and not trace.get_current_span().get_span_context().is_valid:
+            parent = extract(given if creator.is_valid else getattr(owner, "headers", given))[0]
         with (
             open_span(
                 facts,
                 operation=operation,
                 operation_type="send",
                 kind=SpanKind.CLIENT if creator.is_valid else SpanKind.PRODUCER,
-                parent=None,
+                parent=parent,
                 links=[creator],
                 template=template,
                 tracer_provider=sinks.tracer_provider,

@@ -22,6 +22,8 @@ class Facts:
     server: Address | None
     destination: str | None
     temporary: bool
+    template: str | None = None
+    """For a destination that is known to hold an id."""
     more: dict[str, str | int | None] = field(default_factory=dict)
     """Further attributes, of which those that are `None` are left out."""
 
@@ -39,6 +41,7 @@ def open_span(
     tracer_provider: TracerProvider | None,
 ) -> Iterator[Span]:
     """Start a span that ends with the block and fails with it. It does not become current."""
+    template = template or facts.template
     attributes = {
         "messaging.system": facts.system,
         "messaging.operation.name": operation,

@@ -73,7 +73,7 @@ async def test_one_trace_goes_through_the_retries_and_the_dead_letter(spans, kin
     ] * 2
     assert dead.headers.get_all("traceparent")[0].startswith(f"00-{7:032x}-")
     [burial] = [span for span in spans.get_finished_spans() if span not in runs]
-    assert [link.context.span_id for link in burial.links] == [9]
+    assert (burial.context.trace_id, burial.parent.span_id) == (7, 9)
 
 
 async def test_a_services_handler_has_a_span_between_request_and_reply(spans, nc):

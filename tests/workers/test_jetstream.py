@@ -202,3 +202,85 @@ async def test_killing_the_consumers_leader_loses_no_job():
         await eventually(lambda: len(done) == 40, timeout=45)
         await worker.stop()
     assert done == set(range(40))
+
+
+@newest
+@pytest.mark.parametrize("max_deliver", [None, 1])
+async def test_only_the_storing_of_a_dead_letter_is_tried_again(js, monkeypatch, max_deliver):
+    async def on_error(message, error):
+        errors.append(type(error))
+        if isinstance(error, NoResponders):
+            await js.create_stream(nats.StreamConfig(name="DEAD", subjects=["dead"]))
+
+    monkeypatch.setattr("moonlink._workers.shift._BURIAL_PAUSE", 0.05)
+    errors, worker = [], Worker(reject, dead_letter="dead", on_error=on_error)
+    await store(js, 1)
+    async with trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, await durable(js, max_deliver=max_deliver))
+        await eventually(lambda: worker.statistics().dead)
+        await worker.stop()
+    assert errors == [Reject, NoResponders]
+    assert (await js.get_message("DEAD", 1)).headers["Moonlink-Dead-Attempts"] == "1"
+
+
+async def test_a_consumers_backoff_does_not_stretch_the_delays(js):
+    async def handle(message):
+        raise KeyError
+
+    worker = Worker(handle, retry=[0.05] * 3, on_error=ignore)
+    await store(js, 1)
+    async with trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, await durable(js, backoff=[5, 600], max_deliver=9))
+        await eventually(lambda: worker.statistics().dead)
+        await worker.stop()
+    assert worker.statistics().retried == 3
+
+
+@newest
+async def test_retries_that_fill_max_ack_pending_are_told_of(js, caplog):
+    async def handle(message):
+        raise KeyError
+
+    worker = Worker(handle, retry=[600], on_error=ignore)
+    await store(js, 5)
+    async with trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, await durable(js, max_ack_pending=3))
+        await eventually(lambda: "raise max_ack_pending" in caplog.text)
+        await worker.stop()
+    assert worker.statistics().retried == 3
+
+
+@newest
+async def test_a_core_dead_letter_that_a_stream_refuses_is_told_of(js, nc):
+    await js.create_stream(nats.StreamConfig(name="DEAD", subjects=["dead"], max_msg_size=10))
+    errors = []
+    worker = Worker(reject, dead_letter="dead", on_error=lambda _, e: errors.append(str(e)))
+    async with trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, nc.subscribe("job"))
+        await nc.publish("job", b"")
+        await worker.stop()
+    assert "size exceeds" in errors[1]
+    assert worker.statistics().dead == 0
+
+
+@newest
+async def test_a_nak_in_doubt_is_not_repeated_onto_the_next_delivery(js, nc, proxy):
+    async def handle(message):
+        runs.append(message.metadata.num_delivered)
+        proxy.pause()
+        raise KeyError
+
+    runs, worker = [], Worker(handle, retry=[600], on_error=ignore)
+    await durable(js)
+    await store(js, 1)
+    async with nats.connect(proxy.url) as theirs, trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, await nats.JetStream(theirs).consumer("S", "c"))
+        await eventually(lambda: worker.statistics().retried)
+        await trio.testing.wait_all_tasks_blocked()
+        async with nc.subscribe("$JS.EVENT.ADVISORY.CONSUMER.MSG_NAKED.>") as naks:
+            proxy.cut()
+            proxy.resume()
+            await eventually(lambda: theirs.statistics().reconnects)
+            await worker.stop()
+            await js.account_info()
+            assert (runs, naks.pending) == ([1], 0)

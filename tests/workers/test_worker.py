@@ -7,7 +7,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from moonlink import NoResponders, Reject, Worker, nats, stomp, testing
+from moonlink import NoResponders, Reconnect, Reject, Worker, nats, stomp, testing
 from tests.workers.rigs import ignore
 
 
@@ -191,3 +191,36 @@ async def test_mistakes_are_named_before_any_job_is_taken():
             await Worker(nothing, dead_letter="dead.*").serve(nc.subscribe("a"))
         with pytest.raises(ValueError, match="client-individual"):
             await Worker(nothing).serve(client.subscribe("/queue/a", ack="client"))
+
+
+async def test_a_wait_for_a_retry_ends_with_the_client(autojump_clock, caplog):
+    async def handle(message):
+        raise KeyError
+
+    async with on_nats() as nc, trio.open_nursery() as nursery:
+        await nursery.start(Worker(handle, retry=[600], on_error=ignore).serve, nc.subscribe("a"))
+        await nc.publish("a", b"")
+        await trio.sleep(1)
+        await nc.aclose()
+    assert trio.current_time() < 10
+    assert "will not come again" in caplog.text
+
+
+async def test_on_stomp_a_job_whose_link_is_gone_gives_up_its_place(autojump_clock):
+    async def handle(message):
+        if not worker.statistics().retried:
+            raise KeyError
+
+    worker = Worker(handle, concurrency=1, retry=[600], on_error=ignore)
+    async with (
+        testing.stomp_peer() as peer,
+        stomp.connect(dial=peer.dial, reconnect=Reconnect()) as client,
+        trio.open_nursery() as nursery,
+    ):
+        await client.send("/queue/a", b"", receipt=True)
+        await nursery.start(worker.serve, client.subscribe("/queue/a"))
+        await trio.sleep(1)
+        peer.cut()
+        await trio.sleep(5)
+        assert worker.statistics().done == 1
+        await worker.stop()

@@ -4,12 +4,17 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
+import trio
+
 from ..._common.content import Headers
+from ..._common.errors import BrokerError
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
 from ..._workers.jobs import DEAD_PREFIX, Jobs
 from .message import Msg
 from .requests import ReplyTicket
+
+_WAIT_FOR_A_STREAM = 0.25
 
 
 def users_headers(headers: Headers) -> list[tuple[str, str]]:
@@ -39,12 +44,16 @@ class SubscriptionJobs(Jobs[Msg]):
         self, message: Msg, destination: str, notes: Iterable[tuple[str, str]]
     ) -> None:
         # As a request, since only then does the server say that nobody listens. That, like a
-        # denial, comes ahead of the next PONG. No reply is needed.
+        # denial, comes ahead of the next PONG. No reply is needed, but a stream may refuse it.
         headers = [*notes, *users_headers(message.headers)]
         ticket = await self._submit_request(destination, message.data, headers=headers)
         try:
             await self._connection.link.protocol.round_trip()
+            with trio.move_on_after(_WAIT_FOR_A_STREAM):
+                await ticket.wait()
             if ticket.error is not None:
                 raise ticket.error
+            if ticket.reply is not None and ticket.reply.data.startswith(b'{"error":'):
+                raise BrokerError(f"{destination!r} refused it: {ticket.reply.data[:200]!r}")
         finally:
             ticket.cancel()

@@ -118,6 +118,7 @@ class PacedFeed(ConsumerFeed):
 
     def _give_back_stale(self, sparing: int) -> None:
         """The jobs have suddenly become slow, and those that wait here would run twice."""
+        self.puller.retire()  # Or its wide pull would bring them straight back.
         self.puller.hand_back(sparing)
         self._stale_at, self._watched = math.inf, None
 

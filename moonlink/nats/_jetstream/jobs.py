@@ -5,6 +5,7 @@ until the server has confirmed it. One task repeats those that a lost link cuts 
 tells the server that the running jobs are alive.
 """
 
+import heapq
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -14,6 +15,7 @@ import trio
 from ..._common.content import printable
 from ..._common.errors import BudgetExceeded, Disconnected, MoonlinkError, restate
 from ..._common.events import State
+from ..._common.outcome import Outcome
 from ..._engine.sidekick import sidekick
 from ..._engine.tickets import Ticket
 from ..._engine.waiting import WaitList
@@ -21,6 +23,7 @@ from ..._workers.jobs import DEAD_PREFIX, Jobs
 from .._core.jobs import users_headers
 from .._wire.encoder import answer_head
 from .consumer_feed import ConsumerFeed
+from .mapping import nanoseconds
 from .message import JetStreamMsg, ack_tokens, nak_body, term_body
 from .publishing import store
 from .reading import Reader
@@ -41,6 +44,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         self._running: dict[JetStreamMsg, None] = {}
         self._verdicts: deque[tuple[Ticket | None, bytes, bytes]] = deque()
         self._cut_short: list[JetStreamMsg] = []
+        self._due: list[float] = []  # A heap, of the postponed jobs.
         self._changes = WaitList()
 
     @asynccontextmanager
@@ -80,8 +84,16 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         self._settle(message, b"+ACK")
 
     def postpone(self, message: JetStreamMsg, delay: float) -> bool:
-        self._settle(message, nak_body(delay))
-        return self.takes_back
+        if not self.takes_back:
+            return False
+        self._note_postponed(delay)
+        if backoff := self._puller.info.config.backoff:  # The server adds this to any delay.
+            delay -= backoff[min(message.metadata.num_delivered, len(backoff)) - 1] - backoff[0]
+        self._settle(message, b'-NAK {"delay":%d}' % nanoseconds(delay))
+        return True
+
+    def identity(self, message: JetStreamMsg) -> int:
+        return message.metadata.stream_seq
 
     async def give_up(self, message: JetStreamMsg, reason: str) -> None:
         self._settle(message, term_body(reason))
@@ -108,6 +120,18 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         ]
         await store(self._nc.request, destination, message.data, headers, self._puller.api.timeout)
 
+    def _note_postponed(self, delay: float) -> None:
+        limit, now = self._puller.info.config.max_ack_pending or -1, trio.current_time()
+        if limit > 0:
+            while self._due and self._due[0] <= now:
+                heapq.heappop(self._due)
+            heapq.heappush(self._due, now + delay)
+            if len(self._due) == limit:
+                self.warn(
+                    f"{limit} job(s) wait for a retry, so the server delivers no new one until one "
+                    f"is due: raise max_ack_pending of consumer {self._puller.info.name!r}"
+                )
+
     def _settle(self, message: JetStreamMsg, verdict: bytes) -> None:
         if not self.takes_back:
             return
@@ -133,7 +157,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 await self._changes.wait()
             ticket, head, verdict = verdicts[0]
             try:
-                if ticket is None or isinstance(ticket.error, Disconnected):
+                if ticket is None or _is_to_be_repeated(ticket, verdict):
                     ticket = await self._send_when_possible(head, verdict)
                     verdicts.append((ticket, head, verdict))
                 elif not ticket.done:
@@ -142,7 +166,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 elif ticket.error is not None:
                     raise restate(ticket.error)
             except MoonlinkError as error:
-                self.warn(f"a finished job could not be settled, and may come again: {error}")
+                self.warn(f"a job may not have been settled, and may come again: {error}")
             verdicts.popleft()
 
     async def _keep_alive(self) -> None:
@@ -165,3 +189,9 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 if self._nc.state is State.CLOSED:
                     raise
             await trio.sleep(_PAUSE)
+
+
+def _is_to_be_repeated(ticket: Ticket, verdict: bytes) -> bool:
+    # A second NAK would hit the next delivery, which may be running. ack_wait stands in for it.
+    is_safe = not verdict.startswith(b"-NAK") or ticket.outcome is Outcome.NOT_SENT
+    return isinstance(ticket.error, Disconnected) and is_safe

@@ -11,7 +11,9 @@ import trio
 
 from ..._common.content import printable
 from ..._common.errors import MoonlinkError
+from ..._common.events import State
 from ..._engine.connection import Connection
+from ..._engine.lifecycle import STATES
 from ..._engine.parcel import GRACE
 from ..._engine.subscription import BaseSubscription
 from ..._workers.jobs import DEAD_PREFIX, Jobs
@@ -54,6 +56,10 @@ class SubscriptionJobs(Jobs[Message]):
 
     def is_open(self, message: Message) -> bool:
         return not self.takes_back or (message._verdict is None and message._origin.is_open)
+
+    async def wait_until_out_of_reach(self) -> None:
+        endings = (State.CLOSED, State.RECONNECTING) if self.takes_back else (State.CLOSED,)
+        await self._lifecycle.wait_for(lambda phase: STATES[phase] in endings)
 
     async def finish(self, message: Message) -> None:
         await self._settle(message, message.ack)

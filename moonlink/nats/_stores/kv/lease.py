@@ -23,6 +23,7 @@ from ..._core.client import Client
 from ..._jetstream.config import StreamConfig
 from ..._jetstream.errors import WrongLastSequence
 from ..._jetstream.pulling import is_transient
+from ..buckets import BucketStatus
 from ..watcher import Watcher
 from .entries import KeyOperation, KeyValueEntry
 
@@ -46,13 +47,14 @@ class Lease:
 
 
 class Bucket(Protocol):
+    async def status(self) -> BucketStatus: ...
     async def update(self, key: str, value: bytes, revision: int, *, ttl: float | None) -> int: ...
     async def delete(self, key: str, *, revision: int) -> int: ...
     def watch(self, *patterns: str) -> Watcher[KeyValueEntry]: ...
     async def _find(self, key: str, revision: None, *, direct: bool) -> KeyValueEntry | None: ...
 
 
-def require_safe(config: StreamConfig, bucket: str, ttl: float) -> None:
+def _require_safe(config: StreamConfig, ttl: float) -> None:
     is_limited = (config.max_bytes or -1) > 0 or (config.max_msgs or -1) > 0
     hazards = {
         "its entries expire first: raise its ttl (max_age), or remove that": 0
@@ -69,23 +71,20 @@ def require_safe(config: StreamConfig, bucket: str, ttl: float) -> None:
     for hazard, applies in hazards.items():
         if applies:
             raise ValueError(
-                f"a lease of {ttl:g} s cannot be safe in bucket {bucket!r}, as {hazard}"
+                f"a lease of {ttl:g} s cannot be safe in stream {config.name!r}, as {hazard}"
             )
 
 
 class Claim:
     """One attempt to get a key and keep it."""
 
-    def __init__(
-        self, nc: Client, bucket: Bucket, config: StreamConfig, key: str, ttl: float
-    ) -> None:
+    def __init__(self, nc: Client, bucket: Bucket, key: str, ttl: float) -> None:
         self._nc = nc
         self._bucket = bucket
         self._key = key
         self._ttl = ttl
         self._value = json.dumps({"holder": secrets.token_hex(16), "ttl": ttl}).encode()
-        # Where the server can do so exactly, it also clears a dead holder's entry away.
-        self._expiry = ttl if config.allow_msg_ttl and config.max_msgs_per_subject == 1 else None
+        self._expiry: float | None = None
         self._revision = 0
         self._sent_at = -math.inf  # Of the last write that succeeded.
         self._round_trip = 0.0
@@ -111,12 +110,16 @@ class Claim:
     async def _try_to_acquire(self) -> bool:
         try:
             await self._acquire()
-        except MoonlinkError as error:  # An election may swallow the request for a watcher.
+        except MoonlinkError as error:  # An outage or an election is waited out.
             self._raise_unless_passing(error)
             return False
         return True
 
     async def _acquire(self) -> None:
+        config = (await self._bucket.status()).stream_info.config
+        _require_safe(config, self._ttl)
+        if config.allow_msg_ttl and config.max_msgs_per_subject == 1:
+            self._expiry = self._ttl  # The server can then clear a dead holder's entry away.
         if await self._take():
             return
         # A key that has been released is free too, and that needs no watcher.

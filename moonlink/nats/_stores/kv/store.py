@@ -22,7 +22,7 @@ from .entries import (
     checked_pattern,
     operation_of,
 )
-from .lease import Claim, Lease, require_safe
+from .lease import Claim, Lease
 
 STREAM_PREFIX = "KV_"
 
@@ -166,9 +166,7 @@ class KeyValue:
         if math.isinf(ttl):
             raise ValueError("ttl must be finite, or a dead holder would keep the key for ever")
         checked_key(key)
-        config = (await self._js.stream_info(self._stream)).config
-        require_safe(config, self.bucket, ttl)
-        async with Claim(self._js._api.nc, self, config, key, ttl).hold() as lease:
+        async with Claim(self._js._api.nc, self, key, ttl).hold() as lease:
             yield lease
 
     async def history(self, key: str) -> list[KeyValueEntry]:
