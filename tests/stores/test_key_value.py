@@ -18,8 +18,9 @@ async def test_buckets_are_created_opened_listed_and_deleted(js):
     options = {"history": 3, "ttl": 90, "description": "settings", "metadata": {"owner": "ops"}}
     await (await js.create_key_value("my_config", **options)).put("a", b"1")
     await js.create_key_value("my_config", **options)
-    with pytest.raises(nats.AlreadyExists):
-        await js.create_key_value("my_config")
+    await js.create_key_value("my_config")
+    with pytest.raises(nats.AlreadyExists, match="max_msgs_per_subject"):
+        await js.create_key_value("my_config", history=1)
     await js.create_key_value("plain", storage="memory")
 
     kv = await js.key_value("my_config")
@@ -242,7 +243,7 @@ async def test_replicated_buckets_lose_no_update(series):
 @newest
 async def test_mistakes_are_refused_before_any_io(js, kv, nc):
     sent = nc.statistics().messages_sent
-    for key in ("", ".a", "a.", "a..b", "a b", "a.*", ">", "é", "a\n", None):
+    for key in ("", ".a", "a.", "a..b", "a b", "a.*", ">", "a\n", None):
         for call in (kv.get, kv.delete, kv.purge, kv.history):
             with pytest.raises(ValueError, match="a key is"):
                 await call(key)

@@ -14,20 +14,27 @@ from .session import NatsSession
 
 
 class Inbox(Interest):
-    """Takes every subject under `prefix`, on one link. Its owner bounds what it keeps."""
+    """Takes one subject or all under `prefix`, on one link. Its owner bounds what it keeps."""
 
-    __slots__ = ("_absorb", "_listeners", "prefix")
+    __slots__ = ("_absorb", "_listeners", "on_end", "prefix")
 
     def __init__(
-        self, work: Work, session: NatsSession, reports: Reports, absorb: Callable[[Msg], None]
+        self,
+        work: Work,
+        session: NatsSession,
+        reports: Reports,
+        absorb: Callable[[Msg], None],
+        subject: str | None,
     ) -> None:
         self.prefix, sid = f"{session.new_inbox()}.", next(session.sids)
+        self.on_end: Callable[[], None] | None = None
+        subject = subject or self.prefix + "*"
         super().__init__(
             work,
             session.live,
             sid,
-            encode_sub(self.prefix + "*", sid),
-            Mailbox(self.prefix + "*", DEFAULT_LIMITS, reports),
+            encode_sub(subject, sid),
+            Mailbox(subject, DEFAULT_LIMITS, reports),
             max_messages=None,
             resubscribe=False,
         )
@@ -48,6 +55,9 @@ class Inbox(Interest):
 
     def end(self, error: MoonlinkError | None = None, *, tell_server: bool = True) -> None:
         super().end(error, tell_server=tell_server)
+        on_end, self.on_end = self.on_end, None
+        if on_end is not None:
+            on_end()
         self._listeners.wake_all()
 
     def _pass_on(self, message: Msg) -> bool:

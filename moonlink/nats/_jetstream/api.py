@@ -1,20 +1,29 @@
 """JSON requests to the JetStream API."""
 
 import json
+import re
+from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from ..._common.errors import NoResponders
+from ..._common.errors import NoResponders, PermissionDenied
 from ..._common.options import require_seconds
 from .._core.client import Client
 from .._core.message import Msg
 from .._core.requests import ReplyTicket
+from .allowance import Allowance
 from .config import checked_name
-from .errors import JetStreamError, JetStreamNotEnabled, NotSupported, reported_error
+from .errors import JetStreamError, JetStreamNotEnabled, NotSupported, reported_error, understanding
 from .mapping import Json
 
 PARTING_WAIT = 0.25
 """How long one step of cleaning up may hold up a cancellation."""
+
+_VERSIONS = {0: "2.10", 1: "2.11", 2: "2.12", 3: "2.12", 4: "2.14", 5: "2.15"}
+"""The first server with each API level."""
+
+_allowances: WeakKeyDictionary[Client, Allowance] = WeakKeyDictionary()
 
 
 def endpoint(action: str, stream: str, consumer: str | None = None) -> str:
@@ -41,6 +50,7 @@ class Api:
         self.prefix = "$JS.API" if prefix is None else prefix.removesuffix(".")
         if not all(token.split() == [token] for token in self.prefix.split(".")):
             raise ValueError(f"api_prefix must be a subject, and {prefix!r} is not")
+        self.is_imported = domain is None and self.prefix != "$JS.API"
         self.nc = nc
         self.timeout = timeout
         # JetStream's own traffic goes past whatever tracing has put on the instance.
@@ -48,6 +58,32 @@ class Api:
         self.publish = partial(Client.publish, nc, tracked=False)
         self.publish_nowait = partial(Client.publish_nowait, nc, tracked=False)
         self.reports = nc._connection.reports
+        self.allowance = _allowances.setdefault(nc, Allowance())
+        self.has_one_reply = None if self.is_imported else False
+        """Whether an export lets only one reply through for each request. Pulls find that out."""
+        self.least_ttls: dict[str, float] = {}
+        self._denied: set[str] = set()
+        self._level = 0  # The highest that JetStream has been seen to have.
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it is not the connected server's own, so that a leaf node may lie between."""
+        return self.prefix != "$JS.API" or not self.nc.server_info.jetstream
+
+    def is_denied(self, path: str) -> bool:
+        return path in self._denied
+
+    def note_denied(self, path: str) -> None:
+        """Each try would be logged by the server as a violation, so one is enough."""
+        self._denied.add(path)
+
+    async def call_if_permitted(self, path: str, /, **fields: Any) -> Json | None:
+        """For what a call can do without."""
+        if not self.is_denied(path):
+            with suppress(PermissionDenied):
+                return await self.call(path, **fields)
+            self.note_denied(path)
+        return None
 
     async def call(self, path: str, /, **fields: Any) -> Json:
         try:
@@ -78,14 +114,15 @@ class Api:
         items: list[Any] = []
         while True:
             page = await self.call(path, offset=len(items), **fields)
-            if missing := page.get("missing"):
-                raise JetStreamError(
-                    f"{path}: the list would lack {', '.join(missing)}, which cannot be reached",
-                    code=503,
-                )
-            items += page[key] or ()
-            if not page[key] or len(items) >= page["total"]:
-                return items
+            with understanding(path):
+                if missing := page.get("missing"):
+                    names = ", ".join(missing)
+                    raise JetStreamError(
+                        f"{path}: the list would lack {names}, which cannot be reached", code=503
+                    )
+                items = items + (page[key] or [])
+                if not page[key] or len(items) >= page["total"]:
+                    return items
 
     def can_append(self, subject: str) -> bool:
         """Whether a request's subject can end in this one, so that permissions can limit it."""
@@ -97,11 +134,22 @@ class Api:
             return f"{path}.{filter_subject}"
         return path
 
-    def require_2_11(self, feature: str) -> None:
-        """Refuse what an older server would ignore, or leave unanswered."""
-        version = self.nc.server_info.version
-        if tuple(map(int, version.split(".")[:2])) < (2, 11):
-            raise NotSupported(f"{feature} needs nats-server 2.11 or later, and this is {version}")
+    async def require_level(self, level: int, feature: str) -> None:
+        """Refuse what an older JetStream would ignore, or leave unanswered."""
+        if self._level >= level:
+            return
+        server = self.nc.server_info
+        found, version = server.api_level, server.version
+        if not found and not re.match(r"2\.(\d|10)\.", version):  # 2.11 does not announce it.
+            found = 1
+        if self.is_remote and (account := await self.call_if_permitted("INFO")) is not None:
+            with understanding("INFO"):
+                self._level = found = int(account["api"].get("level", 0))
+            version = _VERSIONS.get(found, "older")
+        if found < level:
+            raise NotSupported(
+                f"{feature} needs nats-server {_VERSIONS[level]} or later, and this is {version}"
+            )
 
     def _not_enabled(self) -> JetStreamNotEnabled:
         return JetStreamNotEnabled(
@@ -112,7 +160,7 @@ class Api:
 def _parse(path: str, reply: Msg) -> Json:
     try:
         document = json.loads(reply.data)
-    except ValueError:
+    except (ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):
         raise JetStreamError(f"{path}: the answer is not JetStream's: {reply.data[:80]!r}")

@@ -200,3 +200,8 @@ class ConsumerConfig:
         if self.filter_subject and self.filter_subjects:
             raise ValueError("give either filter_subject or filter_subjects")
         check_fields(self)
+
+
+def least_ttl(config: StreamConfig) -> float:
+    """Return what the server silently raises a shorter ``ttl`` of a message to."""
+    return 0 if config.max_msgs_per_subject == 1 else config.subject_delete_marker_ttl or 0

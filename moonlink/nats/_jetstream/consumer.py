@@ -25,8 +25,9 @@ from .info import ConsumerInfo
 from .jobs import ConsumerJobs
 from .mapping import Json, load
 from .message import JetStreamMsg
-from .pulling import DEFAULT_BYTES, DEFAULT_HEARTBEAT, GRACE, Ending, Puller
+from .pulling import GRACE, Puller
 from .reading import Reader
+from .source import DEFAULT_BYTES, DEFAULT_HEARTBEAT, Ending
 from .window import WIDEST
 
 _logger = logging.getLogger("moonlink")
@@ -49,7 +50,7 @@ class Messages(Reader):
     @property
     def pinned(self) -> bool:
         """Whether this reader held its priority group's pin when it last heard from the server."""
-        return self._feed.puller.pin is not None
+        return self._feed.source.pin is not None
 
     async def aclose(self) -> None:
         """Stop reading. Tasks that wait for a message see the end.
@@ -274,8 +275,8 @@ async def _fill(puller: Puller, deadline: float, max_bytes: int | None, *, wait:
         if room <= 0:
             return
         if puller.ending is not Ending.TOO_LARGE:
-            asked = min(room, DEFAULT_BYTES, puller.info.config.max_bytes or room)
-            await puller.ask(wanted, asked, seconds, wait)
+            await puller.ask(wanted, min(room, DEFAULT_BYTES), seconds, wait)
+            asked = puller.asked_bytes or 0
         elif max_bytes is None:
             await puller.ask(1, None, seconds, wait)
         elif asked < room:

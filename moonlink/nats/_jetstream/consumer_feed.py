@@ -12,7 +12,7 @@ from ..._engine.work import Hand
 from .api import PARTING_WAIT
 from .feed import Feed
 from .message import JetStreamMsg
-from .pulling import Puller
+from .source import Source
 from .window import Pace
 
 _STALE = 1 / 3
@@ -20,11 +20,11 @@ _STALE = 1 / 3
 
 
 class ConsumerFeed(Feed):
-    """Fetches ahead as many as the puller holds, or else nothing."""
+    """Fetches ahead as many as the source holds, or else nothing."""
 
-    def __init__(self, puller: Puller, spare: deque[JetStreamMsg], fetches_ahead: bool) -> None:
-        super().__init__(puller.api, puller.info.name)
-        self.puller = puller
+    def __init__(self, source: Source, spare: deque[JetStreamMsg], fetches_ahead: bool) -> None:
+        super().__init__(source.api, source.info.name)
+        self.source = source
         self.stranded: str | None = None
         """What the user must be told of the unread messages, once it has been left."""
         self._spare = spare
@@ -38,7 +38,7 @@ class ConsumerFeed(Feed):
             # The server loses what it is sending just as the inbox closes, so a pull that can be
             # served at once is left to finish.
             await self._let_waiters_finish()
-            self.puller.retire()
+            self.source.retire()
             await self._let_waiters_finish()
 
     async def _let_waiters_finish(self) -> None:
@@ -50,49 +50,49 @@ class ConsumerFeed(Feed):
         if self._readers is not None:
             # Less the place that the message just taken is about to fill.
             return max(self._readers.free_places - 1, 0)
-        return self.puller.max_messages if self._fetches_ahead else 0
+        return self.source.max_messages if self._fetches_ahead else 0
 
     def _wanted(self) -> int:
-        return self.puller.max_messages if self._fetches_ahead else max(self._places_waiting(), 1)
+        return self.source.max_messages if self._fetches_ahead else max(self._places_waiting(), 1)
 
     async def _start(self) -> None:
         try:
-            await self.puller.subscribe()
+            await self.source.subscribe()
         except Disconnected:
             if self.api.nc.state is State.CLOSED:  # otherwise the first receive subscribes
                 raise
-        self.puller.adopt(self._spare)
+        self.source.adopt(self._spare)
 
     async def _step(self) -> None:
-        if self._closing and self.puller.pull is None:
+        if self._closing and self.source.pull is None:
             self._end = Unsubscribed(f"reading from {self.noun} has been stopped")
         else:
             await super()._step()
 
     async def _recover(self) -> None:
-        await self.puller.inspect()
+        await self.source.inspect()
 
     async def _wind_down(self) -> None:
-        await self.puller.finish()
+        await self.source.finish()
         # What was fetched for a task that still waits is as good as begun.
-        self.puller.hand_back(sparing=0 if self._fetches_ahead else self._places_waiting())
+        self.source.hand_back(sparing=0 if self._fetches_ahead else self._places_waiting())
 
     def _places_waiting(self) -> int:
         return self._waiting if self._readers is None else self._readers.free_places
 
     async def _release(self) -> None:
-        await self.puller.finish()
-        self.stranded = self.puller.give_up_unread(self._spare)
+        await self.source.finish()
+        self.stranded = self.source.give_up_unread(self._spare)
 
 
 class PacedFeed(ConsumerFeed):
     """Fetches ahead what its readers will begin soon."""
 
-    def __init__(self, puller: Puller, spare: deque[JetStreamMsg]) -> None:
-        super().__init__(puller, spare, fetches_ahead=True)
-        self._pace = Pace(puller.ack_wait)
+    def __init__(self, source: Source, spare: deque[JetStreamMsg]) -> None:
+        super().__init__(source, spare, fetches_ahead=True)
+        self._pace = Pace(source.ack_wait)
         self._batch_size = 1
-        self._stale_after = puller.ack_wait * _STALE
+        self._stale_after = source.ack_wait * _STALE
         self._stale_at = math.inf
         self._watched: JetStreamMsg | None = None  # The newest that was held at the last look.
 
@@ -111,15 +111,15 @@ class PacedFeed(ConsumerFeed):
         msg = super().take(hand)
         msg._taken_at = now
         if self._watched is None or msg is self._watched or now >= self._stale_at:
-            held = self.puller.messages
+            held = self.source.messages
             self._watched = held[-1] if held else None
             self._stale_at = now + self._stale_after
         return msg
 
     def _give_back_stale(self, sparing: int) -> None:
         """The jobs have suddenly become slow, and those that wait here would run twice."""
-        self.puller.retire()  # Or its wide pull would bring them straight back.
-        self.puller.hand_back(sparing)
+        self.source.retire()  # Or its wide pull would bring them straight back.
+        self.source.hand_back(sparing)
         self._stale_at, self._watched = math.inf, None
 
     def _note_finished(self, hand: Hand, now: float) -> None:

@@ -1,8 +1,18 @@
 """What JetStream refuses, as errors that a caller can branch on."""
 
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from ..._common.errors import BrokerError
+from ..._common.errors import (
+    BrokerError,
+    BudgetExceeded,
+    Disconnected,
+    MoonlinkError,
+    SlowConsumer,
+    Timeout,
+)
 from ..._common.outcome import Outcome
 
 
@@ -92,10 +102,10 @@ _BY_ERR_CODE: dict[int, type[JetStreamError]] = {
 _NOTHING_TO_DELETE = ("no message found", "stream store EOF")
 
 
-def reported_error(
-    report: dict[str, Any], about: str, outcome: Outcome | None = None
-) -> JetStreamError:
+def reported_error(report: Any, about: str, outcome: Outcome | None = None) -> JetStreamError:
     """Turn the ``error`` object of a reply into an exception."""
+    if not isinstance(report, dict) or not isinstance(report.get("err_code", 0), int):
+        return JetStreamError(f"{about}: {reprlib.repr(report)}", outcome=outcome)
     err_code = report.get("err_code")
     kind = _BY_ERR_CODE.get(err_code or 0, JetStreamError)
     if err_code == 10057 and report.get("description") in _NOTHING_TO_DELETE:
@@ -106,3 +116,22 @@ def reported_error(
         err_code=err_code,
         outcome=outcome,
     )
+
+
+@contextmanager
+def understanding(what: str) -> Iterator[None]:
+    """Go round code that takes an answer apart, which may come from anybody."""
+    try:
+        yield
+    except MoonlinkError:
+        raise
+    except Exception as error:
+        raise JetStreamError(f"{what}: the answer is not JetStream's") from error
+
+
+def is_transient(error: MoonlinkError) -> bool:
+    """Whether a restart, an election or a burst explains the error, so that it may pass."""
+    if isinstance(error, JetStreamError):
+        # 10005: no server to place it on. 10118 and 10119: its server is offline.
+        return error.code == 503 or error.err_code in (10005, 10118, 10119)
+    return isinstance(error, Disconnected | Timeout | BudgetExceeded | SlowConsumer)

@@ -20,8 +20,9 @@ from ..._common.events import State
 from ..._common.options import require_count, require_seconds
 from ..._engine.work import Hand, Intake
 from .api import Api
+from .errors import is_transient
 from .message import JetStreamMsg
-from .pulling import Ending, Puller, is_transient
+from .source import Ending, Source
 
 _logger = logging.getLogger("moonlink")
 
@@ -41,10 +42,10 @@ def check_window(max_messages: int, max_bytes: int, heartbeat: float) -> None:
 class Feed(Intake):
     """What is behind a `Reader`. Its two kinds differ in how they start, recover and stop.
 
-    It has no task. Of the tasks that wait for a message, one at a time drives the puller.
+    It has no task. Of the tasks that wait for a message, one at a time drives the source.
     """
 
-    puller: Puller
+    source: Source
 
     def __init__(self, api: Api, name: str) -> None:
         super().__init__(api.nc._work, name)
@@ -64,11 +65,11 @@ class Feed(Intake):
 
     @abstractmethod
     async def _start(self) -> None:
-        """Make the puller, and subscribe it."""
+        """Make the source, and subscribe it."""
 
     @abstractmethod
     async def _recover(self) -> None:
-        """Make the puller fit to pull after a bad ending, or raise."""
+        """Make the source fit to pull after a bad ending, or raise."""
 
     @abstractmethod
     async def _wind_down(self) -> None:
@@ -110,7 +111,7 @@ class Feed(Intake):
             self._work.leave(self)
 
     def backlog(self) -> int:
-        return len(self.puller.messages) if self.is_handing_out else 0
+        return len(self.source.messages) if self.is_handing_out else 0
 
     def is_arriving(self) -> bool:
         return not self._is_wound_down
@@ -134,31 +135,31 @@ class Feed(Intake):
 
     def take(self, hand: Hand) -> JetStreamMsg:
         """Put the next message in a hand, in place of what that had."""
-        puller = self.puller
-        hand.held = msg = puller.take()
+        source = self.source
+        hand.held = msg = source.take()
         msg._intake = self
-        if puller.pull is None and len(puller.messages) * 2 <= self._window:
+        if source.pull is None and len(source.messages) * 2 <= self._window:
             self.top_up()
         return msg
 
     def top_up(self, at_least: int = 0) -> None:
         """Ask for more once half the window is free, so that it arrives before it is needed."""
-        puller, self._window = self.puller, self._ahead()
-        window, held = max(self._window, at_least), len(puller.messages)
-        if not window or held * 2 > window or puller.held_bytes * 2 > puller.max_bytes:
+        source, self._window = self.source, self._ahead()
+        window, held = max(self._window, at_least), len(source.messages)
+        if not window or held * 2 > window or source.held_bytes * 2 > source.max_bytes:
             return
-        is_idle = puller.pull is None and puller.inbox is not None and puller.ending in _HEALTHY
+        is_idle = source.pull is None and source.inbox is not None and source.ending in _HEALTHY
         if is_idle and self._end is None and not (self._turn.locked() or self.is_stopped):
-            puller.ask_nowait(window - held, puller.max_bytes - puller.held_bytes)
+            source.ask_nowait(window - held, source.max_bytes - source.held_bytes)
             self.pacer.end_turn()  # which lets the pull out
 
     def _ahead(self) -> int:
         """Return how many messages may be fetched that no task is waiting for."""
-        return self.puller.max_messages
+        return self.source.max_messages
 
     def _wanted(self) -> int:
         """Return how many to pull for the tasks that wait."""
-        return self.puller.max_messages
+        return self.source.max_messages
 
     def raise_if_ended(self) -> None:
         if self._end is not None:
@@ -183,30 +184,30 @@ class Feed(Intake):
             self._waiting -= 1
 
     async def _drive(self) -> None:
-        while self._end is None and not (self.puller.messages or self.is_stopped):
+        while self._end is None and not (self.source.messages or self.is_stopped):
             try:
                 await self._step()
             except MoonlinkError as error:
                 self._note_failure(error)
 
     async def _step(self) -> None:
-        puller = self.puller
-        if puller.pull is not None:
-            await puller.listen()
-            if puller.ending is Ending.INTERRUPTED:
-                self._back_off(puller.status)
-            elif puller.messages or puller.ending is Ending.EXHAUSTED:
+        source = self.source
+        if source.pull is not None:
+            await source.listen()
+            if source.ending is Ending.INTERRUPTED:
+                self._back_off(source.status)
+            elif source.messages or source.ending is Ending.EXHAUSTED:
                 self._pause = 0.0
         elif trio.current_time() < self._resume_at:
             await trio.sleep_until(self._resume_at)
-        elif puller.ending not in _HEALTHY and puller.ending is not Ending.TOO_LARGE:
+        elif source.ending not in _HEALTHY and source.ending is not Ending.TOO_LARGE:
             await self._recover()
-        elif puller.inbox is None:
-            await puller.subscribe()
-        elif puller.ending is Ending.TOO_LARGE:
-            await puller.ask(1, None)
+        elif source.inbox is None:
+            await source.subscribe()
+        elif source.ending is Ending.TOO_LARGE:
+            await source.ask(1, None)
         else:
-            await puller.ask(min(self._wanted(), puller.max_messages), puller.max_bytes)
+            await source.ask(min(self._wanted(), source.max_messages), source.max_bytes)
 
     def _note_failure(self, error: MoonlinkError) -> None:
         state = self.api.nc.state
@@ -220,7 +221,7 @@ class Feed(Intake):
             self._back_off(str(error))
 
     def _back_off(self, reason: str) -> None:
-        info = self.puller.info
+        info = self.source.info
         is_lasting = self._pause < _LONGEST_PAUSE <= 2 * self._pause  # true once in an outage
         level = logging.WARNING if is_lasting else logging.DEBUG
         _logger.log(level, "waiting for consumer %s of %s: %s", info.name, info.stream_name, reason)

@@ -36,10 +36,10 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
     def __init__(self, messages: Reader, feed: ConsumerFeed) -> None:
         self._nc = feed.api.nc
         super().__init__(self._nc._connection, messages, feed)
-        self.takes_back = feed.puller.info.config.ack_policy != "none"
-        self.max_attempts = feed.puller.attempts if self.takes_back else None
+        self.takes_back = feed.source.info.config.ack_policy != "none"
+        self.max_attempts = feed.source.attempts if self.takes_back else None
         self._reader = messages
-        self._puller = feed.puller
+        self._source = feed.source
         self._sender = self._nc._sender
         self._running: dict[JetStreamMsg, None] = {}
         self._verdicts: deque[tuple[Ticket | None, bytes, bytes]] = deque()
@@ -60,7 +60,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 # Only now, or this worker's own pull would take them again, at one attempt more.
                 for message in self._cut_short:
                     self._settle(message, nak_body(None))
-            with trio.move_on_after(self._puller.ack_wait):  # After that they come again anyway.
+            with trio.move_on_after(self._source.ack_wait):  # After that they come again anyway.
                 while self._verdicts:
                     await self._changes.wait()
             if self._verdicts:
@@ -87,7 +87,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         if not self.takes_back:
             return False
         self._note_postponed(delay)
-        if backoff := self._puller.info.config.backoff:  # The server adds this to any delay.
+        if backoff := self._source.info.config.backoff:  # The server adds this to any delay.
             delay -= backoff[min(message.metadata.num_delivered, len(backoff)) - 1] - backoff[0]
         self._settle(message, b'-NAK {"delay":%d}' % nanoseconds(delay))
         return True
@@ -99,7 +99,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         self._settle(message, term_body(reason))
 
     async def put_back(self, message: JetStreamMsg) -> None:
-        is_last = message.metadata.num_delivered == self._puller.attempts
+        is_last = message.metadata.num_delivered == self._source.attempts
         if is_last and self.is_open(message):
             self.warn(f"{message!r} was cut short on its last attempt, and will not come again")
         self._cut_short.append(message)
@@ -118,10 +118,10 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
             *((DEAD_PREFIX + name, printable(str(value))) for name, value in place.items()),
             *users_headers(message.headers),
         ]
-        await store(self._nc.request, destination, message.data, headers, self._puller.api.timeout)
+        await store(self._nc.request, destination, message.data, headers, self._source.api.timeout)
 
     def _note_postponed(self, delay: float) -> None:
-        limit, now = self._puller.info.config.max_ack_pending or -1, trio.current_time()
+        limit, now = self._source.info.config.max_ack_pending or -1, trio.current_time()
         if limit > 0:
             while self._due and self._due[0] <= now:
                 heapq.heappop(self._due)
@@ -129,7 +129,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
             if len(self._due) == limit:
                 self.warn(
                     f"{limit} job(s) wait for a retry, so the server delivers no new one until one "
-                    f"is due: raise max_ack_pending of consumer {self._puller.info.name!r}"
+                    f"is due: raise max_ack_pending of consumer {self._source.info.name!r}"
                 )
 
     def _settle(self, message: JetStreamMsg, verdict: bytes) -> None:
@@ -173,7 +173,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         with suppress(MoonlinkError):  # Only a closed client raises, which the source tells of.
             while self.takes_back:
                 # A lost link may have taken the last ones with it, so the next link gets more.
-                with trio.move_on_after(self._puller.ack_wait / _BEATS_PER_ACK_WAIT):
+                with trio.move_on_after(self._source.ack_wait / _BEATS_PER_ACK_WAIT):
                     await self._nc.wait_state(State.RECONNECTING)
                 await self._nc.wait_state(State.CONNECTED, State.DRAINING)
                 for message in list(self._running):

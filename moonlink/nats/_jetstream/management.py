@@ -1,24 +1,34 @@
 """Creating, inspecting and removing streams, consumers and stored messages."""
 
-import base64
 import dataclasses
+import logging
 import secrets
 from collections.abc import Sequence
 from datetime import datetime
+from typing import TypeVar
 
-from ..._common.content import Headers
-from ..._common.errors import NoResponders
 from ..._common.options import require_count, require_instance
-from .._wire.decoder import Msg
-from .api import Api, encode, endpoint
+from .api import Api, endpoint
 from .config import ConsumerConfig, StreamConfig
 from .consumer import Consumer
-from .errors import AlreadyExists, JetStreamError, MessageNotFound, NotSupported
+from .errors import AlreadyExists, NotSupported, understanding
 from .info import AccountInfo, ConsumerInfo, StreamInfo
-from .mapping import Json, dump, ignored_fields, load, require_aware, timestamp, updated
+from .mapping import (
+    Json,
+    dump,
+    ignored_fields,
+    load,
+    replaced_fields,
+    require_aware,
+    timestamp,
+    updated,
+)
 from .message import StoredMsg
+from .stored import get_direct, stored_message
 
-_DIRECT_HEADERS = ("Nats-Stream", "Nats-Subject", "Nats-Sequence", "Nats-Time-Stamp")
+_InfoT = TypeVar("_InfoT", StreamInfo, ConsumerInfo)
+
+_logger = logging.getLogger("moonlink")
 
 
 class Management:
@@ -39,8 +49,7 @@ class Management:
         """
         require_instance("config", config, StreamConfig)
         reply = await self._api.call(endpoint("STREAM.CREATE", config.name), **dump(config))
-        _check_echo(config, reply, f"stream {config.name!r}")
-        return load(reply, StreamInfo)
+        return _checked_echo(config, reply, StreamInfo, f"stream {config.name!r}")
 
     async def update_stream(self, config: StreamConfig, *, reset: Sequence[str] = ()) -> StreamInfo:
         """Change the fields that ``config`` sets, and return those in ``reset`` to their defaults.
@@ -53,10 +62,13 @@ class Management:
         require_instance("config", config, StreamConfig)
         reset = _checked_reset(config, reset)
         current = await self._api.call(endpoint("STREAM.INFO", config.name))
-        fields = updated(current["config"], config, reset)
+        with understanding("STREAM.INFO"):
+            fields = updated(current["config"], config, reset)
+            max_age, window = fields.get("max_age", 0), fields.get("duplicate_window", 0)
+            if config.duplicate_window is None and 0 < max_age < window:
+                fields["duplicate_window"] = max_age  # The server would refuse a longer one.
         reply = await self._api.call(endpoint("STREAM.UPDATE", config.name), **fields)
-        _check_echo(config, reply, f"stream {config.name!r}")
-        return load(reply, StreamInfo)
+        return _checked_echo(config, reply, StreamInfo, f"stream {config.name!r}")
 
     async def stream_info(self, stream: str, *, subjects_filter: str | None = None) -> StreamInfo:
         """Look a stream up, counting its messages per subject if given a ``subjects_filter``.
@@ -68,12 +80,13 @@ class Management:
         offset = 0
         while True:
             reply = await self._api.call(path, subjects_filter=subjects_filter, offset=offset)
-            page = reply["state"].get("subjects") or {}
-            subjects |= page
-            offset += len(page)
-            if not page or offset >= reply["total"]:
-                reply["state"]["subjects"] = subjects
-                return load(reply, StreamInfo)
+            with understanding(path):
+                page = reply["state"].get("subjects") or {}
+                subjects |= page
+                offset += len(page)
+                if not page or offset >= reply["total"]:
+                    reply["state"]["subjects"] = subjects
+                    return load(reply, StreamInfo)
 
     async def stream_names(self, *, subject: str | None = None) -> list[str]:
         """Return the name of every stream, or of those that store ``subject``. Safe to cancel."""
@@ -113,9 +126,9 @@ class Management:
         if before_seq == 1:  # nothing precedes it, but the server would purge everything
             await self.stream_info(stream)
             return 0
-        return int(
-            (await self._api.call(path, filter=subject, seq=before_seq, keep=keep))["purged"]
-        )
+        reply = await self._api.call(path, filter=subject, seq=before_seq, keep=keep)
+        with understanding(path):
+            return int(reply["purged"])
 
     async def delete_stream(self, stream: str) -> None:
         """Delete a stream with its messages and consumers.
@@ -148,44 +161,9 @@ class Management:
         else:
             raise ValueError("give seq, subject or both")
         if direct:
-            return await self._get_direct(stream, query)
-        stored = (await self._api.call(endpoint("STREAM.MSG.GET", stream), **query))["message"]
-        block, data = (base64.b64decode(stored.get(part, "")) for part in ("hdrs", "data"))
-        return StoredMsg(
-            subject=stored["subject"],
-            data=data,
-            headers=Msg(stored["subject"], "", None, block, data, len(block) + len(data)).headers,
-            seq=stored["seq"],
-            time=datetime.fromisoformat(stored["time"]),
-        )
-
-    async def _get_direct(self, stream: str, query: Json) -> StoredMsg:
-        api, path = self._api, endpoint("DIRECT.GET", stream)
-        if "last_by_subj" in query and api.can_append(query["last_by_subj"]):
-            path, query = f"{path}.{query['last_by_subj']}", {}
-        try:
-            reply = await api.request(f"{api.prefix}.{path}", encode(query), timeout=api.timeout)
-        except NoResponders as error:
-            allowed = (await self.stream_info(stream)).config.allow_direct
-            reason = "no replica answered" if allowed else "the stream does not set allow_direct"
-            raise JetStreamError(f"{path}: {reason}", code=503) from error
-        if "Nats-Sequence" not in reply.headers:
-            text = f"{path}: {reply.status} {reply.description}"
-            if reply.status == 404:
-                raise MessageNotFound(text, code=404, err_code=10037)
-            raise JetStreamError(text, code=reply.status)
-        # The server's four come last. The publisher may have used the same names before them.
-        pairs = reply.headers.items()
-        added = dict(pairs)
-        for name in _DIRECT_HEADERS:
-            del pairs[max(index for index, pair in enumerate(pairs) if pair[0] == name)]
-        return StoredMsg(
-            subject=added["Nats-Subject"],
-            data=reply.data,
-            headers=Headers(pairs, malformed=reply.headers.malformed),
-            seq=int(added["Nats-Sequence"]),
-            time=datetime.fromisoformat(added["Nats-Time-Stamp"]),
-        )
+            return await get_direct(self._api, stream, query)
+        reply = await self._api.call(endpoint("STREAM.MSG.GET", stream), **query)
+        return stored_message(reply)
 
     async def delete_message(self, stream: str, seq: int, *, erase: bool = False) -> None:
         """Remove one message. ``erase`` also overwrites it on disk, which is slower.
@@ -203,6 +181,7 @@ class Management:
         If it is cancelled, it is carried out whole or not at all.
         """
         require_instance("config", config, ConsumerConfig)
+        _require_one_ack_wait(config.ack_wait, config.backoff)
         name = config.durable_name or config.name or secrets.token_hex(8)
         # The server's own default is "none", under which a crash loses messages.
         fields = {"name": name, "ack_policy": "explicit"} | dump(config)
@@ -221,7 +200,7 @@ class Management:
     ) -> Consumer:
         """Change the consumer that ``config`` names, in the way of `update_stream`.
 
-        If it is cancelled, it is carried out whole or not at all.
+        If it is cancelled, it is carried out whole or not at all, but for a change of its pause.
         """
         require_instance("config", config, ConsumerConfig)
         name = config.durable_name or config.name
@@ -231,16 +210,27 @@ class Management:
         if config.filter_subject is not None or config.filter_subjects is not None:
             reset += ["filter_subject", "filter_subjects"]  # either replaces the other
         current = await self._api.call(endpoint("CONSUMER.INFO", stream, name))
-        fields = updated(current["config"], config, reset)
-        return await self._put_consumer(stream, name, config, fields, "update")
+        with understanding("CONSUMER.INFO"):
+            fields = updated(current["config"], config, reset)
+        _require_one_ack_wait(config.ack_wait, load(fields, ConsumerConfig).backoff)
+        until = config.pause_until
+        if until is not None:
+            await self._api.require_level(1, "pause_until")
+        config = dataclasses.replace(config, pause_until=None)
+        consumer = await self._put_consumer(stream, name, config, fields, "update")
+        # The server takes no notice of a pause in an update.
+        if until is not None:
+            await self.pause_consumer(stream, name, until=until)
+        elif "pause_until" in reset and consumer._info.config.pause_until is not None:
+            await self.resume_consumer(stream, name)
+        return consumer
 
     async def _put_consumer(
         self, stream: str, name: str, config: ConsumerConfig, fields: Json, action: str
     ) -> Consumer:
         path = self._api.creation_endpoint(stream, name, fields.get("filter_subject"))
         reply = await self._api.call(path, stream_name=stream, config=fields, action=action)
-        _check_echo(config, reply, f"consumer {name!r}")
-        return Consumer(self._api, load(reply, ConsumerInfo))
+        return Consumer(self._api, _checked_echo(config, reply, ConsumerInfo, f"consumer {name!r}"))
 
     async def consumer(self, stream: str, name: str) -> Consumer:
         """Open an existing consumer, or raise `ConsumerNotFound`. Safe to cancel."""
@@ -275,7 +265,7 @@ class Management:
         If it is cancelled, it is carried out whole or not at all.
         """
         require_aware("until", until)
-        self._api.require_2_11("pausing a consumer")
+        await self._api.require_level(1, "pausing a consumer")
         await self._api.call(endpoint("CONSUMER.PAUSE", stream, name), pause_until=timestamp(until))
 
     async def resume_consumer(self, stream: str, name: str) -> None:
@@ -283,7 +273,7 @@ class Management:
 
         If it is cancelled, it is carried out whole or not at all.
         """
-        self._api.require_2_11("resuming a consumer")
+        await self._api.require_level(1, "resuming a consumer")
         await self._api.call(endpoint("CONSUMER.PAUSE", stream, name))
 
     async def unpin_consumer(self, stream: str, name: str, *, group: str) -> None:
@@ -291,7 +281,7 @@ class Management:
 
         If it is cancelled, it is carried out whole or not at all.
         """
-        self._api.require_2_11("unpinning a consumer")
+        await self._api.require_level(1, "unpinning a consumer")
         await self._api.call(endpoint("CONSUMER.UNPIN", stream, name), group=group)
 
 
@@ -302,8 +292,22 @@ def _checked_reset(config: StreamConfig | ConsumerConfig, reset: Sequence[str]) 
     return list(reset)
 
 
-def _check_echo(config: StreamConfig | ConsumerConfig, reply: Json, what: str) -> None:
+def _require_one_ack_wait(ack_wait: float | None, backoff: list[float] | None) -> None:
+    if ack_wait and backoff and ack_wait != backoff[0]:
+        raise ValueError(
+            f"the server would replace ack_wait={ack_wait:g} with the first of backoff, "
+            f"{backoff[0]:g}: give one of the two. A Worker's retry delays only jobs that failed"
+        )
+
+
+def _checked_echo(
+    config: StreamConfig | ConsumerConfig, reply: Json, kind: type[_InfoT], what: str
+) -> _InfoT:
+    info = load(reply, kind)
     if ignored := ignored_fields(dump(config), reply["config"]):
         raise NotSupported(
             f"the server ignored {', '.join(ignored)}, so {what} now exists without that"
         )
+    for name, value in replaced_fields(config, info.config).items():
+        _logger.warning("%s has %s=%r, and not %r", what, name, value, getattr(config, name))
+    return info

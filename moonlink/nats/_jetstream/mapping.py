@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
 from ..._common.options import require_choice, require_instance
+from .errors import understanding
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -23,7 +24,7 @@ _T = TypeVar("_T")
 
 _NEVER = "0001-01-01T00:00:00Z"
 # Choices that the server leaves out of its echo although it understood them.
-_UNECHOED = {"priority_policy": "none", "persist_mode": "default"}
+_UNECHOED = {"priority_policy": "none", "persist_mode": "default", "compression": "none"}
 
 
 class _Reported(str):
@@ -62,7 +63,8 @@ def timestamp(moment: datetime) -> str:
 
 
 def load(document: Json, kind: type[_T]) -> _T:
-    return _converter().structure(document, kind)
+    with understanding(f"reading a {kind.__name__}"):
+        return _converter().structure(document, kind)
 
 
 def dump(config: "DataclassInstance") -> Json:
@@ -135,6 +137,48 @@ def ignored_fields(sent: Json, echo: Json) -> list[str]:
     for name, value in sent.items():
         if isinstance(value, dict) and name != "metadata":
             ignored += [f"{name}.{inner}" for inner in ignored_fields(value, echo.get(name) or {})]
-        elif name not in echo and value and value != _UNECHOED.get(name):
+        elif name not in echo and _is_meant(name, value):
             ignored.append(name)
     return ignored
+
+
+def replaced_fields(sent: "DataclassInstance", echo: "DataclassInstance") -> dict[str, object]:
+    """Return what the server has made of each plain value that means something and differs."""
+    wanted, got = dump(sent), dump(echo)
+    return {
+        name: getattr(echo, name)
+        for name, value in wanted.items()
+        if not isinstance(value, dict | list) and _is_meant(name, value) and value != got.get(name)
+    }
+
+
+def differing_fields(given: "DataclassInstance", found: "DataclassInstance") -> list[str]:
+    """Name the fields that ``given`` sets, and in which the server's configuration differs."""
+    present = dump(found)
+    return [
+        name for name, value in dump(given).items() if not _agrees(name, value, present.get(name))
+    ]
+
+
+def _agrees(name: str, given: Any, found: Any) -> bool:
+    if name == "metadata":
+        return _without_the_servers(given) == _without_the_servers(found or {})
+    if isinstance(given, dict):
+        return all(
+            _agrees(inner, value, (found or {}).get(inner)) for inner, value in given.items()
+        )
+    if isinstance(given, list) and len(given) == len(found or ()):
+        if name in ("subjects", "filter_subjects", "tags"):
+            return set(given) == set(found or ())
+        return all(_agrees(name, *pair) for pair in zip(given, found or (), strict=True))
+    return bool(given == found or not (_is_meant(name, given) or _is_meant(name, found)))
+
+
+def _without_the_servers(metadata: dict[str, str]) -> dict[str, str]:
+    return {name: text for name, text in metadata.items() if not name.startswith("_nats.")}
+
+
+def _is_meant(name: str, value: object) -> bool:
+    """Whether it asks for more than the default, or than no limit."""
+    is_unlimited = isinstance(value, int | float) and value < 0
+    return bool(value) and not is_unlimited and value != _UNECHOED.get(name)

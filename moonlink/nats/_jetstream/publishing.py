@@ -43,12 +43,12 @@ def read_ack(subject: str, reply: Msg) -> Json | JetStreamError:
     """Return a publish acknowledgement's fields, or the error that the reply amounts to."""
     try:
         fields = _decode_json(reply.data.decode())[0]
-    except ValueError:
+    except (ValueError, RecursionError):
         fields = None
     if isinstance(fields, dict):
         if isinstance(fields.get("error"), dict):
             return reported_error(fields["error"], f"publish to {subject!r}", Outcome.REJECTED)
-        if "stream" in fields and "seq" in fields:
+        if "stream" in fields and type(fields.get("seq")) is int:
             return fields
     # A stream may have stored the message too, and merely answered second.
     return JetStreamError(
@@ -99,7 +99,6 @@ async def store(
 
 
 def publish_headers(
-    api: Api,
     headers: HeadersLike | None,
     msg_id: str | None,
     ttl: float | None,
@@ -114,7 +113,6 @@ def publish_headers(
         pairs.append(("Nats-Msg-Id", _text("msg_id", msg_id)))
     if ttl is not None:
         require_seconds("ttl", ttl)
-        api.require_2_11("a message's ttl")
         pairs.append(("Nats-TTL", "never" if ttl == math.inf else f"{math.ceil(ttl)}s"))
     if stream is not None:
         pairs.append(("Nats-Expected-Stream", _text("expected_stream", stream)))
@@ -267,7 +265,6 @@ class Publisher:
                 timeout=timeout,
             )
         fields = publish_headers(
-            self._api,
             headers,
             msg_id,
             ttl,
@@ -277,6 +274,8 @@ class Publisher:
             expected_last_msg_id,
         )
         self._api.nc._home.require()
+        if ttl is not None:
+            await self._api.require_level(1, "a message's ttl")
         if len(self._open) + self._admitting >= self._window:
             async with self._line:
                 while len(self._open) + self._admitting >= self._window:

@@ -75,7 +75,7 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
 
     async def __anext__(self) -> JetStreamMsg:
         feed = self._feed
-        if feed.is_handing_out and feed.puller.messages and clock() < next(feed.pacer.turn, 0):
+        if feed.is_handing_out and feed.source.messages and clock() < next(feed.pacer.turn, 0):
             await checkpoint_if_cancelled()  # as `receive`, less one coroutine
             return feed.take(feed.hands.get(current_task()) or feed.hand())
         try:

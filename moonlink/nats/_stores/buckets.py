@@ -3,19 +3,26 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from ..._common.options import require_count, require_seconds
 from .._jetstream.config import Placement, StreamConfig
 from .._jetstream.context import Streams
-from .._jetstream.errors import MessageNotFound, StreamNotFound
+from .._jetstream.errors import AlreadyExists, StreamNotFound
 from .._jetstream.info import StreamInfo
-from .._jetstream.message import StoredMsg
+from .._jetstream.mapping import differing_fields
 
 ROLLUP = "Nats-Rollup", "sub"
 """The header with which a message replaces all earlier ones on its subject."""
 
+_USUAL: dict[str, Any] = {
+    "storage": "file",
+    "num_replicas": 1,
+    "discard": "new",
+    "allow_direct": True,
+    "allow_rollup_hdrs": True,
+}
 _BUCKET = re.compile(r"[A-Za-z0-9_-]+")
 
 
@@ -38,52 +45,56 @@ def speaking_of(kind: str, bucket: str) -> Iterator[None]:
         ) from None
 
 
-def bucket_config(
+def given_settings(
     name: str,
-    subjects: list[str],
     description: str | None,
     ttl: float | None,
     max_bytes: int | None,
-    storage: Literal["file", "memory"],
-    replicas: int,
-    compression: bool,
+    storage: Literal["file", "memory"] | None,
+    replicas: int | None,
+    compression: bool | None,
     placement: Placement | None,
     metadata: Mapping[str, str] | None,
 ) -> StreamConfig:
-    require_count("replicas", replicas)
+    """Return the part of a bucket's configuration that the caller has chosen."""
+    if replicas is not None:
+        require_count("replicas", replicas)
     if ttl is not None:
         require_seconds("ttl", ttl)
     if max_bytes is not None:
         require_count("max_bytes", max_bytes)
     return StreamConfig(
         name=name,
-        subjects=subjects,
         description=description,
         max_age=ttl,
         max_bytes=max_bytes,
         storage=storage,
         num_replicas=replicas,
-        compression="s2" if compression else None,
+        compression=None if compression is None else "s2" if compression else "none",
         placement=placement,
         metadata=dict(metadata) if metadata else None,
-        discard="new",
-        allow_direct=True,
-        allow_rollup_hdrs=True,
     )
 
 
-async def find_message(
-    js: Streams,
-    stream: str,
-    *,
-    seq: int | None = None,
-    subject: str | None = None,
-    direct: bool = False,
-) -> StoredMsg | None:
+async def create_bucket(js: Streams, given: StreamConfig, **layout: Any) -> StreamConfig:
+    """Create the stream, or accept one that has the ``given`` settings, whoever made it."""
+    unset = {
+        name: value for name, value in (_USUAL | layout).items() if getattr(given, name) is None
+    }
     try:
-        return await js.get_message(stream, seq, subject=subject, direct=direct)
-    except MessageNotFound:
-        return None
+        return (await js.create_stream(replace(given, **unset))).config
+    except AlreadyExists as error:
+        found = (await js.stream_info(given.name)).config
+        conflicts = differing_fields(given, found)
+        if found.mirror is None and set(found.subjects or ()) != set(layout["subjects"]):
+            conflicts.append("subjects")
+        if conflicts:
+            raise AlreadyExists(
+                f"stream {given.name!r} exists, and differs in {', '.join(conflicts)}",
+                code=error.code,
+                err_code=error.err_code,
+            ) from None
+        return found
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,25 +1,27 @@
 """Following a bucket: first what it holds, then what changes.
 
-Where the first part ends cannot be read from the server's count of pending messages. A key that
-is overwritten before its turn moves to the end of the stream, behind any number of other writes,
-so counting ends too early; and waiting for a count of zero never ends while writers are faster
-than the reader. So a watcher notes on entry which keys there are and which message is the last,
-and has caught up once it has seen every one of those keys and passed that message. A key that is
-still missing by then has either moved or expired, and the server is asked which.
+A key that is overwritten before its turn moves to the end of the stream, behind any number of
+other writes. So counting entries ends the first part too early, and waiting until none is pending
+never ends it while writers are faster than the reader. A watcher therefore takes a census on
+entry, at full speed and of headers only, and has caught up once it has seen each of those keys. A
+key that is not where the census had it has either moved or expired, and another census tells which.
 """
 
-import math
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from datetime import datetime
 from types import TracebackType
 from typing import Self, TypeVar
 
 import trio
 
+from ..._common.errors import MoonlinkError
 from .._jetstream.config import DeliverPolicy
-from .._jetstream.context import Streams
+from .._jetstream.errors import is_transient
 from .._jetstream.message import JetStreamMsg
-from .cursor import Cursor, unless_transient
+from .shelf import Shelf
+
+_PAUSE = 0.1
 
 _T = TypeVar("_T")
 
@@ -35,8 +37,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
 
     def __init__(
         self,
-        js: Streams,
-        stream: str,
+        shelf: Shelf,
         subjects: list[str],
         parse: Callable[[JetStreamMsg], _T | None],
         *,
@@ -47,16 +48,18 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         if updates_only and include_history:
             raise ValueError("give either updates_only or include_history")
         start: DeliverPolicy = "all" if include_history else "last_per_subject"
-        self._cursor = Cursor(
-            js, stream, subjects, start="new" if updates_only else start, headers_only=headers_only
+        self._messages = shelf.reader(
+            subjects, "new" if updates_only else start, headers_only=headers_only
         )
-        self._cursor.feed.noun = "this watcher"
+        self._feed = self._messages._feed
+        self._feed.noun = "this watcher"
+        self._shelf = shelf
+        self._subjects = subjects
         self._parse = parse
         self._updates_only = updates_only
-        self._owed: dict[str, int] = {}  # How many entries each key had on entry, less those seen.
-        self._horizon = 0
-        self._review_at = math.inf
-        self._caught_up = False
+        self._owed: dict[str, int] = {}  # Where each key that has not been seen yet last was.
+        self._position = self._review_at = 0
+        self._is_entered = False
 
     def initial(self) -> AsyncIterator[_T]:
         """Iterate over what was there when the block was entered, and then stop.
@@ -71,81 +74,76 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
 
     async def receive(self) -> _T:
         """Wait for the next entry, initial or not. A cancelled call takes nothing."""
-        cursor = self._cursor
-        while (item := self._accept(cursor.advance(await cursor.messages.receive()))) is None:
+        while (item := self._accept(await self._messages.receive())) is None:
             pass
         return item
 
     def receive_nowait(self) -> _T:
         """Return an entry that has already arrived, or raise `trio.WouldBlock`."""
-        cursor = self._cursor
-        while (item := self._accept(cursor.advance(cursor.messages.receive_nowait()))) is None:
+        while (item := self._accept(self._messages.receive_nowait())) is None:
             pass
         return item
 
     async def aclose(self) -> None:
         """Stop watching, as leaving the block does. This finishes even if it is cancelled."""
-        await self._cursor.messages.aclose()
+        await self._messages.aclose()
 
     def __aiter__(self) -> Self:
-        self._cursor.feed.mark_iterated()
+        self._feed.mark_iterated()
         return self
 
     def _opened_at(self) -> datetime:
         """By the server's clock."""
-        return self._cursor.feed.first.created
-
-    def _briefly(self) -> Self:
-        self._cursor.feed.mark_brief()
-        return self
+        return self._feed.first.created
 
     async def _next_initial(self) -> _T:
-        while not self._caught_up:
-            if self._cursor.position >= self._review_at:
-                with unless_transient():
-                    await self._forget_expired()
-                    continue
-            msg = await self._cursor.next_stored()
-            if msg is None:
-                self._owed.clear()
-                self._caught_up = True
-            elif (item := self._accept(msg)) is not None:
+        while self._owed or not self._is_entered:
+            msg = None
+            if self._position < self._review_at or not self._is_entered:
+                with suppress(StopAsyncIteration):
+                    msg = await self._messages._next_in_backlog()
+            if msg is None and not await self._review():
+                with trio.move_on_after(_PAUSE):  # Receiving waits the outage out, or raises.
+                    msg = await self._messages.receive()
+            if msg is not None and (item := self._accept(msg)) is not None:
                 return item
         await trio.lowlevel.checkpoint()
         raise StopAsyncIteration
 
-    async def _forget_expired(self) -> None:
-        """Stop waiting for missing keys, up to the first one that is still to come."""
-        cursor = self._cursor
-        if await cursor.latest() <= cursor.position:
-            self._owed.clear()
-        for subject in list(self._owed):
-            if (due := await cursor.latest(subject)) > cursor.position:
-                self._review_at = due
-                break
-            self._owed.pop(subject, None)
-        self._note_progress()
+    async def _review(self) -> bool:
+        """Find out where the missing keys are now. Return false in an outage."""
+        try:
+            found = await self._shelf.census(self._subjects, after=self._position)
+        except MoonlinkError as error:
+            if not is_transient(error):
+                raise
+            return False
+        self._owed = {subject: found[subject] for subject in self._owed if subject in found}
+        self._review_at = max(self._owed.values(), default=0)
+        catch_up = self._feed.catch_up
+        catch_up.end = catch_up.accepted
+        catch_up.extend(self._review_at, self._feed.source.position)
+        return True
 
     def _accept(self, msg: JetStreamMsg) -> _T | None:
-        unseen = self._owed.pop(msg.subject, 1) - 1
-        if unseen and self._cursor.position < self._horizon and not self._cursor.in_snapshot(msg):
-            # It may be a superseded entry, and the one that counts may yet move.
-            self._owed[msg.subject] = unseen
-        self._note_progress()
+        self._position = seq = msg.metadata.stream_seq
+        if seq >= self._owed.get(msg.subject, 0):
+            self._owed.pop(msg.subject, None)
+        elif self._is_from_snapshot(msg):
+            return None  # A node that lags took it for the key's last.
         return self._parse(msg)
 
-    def _note_progress(self) -> None:
-        self._caught_up |= not self._owed and self._cursor.position >= self._horizon
+    def _is_from_snapshot(self, msg: JetStreamMsg) -> bool:
+        first = self._feed.first
+        is_snapshot = first.config.deliver_policy == "last_per_subject"
+        return is_snapshot and msg.metadata.consumer == first.name
 
     async def __aenter__(self) -> Self:
-        cursor = self._cursor
         if not self._updates_only:
-            for subject in cursor.subjects:
-                info = await cursor.js.stream_info(cursor.stream, subjects_filter=subject)
-                self._owed.update(info.state.subjects)
-            self._horizon = self._review_at = await cursor.latest() if self._owed else 0
-        await cursor.messages.__aenter__()
-        self._note_progress()
+            self._owed = await self._shelf.census(self._subjects)
+            self._review_at = max(self._owed.values(), default=0)
+        await self._messages.__aenter__()
+        self._is_entered = True
         return self
 
     async def __aexit__(
@@ -154,7 +152,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._cursor.messages.__aexit__(kind, error, traceback)
+        await self._messages.__aexit__(kind, error, traceback)
 
 
 class _Initial(AsyncIterator[_T]):

@@ -7,10 +7,11 @@ from datetime import datetime
 
 from ...._common.content import Headers
 from ..._jetstream.errors import WrongLastSequence
+from ..._wire.encoder import encode_subject
 
 _TOKEN = r"[A-Za-z0-9/=_-]+"
 _KEY = re.compile(rf"(?:{_TOKEN}\.)*{_TOKEN}")
-_PATTERN = re.compile(rf"(?:(?:{_TOKEN}|\*)\.)*(?:{_TOKEN}|\*|>)")
+_PART_WILD = re.compile(r"[^.][*>]|[*>][^.]")
 _SYNTAX = "tokens of A-Z, a-z, 0-9, '-', '_', '/' and '=' joined by dots"
 
 OPERATION_HEADER = "KV-Operation"
@@ -51,12 +52,19 @@ def checked_key(key: str) -> str:
     return key
 
 
+def existing_key(key: str) -> str:
+    """Other clients write any key that a subject can hold, and what is listed must be usable."""
+    try:
+        encode_subject(key, role="key")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"a key is the end of a subject: {error}") from None
+    return key
+
+
 def checked_pattern(pattern: str) -> str:
-    if not isinstance(pattern, str) or not _PATTERN.fullmatch(pattern):
-        raise ValueError(
-            f"a key pattern is {_SYNTAX}, where a token may be '*' and the last one '>', "
-            f"and {pattern!r} is not"
-        )
+    if not isinstance(pattern, str) or _PART_WILD.search(pattern):
+        raise ValueError(f"in a key pattern '*' and '>' are whole tokens, unlike in {pattern!r}")
+    encode_subject(pattern, wildcards=True, role="key pattern")
     return pattern
 
 

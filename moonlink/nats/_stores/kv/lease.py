@@ -21,8 +21,7 @@ from ...._common.events import State
 from ...._engine.sidekick import sidekick
 from ..._core.client import Client
 from ..._jetstream.config import StreamConfig
-from ..._jetstream.errors import WrongLastSequence
-from ..._jetstream.pulling import is_transient
+from ..._jetstream.errors import WrongLastSequence, is_transient
 from ..buckets import BucketStatus
 from ..watcher import Watcher
 from .entries import KeyOperation, KeyValueEntry
@@ -51,7 +50,9 @@ class Bucket(Protocol):
     async def update(self, key: str, value: bytes, revision: int, *, ttl: float | None) -> int: ...
     async def delete(self, key: str, *, revision: int) -> int: ...
     def watch(self, *patterns: str) -> Watcher[KeyValueEntry]: ...
-    async def _find(self, key: str, revision: None, *, direct: bool) -> KeyValueEntry | None: ...
+    async def _find(
+        self, key: str, revision: None, *, consistent: bool
+    ) -> KeyValueEntry | None: ...
 
 
 def _require_safe(config: StreamConfig, ttl: float) -> None:
@@ -188,7 +189,7 @@ class Claim:
 
     async def _read_or(self, known: KeyValueEntry | None) -> KeyValueEntry | None:
         try:
-            return await self._bucket._find(self._key, None, direct=False)
+            return await self._bucket._find(self._key, None, consistent=True)
         except MoonlinkError as error:
             self._raise_unless_passing(error)
             return known
@@ -227,7 +228,7 @@ class Claim:
 
     async def _is_still_ours(self) -> bool:
         """An earlier write may have been stored, though its answer never came."""
-        entry = await self._bucket._find(self._key, None, direct=False)
+        entry = await self._bucket._find(self._key, None, consistent=True)
         if entry is None or entry.value != self._value:
             return False
         self._revision = entry.revision

@@ -8,7 +8,7 @@ from ...._common.options import require_count, require_seconds
 from ..._jetstream.config import Placement, Republish, StreamConfig
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import JetStreamError
-from ..buckets import bucket_config, speaking_of, stream_name
+from ..buckets import create_bucket, given_settings, speaking_of, stream_name
 from .store import STREAM_PREFIX, KeyValue, KeyValueStatus
 
 _MAX_HISTORY = 64
@@ -21,50 +21,50 @@ class KeyValueManagement(Streams):
         self,
         bucket: str,
         *,
-        history: int = 1,
+        history: int | None = None,
         ttl: float | None = None,
         marker_ttl: float | None = None,
         max_value_size: int | None = None,
         max_bytes: int | None = None,
-        storage: Literal["file", "memory"] = "file",
-        replicas: int = 1,
-        compression: bool = False,
+        storage: Literal["file", "memory"] | None = None,
+        replicas: int | None = None,
+        compression: bool | None = None,
         placement: Placement | None = None,
         republish: Republish | None = None,
         description: str | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> KeyValue:
-        """Create a bucket. If it exists, that is fine provided that it is configured alike.
+        """Create a bucket. If it exists, that is fine provided that it has the settings given.
 
-        Raises `AlreadyExists` if it is not. If it is cancelled, the bucket may exist.
+        Raises `AlreadyExists` if it has not. If it is cancelled, the bucket may exist.
 
         Args:
             bucket: Its name, made of ``A-Z``, ``a-z``, ``0-9``, ``-`` and ``_``.
-            history: How many entries it keeps for each key, from 1 to 64.
+            history: How many entries it keeps for each key, from 1, the default, to 64.
             ttl: How long it keeps an entry. By default, for ever.
             marker_ttl: If given, a key that expires is reported to watchers, by an entry that is
                 kept this long, and keys may have a ``ttl`` of their own. From server 2.11.
             max_value_size: The largest value that it takes.
             max_bytes: Its size, beyond which writes are refused.
-            storage: Where the server keeps it.
-            replicas: How many servers of a cluster keep it.
+            storage: Where the server keeps it. By default in a file.
+            replicas: How many servers of a cluster keep it. By default one.
             compression: Whether the server compresses it on disk.
             placement: Which servers may keep it.
             republish: Where changes are published again, over Core NATS.
             description: Shown in its status.
             metadata: Shown in its status.
         """
-        require_count("history", history)
-        if history > _MAX_HISTORY:
-            raise ValueError(f"history must be at most {_MAX_HISTORY}, not {history}")
+        if history is not None:
+            require_count("history", history)
+            if history > _MAX_HISTORY:
+                raise ValueError(f"history must be at most {_MAX_HISTORY}, not {history}")
         if max_value_size is not None:
             require_count("max_value_size", max_value_size)
         if marker_ttl is not None:
             require_seconds("marker_ttl", marker_ttl)
-            self._api.require_2_11("marker_ttl")
-        common = bucket_config(
+            await self._api.require_level(1, "marker_ttl")
+        common = given_settings(
             stream_name(STREAM_PREFIX, bucket),
-            [f"$KV.{bucket}.>"],
             description,
             ttl,
             max_bytes,
@@ -78,17 +78,20 @@ class KeyValueManagement(Streams):
             common,
             max_msgs_per_subject=history,
             max_msg_size=max_value_size,
-            deny_delete=True,
             republish=republish,
             allow_msg_ttl=None if marker_ttl is None else True,
             subject_delete_marker_ttl=marker_ttl,
         )
-        return KeyValue(self, (await self.create_stream(config)).config)
+        layout = {"subjects": [f"$KV.{bucket}.>"], "max_msgs_per_subject": 1, "deny_delete": True}
+        return self._key_value(await create_bucket(self, config, **layout))
 
     async def key_value(self, bucket: str) -> KeyValue:
         """Open a bucket, or raise `StreamNotFound`. Safe to cancel."""
         with speaking_of("key-value", bucket):
             config = (await self.stream_info(stream_name(STREAM_PREFIX, bucket))).config
+        return self._key_value(config)
+
+    def _key_value(self, config: StreamConfig) -> KeyValue:
         if not _is_bucket(config):
             raise JetStreamError(f"stream {config.name!r} is not a key-value bucket")
         return KeyValue(self, config)

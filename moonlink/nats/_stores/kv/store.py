@@ -1,17 +1,21 @@
 """A key-value bucket."""
 
 import math
+import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+
+import trio
 
 from ...._common.blocks import async_block
 from ...._common.content import HeadersLike, Payload, snapshot
 from ...._common.options import require_count, require_seconds
-from ..._jetstream.config import StreamConfig
+from ..._jetstream.config import StreamConfig, least_ttl
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import WrongLastSequence
 from ..._jetstream.message import JetStreamMsg
-from ..buckets import ROLLUP, BucketStatus, find_message
+from ..buckets import ROLLUP, BucketStatus
+from ..shelf import Shelf
 from ..watcher import Watcher
 from .entries import (
     OPERATION_HEADER,
@@ -20,11 +24,15 @@ from .entries import (
     KeyValueEntry,
     checked_key,
     checked_pattern,
+    existing_key,
     operation_of,
 )
 from .lease import Claim, Lease
 
 STREAM_PREFIX = "KV_"
+
+_CREATE_PAUSES = (0, 0, 0, 0.01, 0.03, 0.1, 0.3)
+_STATED_SEQUENCE = re.compile(r"wrong last sequence: (\d+) \(err_code 10071\)$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +66,16 @@ class KeyValue:
     def __init__(self, js: Streams, config: StreamConfig) -> None:
         self._js = js
         self._stream = config.name
-        self._direct = bool(config.allow_direct)
-        # A mirror holds its origin's subjects, and writes go to the origin.
+        largest = config.max_msg_size if (config.max_msg_size or 0) > 0 else None
+        self._shelf = Shelf(js, config.name, is_direct=bool(config.allow_direct), largest=largest)
+        self._least_ttl = js._api.least_ttls[config.name] = least_ttl(config)
+        # A mirror holds its origin's subjects unless it transforms them. Writes go to the origin.
         origin = config.mirror or config
-        self._prefix = f"$KV.{origin.name.removeprefix(STREAM_PREFIX)}."
+        theirs = f"$KV.{origin.name.removeprefix(STREAM_PREFIX)}."
+        self._prefix = _transformed_prefix(config) or theirs
         external = config.mirror and config.mirror.external
         api = external.api if external else js._api.prefix
-        self._write_prefix = self._prefix if api == "$JS.API" else f"{api}.{self._prefix}"
+        self._write_prefix = theirs if api == "$JS.API" else f"{api}.{theirs}"
 
     @property
     def bucket(self) -> str:
@@ -85,7 +96,7 @@ class KeyValue:
         """
         if revision is not None:
             require_count("revision", revision)
-        entry = await self._find(key, revision, direct=self._direct)
+        entry = await self._find(key, revision, consistent=False)
         return entry if entry is not None and entry.operation is KeyOperation.PUT else None
 
     async def put(self, key: str, value: Payload) -> int:
@@ -93,7 +104,7 @@ class KeyValue:
 
         If it is cancelled, it may have been stored all the same.
         """
-        return await self._write(key, value)
+        return await self._write(checked_key(key), value)
 
     async def create(self, key: str, value: Payload, *, ttl: float | None = None) -> int:
         """Set a key that has no value, and return its revision. Raises `KeyExists` if it has one.
@@ -101,21 +112,30 @@ class KeyValue:
         With ``ttl`` the value expires after so many seconds, rounded up. That needs a bucket with
         a ``marker_ttl``. If it is cancelled, it may have been stored all the same.
         """
-        value, revision = snapshot(value), 0
-        while True:
+        key, value, revision = checked_key(key), snapshot(value), 0
+        is_stale = False
+        for pause in _CREATE_PAUSES:
+            await trio.sleep(pause)
             try:
                 return await self._write(key, value, revision=revision, ttl=ttl)
-            except WrongLastSequence as refusal:
-                # Asked of the leader, as a replica might show a deleted key's old value.
-                last = await self._find(key, None, direct=False)
-                if last is not None and last.operation is KeyOperation.PUT:
-                    raise KeyExists(
-                        f"key {key!r} of {self.bucket!r} exists, at revision {last.revision}",
-                        code=refusal.code,
-                        err_code=refusal.err_code,
-                        outcome=refusal.outcome,
-                    ) from None
-                revision = 0 if last is None else last.revision
+            except WrongLastSequence as error:
+                refusal = error
+            # A replica might show a deleted key's old value, but the refusal is the leader's.
+            stated = _STATED_SEQUENCE.search(str(refusal))
+            last = await self._find(key, None, consistent=is_stale or stated is None)
+            revision = 0 if last is None else last.revision
+            is_stale = stated is not None and revision < int(stated[1])
+            if last is not None and last.operation is KeyOperation.PUT and not is_stale:
+                reason = f"exists, at revision {revision}"
+                break
+        else:
+            reason = "is being written by others, or has an entry that cannot be read from here"
+        raise KeyExists(
+            f"key {key!r} of {self.bucket!r} {reason}",
+            code=refusal.code,
+            err_code=refusal.err_code,
+            outcome=refusal.outcome,
+        )
 
     async def update(
         self, key: str, value: Payload, revision: int, *, ttl: float | None = None
@@ -129,6 +149,7 @@ class KeyValue:
         """
         if type(revision) is not int or revision < 0:
             raise ValueError(f"revision must be a whole number of at least 0, not {revision!r}")
+        key = key if revision else checked_key(key)
         return await self._write(key, value, revision=revision, ttl=ttl)
 
     async def delete(self, key: str, *, revision: int | None = None) -> int:
@@ -174,8 +195,8 @@ class KeyValue:
 
         Safe to cancel.
         """
-        async with self.watch(checked_key(key), include_history=True)._briefly() as watcher:
-            return [entry async for entry in watcher.initial()]
+        async with self._shelf.everything([self._prefix + existing_key(key)], "all") as messages:
+            return [self._entry(msg) async for msg in messages]
 
     async def keys(self, *patterns: str) -> list[str]:
         """Return the keys that have a value, sorted: all, or those that match a pattern.
@@ -184,8 +205,9 @@ class KeyValue:
 
         Safe to cancel.
         """
-        async with self.watch(*patterns, keys_only=True)._briefly() as watcher:
-            last = {entry.key: entry.operation async for entry in watcher.initial()}
+        subjects, start = self._subjects(patterns), len(self._prefix)
+        async with self._shelf.everything(subjects, "last_per_subject", headers_only=True) as found:
+            last = {msg.subject[start:]: operation_of(msg.headers) async for msg in found}
         return sorted(key for key, operation in last.items() if operation is KeyOperation.PUT)
 
     def watch(
@@ -207,37 +229,35 @@ class KeyValue:
         """
 
         def parse(msg: JetStreamMsg) -> KeyValueEntry | None:
-            operation = operation_of(msg.headers)
-            if ignore_deletes and operation is not KeyOperation.PUT:
-                return None
-            return KeyValueEntry(
-                key=msg.subject.removeprefix(self._prefix),
-                value=msg.data,
-                revision=msg.metadata.stream_seq,
-                operation=operation,
-                created=msg.metadata.timestamp,
-            )
+            entry = self._entry(msg)
+            return None if ignore_deletes and entry.operation is not KeyOperation.PUT else entry
 
         return Watcher(
-            self._js,
-            self._stream,
-            [self._prefix + checked_pattern(pattern) for pattern in patterns or [">"]],
+            self._shelf,
+            self._subjects(patterns),
             parse,
             updates_only=updates_only,
             include_history=include_history,
             headers_only=keys_only,
         )
 
-    async def _find(self, key: str, revision: int | None, *, direct: bool) -> KeyValueEntry | None:
-        subject = self._prefix + checked_key(key)
-        stored = await find_message(
-            self._js,
-            self._stream,
-            seq=revision,
-            subject=None if revision else subject,
-            direct=direct,
+    def _subjects(self, patterns: tuple[str, ...]) -> list[str]:
+        return [self._prefix + checked_pattern(pattern) for pattern in patterns or [">"]]
+
+    def _entry(self, msg: JetStreamMsg) -> KeyValueEntry:
+        return KeyValueEntry(
+            key=msg.subject.removeprefix(self._prefix),
+            value=msg.data,
+            revision=msg.metadata.stream_seq,
+            operation=operation_of(msg.headers),
+            created=msg.metadata.timestamp,
         )
-        if stored is None or stored.subject != subject:
+
+    async def _find(
+        self, key: str, revision: int | None, *, consistent: bool
+    ) -> KeyValueEntry | None:
+        subject = self._prefix + existing_key(key)
+        if (stored := await self._shelf.find(subject, revision, consistent=consistent)) is None:
             return None
         return KeyValueEntry(
             key=key,
@@ -256,8 +276,15 @@ class KeyValue:
         revision: int | None = None,
         ttl: float | None = None,
     ) -> int:
+        if ttl is not None:
+            require_seconds("ttl", ttl)
+            if ttl != math.inf and math.ceil(ttl) < self._least_ttl:
+                raise ValueError(
+                    f"the server would raise ttl={ttl:g} to the bucket's marker_ttl, "
+                    f"{self._least_ttl:g}: lower that, or use a bucket with history=1"
+                )
         ack = await self._js.publish(
-            self._write_prefix + checked_key(key),
+            self._write_prefix + existing_key(key),
             value,
             headers=headers,
             ttl=ttl,
@@ -268,3 +295,9 @@ class KeyValue:
 
     def __repr__(self) -> str:
         return f"<KeyValue {self.bucket!r}>"
+
+
+def _transformed_prefix(config: StreamConfig) -> str | None:
+    transforms = (config.mirror and config.mirror.subject_transforms) or []
+    found = (re.match(r"\$KV\.[^.{*]+\.", each.dest) for each in transforms)
+    return next((each[0] for each in found if each), None)

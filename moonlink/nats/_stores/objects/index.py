@@ -4,6 +4,7 @@ Writing that record is what makes a change happen. It is written only over the r
 read just before, so of two writers at once each knows which chunks it has made useless.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -11,13 +12,20 @@ import trio
 
 from ...._common.errors import Disconnected, MoonlinkError
 from ...._common.outcome import Outcome
+from ..._core.client import Client
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import JetStreamError, WrongLastSequence
-from ..buckets import ROLLUP, find_message, speaking_of, stream_name
+from ..buckets import ROLLUP, speaking_of, stream_name
+from ..shelf import Shelf
 from .errors import ChangeInDoubt, ObjectNotFound
 from .records import ObjectInfo, decode_info, encode_info, encode_name, salvage_info
 
 STREAM_PREFIX = "OBJ_"
+
+_USUAL_RECORD_BYTES = 2**16
+_MAX_CONFLICTS = 100
+_STORE_FAILED = 10077
+_HEAD_START = 0.25
 
 
 class Index:
@@ -25,9 +33,11 @@ class Index:
         self.js = js
         self.bucket = bucket
         self.stream = stream_name(STREAM_PREFIX, bucket)
+        self.shelf = Shelf(js, self.stream, is_direct=True, largest=_USUAL_RECORD_BYTES)
         self.timeout = js._api.timeout
         self.all_records = f"$O.{bucket}.M.>"
         self.all_chunks = self.chunk_subject(">")
+        self._write_prefix: str | None = None
 
     def record_subject(self, name: str) -> str:
         return f"$O.{self.bucket}.M.{encode_name(name)}"
@@ -41,7 +51,7 @@ class Index:
 
     async def find(self, name: str) -> ObjectInfo | None:
         # Asked of the leader: a replica might name chunks that are gone.
-        stored = await find_message(self.js, self.stream, subject=self.record_subject(name))
+        stored = await self.shelf.find(self.record_subject(name), consistent=True)
         info = None if stored is None else decode_info(stored.subject, stored.data, stored.time)
         return None if info is None or info.deleted else info
 
@@ -64,31 +74,83 @@ class Index:
         If this is cancelled, or fails with anything but `ChangeInDoubt`, nothing has changed.
         """
         subject = self.record_subject(name)
-        while True:
+        await self.write_prefix()
+        for _ in range(_MAX_CONFLICTS):
             seq, earlier = await self._read(subject)
             info = successor(None if earlier is None or earlier.deleted else earlier)
             await trio.lowlevel.checkpoint_if_cancelled()
             with trio.CancelScope(shield=True), suppress(WrongLastSequence):
-                await self._write_surely(subject, info, seq)
+                try:
+                    await self._write_surely(subject, info, seq)
+                except JetStreamError as error:
+                    if not (info.deleted and _is_full(error)):
+                        raise
+                    await self._delete_when_full(subject, info, seq, earlier)
                 return earlier
+        raise JetStreamError(f"object {name!r} of {self.bucket!r} keeps being changed by others")
 
-    async def discard_chunks(self, info: ObjectInfo | None) -> str | None:
+    async def _delete_when_full(
+        self, subject: str, deletion: ObjectInfo, seq: int, earlier: ObjectInfo | None
+    ) -> None:
+        """Make room for the record of the deletion first. If none can be made, go without it."""
+        await self.discard_chunks(earlier)
+        try:
+            await self._write_surely(subject, deletion, seq)
+        except JetStreamError as error:
+            if not _is_full(error):
+                raise
+            await self.js.purge_stream(self.stream, subject=subject, before_seq=seq + 1)
+
+    async def write_prefix(self) -> str:
+        """Return what goes before a subject that is written to.
+
+        Another account's store may be imported under the API's prefix, or as it is. A message that
+        every stream refuses finds out.
+        """
+        api = self.js._api
+        if self._write_prefix is None and api.is_imported:
+            prefixed, plain = [
+                await Client.submit_request(
+                    api.nc,
+                    prefix + self.chunk_subject("-"),
+                    headers={"Nats-Expected-Stream": "-"},
+                    timeout=self.timeout,
+                )
+                for prefix in (f"{api.prefix}.", "")
+            ]
+            try:
+                with trio.move_on_after(_HEAD_START):
+                    await prefixed.wait()
+                if prefixed.reply is None:
+                    await plain.wait()
+                if prefixed.reply is None and plain.reply is None:
+                    await prefixed.wait()
+            finally:
+                prefixed.cancel()
+                plain.cancel()
+            if prefixed.reply is not None or plain.reply is not None:
+                self._write_prefix = "" if prefixed.reply is None else f"{api.prefix}."
+        return self._write_prefix or ""
+
+    async def discard_chunks(
+        self, info: ObjectInfo | None, patience: float = math.inf
+    ) -> str | None:
         """Remove a version's chunks, even under cancellation. If that fails, say what is left."""
         if info is None or not info.nuid or info.link is not None:
             return None
         subject = self.chunk_subject(info.nuid)
         try:
-            with trio.CancelScope(shield=True):
+            with trio.move_on_after(patience, shield=True) as waiting:
                 try:
                     await self.js.purge_stream(self.stream, subject=subject)
                 except Disconnected:  # the next link may do
                     await self.js.purge_stream(self.stream, subject=subject)
         except MoonlinkError as error:
             return f"unused chunks may be left on {subject!r}: {error}"
-        return None
+        return f"unused chunks may be left on {subject!r}" if waiting.cancelled_caught else None
 
     async def _read(self, subject: str) -> tuple[int, ObjectInfo | None]:
-        stored = await find_message(self.js, self.stream, subject=subject)
+        stored = await self.shelf.find(subject, consistent=True)
         if stored is None:
             return 0, None
         return stored.seq, salvage_info(subject, stored.data, stored.time)
@@ -117,9 +179,13 @@ class Index:
 
     async def _write(self, subject: str, info: ObjectInfo, seq: int) -> None:
         await self.js.publish(
-            subject,
+            (self._write_prefix or "") + subject,
             encode_info(info),
             headers=[ROLLUP],
             expected_last_subject_seq=seq,
             timeout=self.timeout,
         )
+
+
+def _is_full(error: JetStreamError) -> bool:
+    return error.err_code == _STORE_FAILED and "maximum" in str(error).rpartition(": ")[2]

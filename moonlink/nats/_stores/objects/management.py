@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..._jetstream.config import Placement
 from ..._jetstream.context import Streams
-from ..buckets import BucketStatus, bucket_config, speaking_of, stream_name
+from ..buckets import BucketStatus, create_bucket, given_settings, speaking_of, stream_name
 from .index import STREAM_PREFIX, Index
 from .store import ObjectStore
 
@@ -19,9 +19,9 @@ class ObjectStoreManagement(Streams):
         *,
         ttl: float | None = None,
         max_bytes: int | None = None,
-        storage: Literal["file", "memory"] = "file",
-        replicas: int = 1,
-        compression: bool = False,
+        storage: Literal["file", "memory"] | None = None,
+        replicas: int | None = None,
+        compression: bool | None = None,
         placement: Placement | None = None,
         description: str | None = None,
         metadata: Mapping[str, str] | None = None,
@@ -31,9 +31,8 @@ class ObjectStoreManagement(Streams):
         If it is cancelled, the store may exist.
         """
         index = Index(self, bucket)
-        config = bucket_config(
+        config = given_settings(
             index.stream,
-            [index.all_chunks, index.all_records],
             description,
             ttl,
             max_bytes,
@@ -43,7 +42,7 @@ class ObjectStoreManagement(Streams):
             placement,
             metadata,
         )
-        await self.create_stream(config)
+        await create_bucket(self, config, subjects=[index.all_chunks, index.all_records])
         return ObjectStore(index)
 
     async def object_store(self, bucket: str) -> ObjectStore:

@@ -9,7 +9,7 @@ import trio
 
 from ...._common.errors import MoonlinkError, SubscriptionClosed, restate
 from ..._jetstream.errors import JetStreamError
-from ..cursor import Cursor
+from ..._jetstream.ordered import OrderedMessages
 from .errors import CorruptObject, ObjectReplaced
 from .index import Index
 from .records import ObjectInfo, format_digest
@@ -25,7 +25,7 @@ class ObjectReader(trio.abc.ReceiveStream):
         self._index = index
         self._name = name
         self._progress = progress
-        self._cursor: Cursor | None = None
+        self._chunks: OrderedMessages | None = None
         self._digest = hashlib.sha256()
         self._received = 0
         self._rest = memoryview(b"")
@@ -75,15 +75,15 @@ class ObjectReader(trio.abc.ReceiveStream):
             raise restate(self._failure)
 
     async def _fetch(self) -> None:
-        assert self._cursor is not None
+        assert self._chunks is not None
         try:
-            msg = await self._cursor.next_stored()
+            msg = await self._chunks._next_in_backlog()
+        except StopAsyncIteration:
+            self._failure = await self._explain_missing_chunks()
+            return
         except SubscriptionClosed as closed:
             # That is an end of channel, which must not pass for the end of the object.
             raise trio.ClosedResourceError(f"reading {self._name!r} was cut short") from closed
-        if msg is None:
-            self._failure = await self._explain_missing_chunks()
-            return
         self._digest.update(msg.data)
         self._received += len(msg.data)
         if self._received >= self._info.size and not self._matches():
@@ -126,9 +126,9 @@ class ObjectReader(trio.abc.ReceiveStream):
         self._info = await self._resolve()
         if self._info.size:  # an empty object has no chunk to wait for
             index = self._index
-            self._cursor = Cursor(index.js, index.stream, [index.chunk_subject(self._info.nuid)])
-            self._cursor.feed.mark_brief()
-            await self._cursor.messages.__aenter__()
+            self._chunks = index.shelf.reader([index.chunk_subject(self._info.nuid)], "all")
+            self._chunks._feed.mark_brief()
+            await self._chunks.__aenter__()
         self._open = True
         return self
 
@@ -139,5 +139,5 @@ class ObjectReader(trio.abc.ReceiveStream):
         traceback: TracebackType | None,
     ) -> None:
         self._open = False
-        if self._cursor is not None:
-            await self._cursor.messages.__aexit__(kind, error, traceback)
+        if self._chunks is not None:
+            await self._chunks.__aexit__(kind, error, traceback)

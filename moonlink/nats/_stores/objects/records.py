@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from ...._common.content import Headers
+from ..._jetstream.errors import JetStreamError
 from ..._jetstream.mapping import dump, load
 from .errors import CorruptObject
 
@@ -116,8 +117,9 @@ def decode_info(subject: str, data: bytes, modified: datetime) -> ObjectInfo:
             raise ValueError(f"the nuid {record.nuid!r} is not one token")
         if record.size and (record.size < 0 or not record.nuid):
             raise ValueError(f"no chunks can make up its size of {record.size}")
-    except (ValueError, TypeError, RecursionError, ExceptionGroup) as error:
-        raise CorruptObject(f"the record on {subject!r} cannot be read: {error}") from error
+    except (ValueError, TypeError, RecursionError, JetStreamError) as error:
+        reason = error.__cause__ or error
+        raise CorruptObject(f"the record on {subject!r} cannot be read: {reason}") from error
     options = record.options or _Options()
     return ObjectInfo(
         name=record.name,

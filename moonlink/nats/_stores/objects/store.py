@@ -121,8 +121,9 @@ class ObjectStore:
 
         Safe to cancel.
         """
-        async with self.watch()._briefly() as watcher:
-            latest = {info.name: info async for info in watcher.initial()}
+        index = self._index
+        async with index.shelf.everything([index.all_records], "last_per_subject") as records:
+            latest = {info.name: info async for msg in records if (info := _info_in(msg))}
         return [latest[name] for name in sorted(latest) if not latest[name].deleted]
 
     def watch(
@@ -135,13 +136,11 @@ class ObjectStore:
         """
 
         def parse(msg: JetStreamMsg) -> ObjectInfo | None:
-            info = salvage_info(msg.subject, msg.data, msg.metadata.timestamp)
+            info = _info_in(msg)
             return None if ignore_deletes and info.deleted else info
 
         index = self._index
-        return Watcher(
-            index.js, index.stream, [index.all_records], parse, updates_only=updates_only
-        )
+        return Watcher(index.shelf, [index.all_records], parse, updates_only=updates_only)
 
     async def delete(self, name: str) -> None:
         """Remove an object, or a link itself, or raise `ObjectNotFound`.
@@ -202,3 +201,7 @@ class ObjectStore:
 
     def __repr__(self) -> str:
         return f"<ObjectStore {self.bucket!r}>"
+
+
+def _info_in(msg: JetStreamMsg) -> ObjectInfo:
+    return salvage_info(msg.subject, msg.data, msg.metadata.timestamp)

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import io
 import logging
+import math
 import os
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable
@@ -14,6 +15,7 @@ from typing import Protocol, TypeAlias, cast
 import trio
 
 from ...._common.content import Payload
+from ...._common.errors import Timeout
 from ..._jetstream.publishing import Publisher, PublishTicket
 from .errors import ChangeInDoubt
 from .index import Index
@@ -123,7 +125,7 @@ class Upload:
         self._progress = progress
         self._window = max(1, min(_WINDOW_BYTES // chunker.size, _WINDOW_CHUNKS))
         self._unconfirmed: deque[tuple[PublishTicket, int]] = deque()
-        self._began = False
+        self._began = self._is_stalled = False
 
     async def run(self) -> ObjectInfo:
         try:
@@ -150,14 +152,15 @@ class Upload:
         return info
 
     async def _take_back(self, error: BaseException) -> None:
-        if self._began and (left := await self._index.discard_chunks(self._draft)):
+        patience = self._index.timeout / 4 if self._is_stalled else math.inf
+        if self._began and (left := await self._index.discard_chunks(self._draft, patience)):
             if isinstance(error, trio.Cancelled):  # which nobody gets to read
                 _logger.warning("storing object %r was cancelled, and %s", self._draft.name, left)
             else:
                 error.add_note(left)
 
     async def _send_chunks(self, publisher: Publisher) -> ObjectInfo:
-        subject = self._index.chunk_subject(self._draft.nuid)
+        subject = await self._index.write_prefix() + self._index.chunk_subject(self._draft.nuid)
         digest, size, chunks = hashlib.sha256(), 0, 0
         while chunk := await self._chunker.next():
             await self._confirm_all_but(self._window - 1)
@@ -180,13 +183,17 @@ class Upload:
         tickets = self._unconfirmed
         while tickets and (len(tickets) > count or tickets[0][0].done):
             ticket, size = tickets[0]
-            await ticket.confirmed()
+            with trio.move_on_after(self._index.timeout) as waiting:
+                await ticket.confirmed()
+            if waiting.cancelled_caught:
+                self._is_stalled = True
+                raise Timeout(f"no chunk was stored for timeout={self._index.timeout:g} s")
             tickets.popleft()
             if self._progress is not None:
                 self._progress(size)
 
     async def _let_chunks_land(self) -> None:
         """After a failure, the purge would overtake chunks that are still on their way."""
-        with trio.move_on_after(self._index.timeout, shield=True):
+        with trio.move_on_after(0 if self._is_stalled else self._index.timeout, shield=True):
             for ticket, _ in self._unconfirmed:
                 await ticket.wait()

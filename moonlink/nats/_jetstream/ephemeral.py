@@ -1,0 +1,106 @@
+"""The private consumer of one ordered reader: made, replaced and removed."""
+
+import secrets
+from contextlib import suppress
+from dataclasses import replace
+
+import trio
+
+from ..._common.errors import MoonlinkError
+from .._core.requests import ReplyTicket
+from .api import PARTING_WAIT, Api, endpoint
+from .config import ConsumerConfig
+from .errors import JetStreamError
+from .info import ConsumerInfo
+from .mapping import Json, dump, load
+
+# The server clears away a consumer whose client vanished. A reader that pauses for longer
+# merely gets a new one.
+_INACTIVE_THRESHOLD = 300.0
+_INACTIVE_THRESHOLD_ABOVE_LIMIT = 10153
+_MAX_TRIES = 9
+_LONGEST_WAIT_FOR_ONE = 0.5
+
+
+class Ephemeral:
+    def __init__(self, api: Api, stream: str, config: ConsumerConfig) -> None:
+        self.config = replace(
+            config,
+            ack_policy="none",
+            max_deliver=1,
+            num_replicas=1,
+            mem_storage=True,
+            inactive_threshold=_INACTIVE_THRESHOLD,
+        )
+        self._api = api
+        self._stream = stream
+        self._names: list[str] = []  # Of all that may exist on the server.
+        self._tries: list[ReplyTicket] = []
+        self._tried_at = 0.0
+
+    async def create(self, delivery: Json) -> ConsumerInfo:
+        """Replace the consumer. After a cancellation, the next call takes up the same requests."""
+        try:
+            return await self._create(delivery)
+        except JetStreamError as error:
+            if error.err_code != _INACTIVE_THRESHOLD_ABOVE_LIMIT:
+                raise
+        self.config = replace(self.config, inactive_threshold=None)  # The stream's, then.
+        return await self._create(delivery)
+
+    async def _create(self, delivery: Json) -> ConsumerInfo:
+        # Server 2.10 may place it on a node that is dead, and then never answers. Another try may
+        # land elsewhere. The earlier ones stay open, as the way there may just be slow.
+        api, tries = self._api, self._tries
+        await self._delete_all_but(len(tries))
+        while not (done := [each for each in tries if each.done]):
+            if not tries or (len(tries) < _MAX_TRIES and self._is_overdue()):
+                await self._try(delivery)
+            with trio.move_on_after(self._wait_for_one):
+                await tries[-1].wait()
+        first = min(done, key=lambda each: each.error is not None)
+        self._names.append(self._names.pop(tries.index(first) - len(tries)))
+        self._tries = [first]
+        await self._delete_all_but(1)
+        self._tries = []
+        return load(api.answer(f"CONSUMER.CREATE.{self._stream}", first), ConsumerInfo)
+
+    @property
+    def _wait_for_one(self) -> float:
+        return min(self._api.timeout / (_MAX_TRIES + 1), _LONGEST_WAIT_FOR_ONE)
+
+    def _is_overdue(self) -> bool:
+        return trio.current_time() >= self._tried_at + self._wait_for_one
+
+    async def _try(self, delivery: Json) -> None:
+        name = f"ordered-{secrets.token_hex(8)}"
+        self._tries.append(
+            await self._api.submit(
+                self._api.creation_endpoint(self._stream, name, self.config.filter_subject),
+                stream_name=self._stream,
+                config=dump(replace(self.config, name=name)) | delivery,
+            )
+        )
+        self._names.append(name)
+        self._tried_at = trio.current_time()
+
+    async def _delete_all_but(self, newest: int) -> ReplyTicket | None:
+        last = None
+        while len(self._names) > newest:
+            last = await self._api.submit(endpoint("CONSUMER.DELETE", self._stream, self._names[0]))
+            del self._names[0]
+        return last
+
+    async def remove(self) -> None:
+        """This finishes even under cancellation, and soon."""
+        if self._tries:  # Or the deletion could overtake the creation.
+            with trio.move_on_after(PARTING_WAIT, shield=True):
+                await self._tries[-1].wait()
+        with (
+            trio.move_on_after(2 * PARTING_WAIT, shield=True),
+            suppress(MoonlinkError),
+            self._api.nc._work.cleaning_up(),
+        ):
+            if (last := await self._delete_all_but(0)) is not None:
+                await last.wait()
+        self._names.clear()

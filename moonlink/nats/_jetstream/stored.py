@@ -1,0 +1,63 @@
+"""Reading stored messages with no consumer: through the API, or directly from any replica."""
+
+import base64
+from datetime import datetime
+
+from ..._common.content import Headers
+from ..._common.errors import NoResponders
+from .._wire.decoder import Msg
+from .api import Api, encode, endpoint
+from .errors import JetStreamError, MessageNotFound, understanding
+from .info import StreamInfo
+from .mapping import Json, load
+from .message import StoredMsg
+
+_DIRECT_HEADERS = ("Nats-Stream", "Nats-Subject", "Nats-Sequence", "Nats-Time-Stamp")
+
+
+def stored_message(reply: Json) -> StoredMsg:
+    with understanding("STREAM.MSG.GET"):
+        stored = reply["message"]
+        block, data = (base64.b64decode(stored.get(part, "")) for part in ("hdrs", "data"))
+        return StoredMsg(
+            subject=stored["subject"],
+            data=data,
+            headers=Msg(stored["subject"], "", None, block, data, len(block) + len(data)).headers,
+            seq=int(stored["seq"]),
+            time=datetime.fromisoformat(stored["time"]),
+        )
+
+
+async def get_direct(api: Api, stream: str, query: Json) -> StoredMsg:
+    path = endpoint("DIRECT.GET", stream)
+    if "last_by_subj" in query and api.can_append(query["last_by_subj"]):
+        path, query = f"{path}.{query['last_by_subj']}", {}
+    try:
+        reply = await api.request(f"{api.prefix}.{path}", encode(query), timeout=api.timeout)
+    except NoResponders as error:
+        info = load(await api.call(endpoint("STREAM.INFO", stream)), StreamInfo)
+        allowed = info.config.allow_direct
+        reason = "no replica answered" if allowed else "the stream does not set allow_direct"
+        raise JetStreamError(f"{path}: {reason}", code=503) from error
+    return direct_message(path, reply)
+
+
+def direct_message(path: str, reply: Msg) -> StoredMsg:
+    if "Nats-Sequence" not in reply.headers:
+        text = f"{path}: {reply.status} {reply.description}"
+        if reply.status == 404:
+            raise MessageNotFound(text, code=404, err_code=10037)
+        raise JetStreamError(text, code=reply.status)
+    with understanding(path):
+        # The server's four come last. The publisher may have used the same names before them.
+        pairs = reply.headers.items()
+        added = dict(pairs)
+        for name in _DIRECT_HEADERS:
+            del pairs[max(index for index, pair in enumerate(pairs) if pair[0] == name)]
+        return StoredMsg(
+            subject=added["Nats-Subject"],
+            data=reply.data,
+            headers=Headers(pairs, malformed=reply.headers.malformed),
+            seq=int(added["Nats-Sequence"]),
+            time=datetime.fromisoformat(added["Nats-Time-Stamp"]),
+        )

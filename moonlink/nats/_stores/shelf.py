@@ -1,0 +1,103 @@
+"""Reading a bucket's stream with the least permission, and with no reply over ``max_payload``.
+
+A leaf node closes its link to the hub, for every client, on such a reply. So subjects are never
+listed through ``STREAM.INFO``, and ``STREAM.MSG.GET``, which grows a value by a third, is used only
+where that can do no harm. A short-lived consumer has neither fault.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+from ..._common.errors import PermissionDenied
+from .._jetstream.api import endpoint
+from .._jetstream.config import DeliverPolicy
+from .._jetstream.context import Streams
+from .._jetstream.errors import MessageNotFound
+from .._jetstream.message import JetStreamMsg, StoredMsg
+from .._jetstream.ordered import OrderedMessages
+
+_HEADERS_AHEAD = 16384  # So many that the server, and not this client, races the writers.
+
+
+class Shelf:
+    def __init__(self, js: Streams, stream: str, *, is_direct: bool, largest: int | None) -> None:
+        self.js = js
+        self.stream = stream
+        self._is_direct = is_direct
+        self._largest = largest
+
+    def reader(
+        self, subjects: list[str], start: DeliverPolicy | int, *, headers_only: bool = False
+    ) -> OrderedMessages:
+        return self.js.ordered(
+            self.stream,
+            filter_subjects=subjects,
+            deliver_policy=None if isinstance(start, int) else start,
+            opt_start_seq=start if isinstance(start, int) else None,
+            headers_only=headers_only,
+            max_messages=_HEADERS_AHEAD if headers_only else 1024,
+        )
+
+    @asynccontextmanager
+    async def everything(
+        self, subjects: list[str], start: DeliverPolicy | int, *, headers_only: bool = False
+    ) -> AsyncIterator[AsyncIterator[JetStreamMsg]]:
+        """Give what is stored. No subject that has a message throughout is missed."""
+        messages = self.reader(subjects, start, headers_only=headers_only)
+        messages._feed.mark_brief()
+        messages._feed.is_thorough = True
+        async with messages:
+            yield messages.backlog()
+
+    async def census(self, subjects: list[str], after: int = 0) -> dict[str, int]:
+        """Return the sequence of each subject's last message, if that lies after this one."""
+        start: DeliverPolicy | int = after + 1 if after else "last_per_subject"
+        async with self.everything(subjects, start, headers_only=True) as messages:
+            return {msg.subject: msg.metadata.stream_seq async for msg in messages}
+
+    async def find(
+        self, subject: str, seq: int | None = None, *, consistent: bool
+    ) -> StoredMsg | None:
+        """Return a subject's last message, or its message at ``seq``.
+
+        A ``consistent`` answer has every write that came before, if the user is permitted any way
+        of asking for that. Any replica may give the other kind.
+        """
+        api, stream = self.js._api, self.stream
+        fits = self._largest is not None and self._largest * 4 // 3 + 8192 < api.nc.max_payload
+        if consistent or not self._is_direct:
+            for path, way, is_safe in (
+                ("STREAM.MSG.GET", partial(self._get, direct=False), fits or not api.is_remote),
+                ("CONSUMER.CREATE", self._find_by_consumer, True),
+            ):
+                if is_safe and not api.is_denied(endpoint(path, stream)):
+                    with suppress(PermissionDenied):
+                        return await way(subject, seq)
+                    api.note_denied(endpoint(path, stream))
+        return await self._get(subject, seq, direct=self._is_direct)
+
+    async def _get(self, subject: str, seq: int | None, *, direct: bool) -> StoredMsg | None:
+        try:
+            stored = await self.js.get_message(
+                self.stream, seq, subject=None if seq else subject, direct=direct
+            )
+        except MessageNotFound:
+            return None
+        return stored if stored.subject == subject else None
+
+    async def _find_by_consumer(self, subject: str, seq: int | None) -> StoredMsg | None:
+        found = None
+        async with self.everything([subject], seq or "last_per_subject") as messages:
+            async for found in messages:  # noqa: B007
+                if seq:
+                    break
+        if found is None or seq not in (None, found.metadata.stream_seq):
+            return None
+        return StoredMsg(
+            subject=subject,
+            data=found.data,
+            headers=found.headers,
+            seq=found.metadata.stream_seq,
+            time=found.metadata.timestamp,
+        )
