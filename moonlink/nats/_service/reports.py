@@ -45,20 +45,20 @@ class ServiceInfo(ServiceIdentity):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class EndpointStats:
-    """What an endpoint has done."""
+    """What an endpoint has done. A counter that a service leaves out, as Java's do, is zero."""
 
     name: str
     subject: str
     queue_group: str = ""
-    num_requests: int
+    num_requests: int = 0
     """Requests whose handler has ended."""
-    num_errors: int
+    num_errors: int = 0
     """Those among them that got an error reply, or whose handler raised."""
     last_error: str = ""
     """The latest one, as ``code:description``."""
-    processing_time: float
+    processing_time: float = 0.0
     """The time spent in the handler, over all requests."""
-    average_processing_time: float
+    average_processing_time: float = 0.0
     data: object = None
     """What the endpoint's ``stats=`` function returned."""
 
