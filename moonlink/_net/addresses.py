@@ -12,9 +12,11 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from urllib.parse import quote, unquote
 
+import idna
+
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]*)\]|(?P<name>[^:]*))(?::(?P<port>.*))?", re.S)
-_HOST_NAME = re.compile(r"[\w.-]+")
+_HOST_NAME = re.compile(r"[\w-]{1,63}(?:\.[\w-]{1,63})*")
 _PORT = re.compile(r"[0-9]{1,5}")
 
 
@@ -59,6 +61,16 @@ class UrlLogin:
 
     user: str = field(repr=False)
     password: str | None = field(repr=False)
+
+
+def plain_host(host: str) -> str:
+    """Spell a host as certificates and HTTP do: in ASCII, with no final dot and no IPv6 zone."""
+    if ":" in host:
+        return host.partition("%")[0]
+    if not host.isascii():
+        # As trio does to look it up. Python's own codec would turn straße into another name.
+        host = idna.encode(host, uts46=True).decode()
+    return host.removesuffix(".")
 
 
 def parse_addresses(
@@ -179,7 +191,6 @@ def _is_ip(host: str) -> bool:
 
 def _is_host_name(host: str) -> bool:
     try:
-        host.encode("idna")
+        return _HOST_NAME.fullmatch(plain_host(host)) is not None
     except UnicodeError:
         return False
-    return _HOST_NAME.fullmatch(host) is not None

@@ -13,6 +13,7 @@ import trio
 
 from .._common.errors import ProtocolError, TlsHandshakeFailed
 from .._common.options import Tls
+from .addresses import plain_host
 
 _RECORD_BYTES = 2**14
 _MAX_REPLY_BYTES = 2**16
@@ -92,7 +93,7 @@ class TlsLayer:
         self._outgoing = ssl.MemoryBIO()
         try:
             self._session = context.wrap_bio(
-                self._incoming, self._outgoing, server_hostname=server_name
+                self._incoming, self._outgoing, server_hostname=plain_host(server_name)
             )
         except (ValueError, ssl.SSLError) as error:
             raise TlsHandshakeFailed(f"TLS cannot start for {server_name!r}: {error}") from error
