@@ -25,7 +25,15 @@ MODULES = ["moonlink"] + [
     if "._" not in module.name
 ]
 # moonlink makes the instances of all other classes, apart from dataclasses and errors.
-BUILT_BY_USERS = {"Decoder", "Headers", "JetStream", "Service", "ServiceDirectory", "Worker"}
+BUILT_BY_USERS = {
+    "Credentials",
+    "Decoder",
+    "Headers",
+    "JetStream",
+    "Service",
+    "ServiceDirectory",
+    "Worker",
+}
 PROTOCOL_METHODS = {
     *("__aenter__", "__aexit__", "__aiter__", "__anext__", "__enter__", "__exit__"),
     *("__contains__", "__getitem__", "__iter__", "__len__"),

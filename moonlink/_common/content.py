@@ -7,6 +7,7 @@ from typing import TypeAlias, TypeVar, overload
 _DefaultT = TypeVar("_DefaultT")
 
 _NOT_PRINTABLE_ASCII = re.compile(r"[^ -~]")
+NOT_PRINTABLE_TEXT = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 
 Payload: TypeAlias = bytes | bytearray | memoryview
 
@@ -123,6 +124,7 @@ def parsed_headers(pairs: tuple[tuple[str, str], ...], malformed: bool = False) 
     return headers
 
 
-def printable(text: str) -> str:
+def printable(text: str, *, utf8: bool = False) -> str:
     """Return text that any broker takes in a header, with backslash escapes for the rest."""
-    return _NOT_PRINTABLE_ASCII.sub(lambda found: ascii(found[0])[1:-1], text)
+    unfit = NOT_PRINTABLE_TEXT if utf8 else _NOT_PRINTABLE_ASCII
+    return unfit.sub(lambda found: ascii(found[0])[1:-1], text)

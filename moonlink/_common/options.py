@@ -89,6 +89,8 @@ class Reconnect:
     """Whether the first connection is retried in the same way."""
     when_down: Literal["wait", "reject"] = "wait"
     """Whether calls wait for the next link or raise `Disconnected`."""
+    login_patience: float = 120.0
+    """How long every server may refuse a login that once worked, before `LockedOut`."""
 
     def __post_init__(self) -> None:
         if self.max_attempts is not None:
@@ -98,6 +100,8 @@ class Reconnect:
         if self.min_delay > self.max_delay:
             raise ValueError(f"min_delay {self.min_delay} is above max_delay {self.max_delay}")
         require_flag("initial", self.initial)
+        if self.login_patience != 0 or isinstance(self.login_patience, bool):
+            require_seconds("login_patience", self.login_patience)
         require_choice("when_down", self.when_down, "wait", "reject")
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeAlias
 
@@ -17,6 +18,7 @@ from .._common.errors import (
     LockedOut,
     MoonlinkError,
     Timeout,
+    restate,
 )
 from .._common.events import LinkLost, LinkRestored, State
 from .._common.options import Reconnect, SendBudget, require_instance, require_seconds
@@ -38,10 +40,18 @@ Greeting: TypeAlias = Callable[[Transport, Address, Outbox, Timers], Awaitable[P
 """A protocol's handshake on an open socket, which returns the protocol of the new link."""
 
 
+@dataclass(slots=True)
+class _Errand:
+    """The user's wish for another server, which the supervisor carries out."""
+
+    done: trio.Event = field(default_factory=trio.Event)
+    failure: ConnectFailed | None = None
+
+
 class Connection(Generic[ProtocolT]):
     link: Link[ProtocolT]
     """The latest link, which may be closed. There is one from the start of the block."""
-    _handshake: Handshake[Link[ProtocolT]]
+    _handshake: Handshake[ProtocolT]
 
     def __init__(
         self,
@@ -66,6 +76,8 @@ class Connection(Generic[ProtocolT]):
         self.work = Work(self.lifecycle)
         self._budgets = budget, default_budget
         self._successor: Link[ProtocolT] | None = None
+        self._errand: _Errand | None = None
+        self._until_errand = trio.CancelScope()
         # Shielded, so that clean-up in a cancelled body can still send.
         self._supervisor = trio.CancelScope(shield=True)
 
@@ -127,7 +139,22 @@ class Connection(Generic[ProtocolT]):
         if policy is not None and policy.initial:
             self._adopt(await dialer.keep_trying(self._handshake, policy, self.reports, lost=None))
         else:
-            self._adopt(await dialer.try_each(dialer.addresses, self._handshake, retrying=False))
+            self._adopt(await dialer.try_each(self._handshake))
+
+    async def change_server(self) -> None:
+        """Return once a new link accepts. If this is cancelled, the move goes on."""
+        self.lifecycle.raise_if_ending()
+        if self.reconnect is None:
+            raise RuntimeError("a client that was made with reconnect=None keeps its one link")
+        old = self.link
+        if self.lifecycle.phase is Phase.CONNECTED:
+            errand = self._errand = self._errand or _Errand()
+            self._until_errand.cancel()
+            await errand.done.wait()
+            if errand.failure is not None:
+                raise restate(errand.failure)
+        if await self.wait_for_link() is old:
+            raise ClientClosed("the client is draining, and stays with its server")
 
     @trio.lowlevel.enable_ki_protection
     async def supervise(self, running: trio.Event) -> None:
@@ -172,6 +199,7 @@ class Connection(Generic[ProtocolT]):
 
     def _adopt(self, link: Link[ProtocolT]) -> None:
         self.link, self._successor = link, None
+        self.dialer.needs_tls |= link.is_secure
         self.lifecycle.make(Move.CONNECT)
         link.protocol.begin()
 
@@ -207,8 +235,11 @@ class Connection(Generic[ProtocolT]):
             async with trio.open_nursery() as nursery:
                 link.start(nursery)
                 running.set()
-                await link.protocol.retiring.wait()
-                await self._move_from(link)
+                try:
+                    await self._find_successor(link)
+                    await self._move_from(link)
+                finally:
+                    self._end_errand()
         finally:
             await link.hang_up()
 
@@ -227,16 +258,42 @@ class Connection(Generic[ProtocolT]):
                 self.stop(cause)
         return self._successor if self.lifecycle.allows(Move.CONNECT) else None
 
+    async def _find_successor(self, link: Link[ProtocolT]) -> None:
+        """Once the server or the user asks for it, dial the next link while this one works."""
+        dialer, handshake = self.dialer, partial(self._greet_successor, link)
+        while self._successor is None:
+            if self._errand is not None:
+                try:
+                    self._successor = await dialer.try_others_first(handshake, link.address)
+                except ConnectFailed as error:
+                    self._errand.failure = error
+                    self._end_errand()
+                continue
+            with trio.CancelScope() as self._until_errand:
+                await link.protocol.retiring.wait()
+                if self.reconnect is None:
+                    return
+                self._successor = await dialer.keep_looking(handshake, self.reconnect, link.address)
+
+    async def _greet_successor(
+        self, old: Link[ProtocolT], transport: Transport, address: Address
+    ) -> Link[ProtocolT]:
+        new = await self._handshake(transport, address)
+        # One address may stand for several servers, as a load balancer's does.
+        is_same = (
+            str(address) == str(old.address) and new.protocol.server_id == old.protocol.server_id
+        )
+        if is_same and old.protocol.retiring.is_set():
+            raise ConnectFailed("it is still the server that is shutting down")
+        return new
+
+    def _end_errand(self) -> None:
+        if self._errand is not None:
+            self._errand.done.set()
+            self._errand = None
+
     async def _move_from(self, link: Link[ProtocolT]) -> None:
-        """Dial another server while this one still works, then change over behind a barrier."""
-        dialer = self.dialer
-        while self.reconnect is not None and self._successor is None:
-            await trio.sleep(self.reconnect.min_delay)  # The next server may be leaving too.
-            if others := [other for other in dialer.addresses if str(other) != str(link.address)]:
-                with suppress(ConnectFailed):
-                    self._successor = await dialer.try_each(others, self._handshake, retrying=True)
-                    break
-            await trio.sleep(self.reconnect.max_delay)
+        """Change over to the successor, behind a barrier."""
         if self._successor is None or not self.lifecycle.allows(Move.CHANGE_SERVER):
             return
         self.lifecycle.make(Move.CHANGE_SERVER)
@@ -244,4 +301,5 @@ class Connection(Generic[ProtocolT]):
         with trio.move_on_after(self.lifecycle.close_timeout), suppress(MoonlinkError):
             await link.protocol.round_trip()
             await link.protocol.wait_for_replies()
-        link.close(Disconnected(f"moved away from {link.address}, which is shutting down"))
+        why = "which is shutting down" if link.protocol.retiring.is_set() else "as asked"
+        link.close(Disconnected(f"moved away from {link.address}, {why}"))

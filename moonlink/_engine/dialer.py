@@ -1,29 +1,30 @@
 """Which server to try next, and when."""
 
+import itertools
 import logging
 import random
 import ssl
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeAlias, TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeAlias
 
 import trio
 
-from .._common.errors import (
-    AuthenticationFailed,
-    ConnectFailed,
-    MoonlinkError,
-    TlsHandshakeFailed,
-)
-from .._common.options import Reconnect, Tls, require_instance, require_seconds
+from .._common.content import HeadersLike
+from .._common.errors import ConnectFailed, MoonlinkError
+from .._common.options import Reconnect, Tls, require_flag, require_instance, require_seconds
+from .._common.secrets import Provided, reveal
 from .._net.addresses import Address
 from .._net.disk import off_loop
+from .._net.http_headers import checked_http_headers
 from .._net.transport import Dial, Transport, require_websocket, tls_context
+from .link import Link
+from .protocol import ProtocolT
 from .reports import Reports
+from .search import Failures, Search
 
-_LinkT = TypeVar("_LinkT")
-
-Handshake: TypeAlias = Callable[[Transport, Address], Awaitable[_LinkT]]
+Handshake: TypeAlias = Callable[[Transport, Address], Awaitable[Link[ProtocolT]]]
+"""It must change nothing outside the link that it makes, which may lose a race."""
 
 _MAX_DISCOVERED = 1024
 _CONNECT_ERRORS = (MoonlinkError, trio.BrokenResourceError, trio.ClosedResourceError)
@@ -35,25 +36,38 @@ class Dialer:
         addresses: list[Address],
         *,
         tls: Tls | None,
+        websocket_headers: Provided[HeadersLike] | None,
         dial: Dial | None,
         connect_timeout: float,
+        shuffle: bool,
+        discover: bool = False,
     ) -> None:
         require_instance("tls", tls, Tls, optional=True)
         require_seconds("connect_timeout", connect_timeout)
+        require_flag("shuffle", shuffle)
+        require_flag("discover", discover)
         if any(address.websocket for address in addresses):
             require_websocket()
+        elif websocket_headers is not None:
+            raise ValueError("websocket_headers needs a ws:// or wss:// address")
         if tls is not None and not trio.lowlevel.in_trio_run():
             tls_context(tls)  # With no loop to block, a bad file need not wait for `check_tls`.
         self._is_tls_given = tls is not None
         self.tls = tls or Tls()
         self.needs_tls = tls is not None or any(address.tls for address in addresses)
         """Once true for one server it is true for all: TLS never falls back to plaintext."""
-        self._configured = addresses
+        self._websocket_headers: Provided[HeadersLike] = (
+            websocket_headers
+            if callable(websocket_headers)
+            else checked_http_headers(websocket_headers)
+        )
+        self._random = random.Random()  # Its own, as programs seed the module's alike.
+        self._shuffles = shuffle
+        self._discovers = discover
+        self._configured = self._arranged(addresses)
         self._discovered: list[Address] = []
         self._dial = dial
         self._connect_timeout = connect_timeout
-        self._refusals: Counter[Address] = Counter()
-        self._jitter = random.Random()
 
     @property
     def addresses(self) -> list[Address]:
@@ -61,10 +75,12 @@ class Dialer:
 
     def discover(self, announced: Iterable[Address]) -> None:
         """Replace the addresses that came from a server. The configured ones always stay."""
+        if not self._discovers:
+            return
         by_name = {str(address): address for address in announced}
         for address in self._configured:
             by_name.pop(str(address), None)
-        self._discovered = list(by_name.values())[:_MAX_DISCOVERED]
+        self._discovered = self._arranged(list(by_name.values())[:_MAX_DISCOVERED])
 
     async def check_tls(self) -> None:
         """Raise for a bad file, which is the caller's mistake and not a server's."""
@@ -75,76 +91,131 @@ class Dialer:
         """Secure a transport, with the certificate files as they are now."""
         name = self.tls.server_name or address.server_name or address.host
         await transport.start_tls(await self._tls_context(), name)
-        self.needs_tls = True
 
-    async def try_each(
-        self, addresses: list[Address], handshake: Handshake[_LinkT], *, retrying: bool
-    ) -> _LinkT:
-        """Return a link to the first server that completes the handshake."""
-        # Nobody could catch what a secret's function raises in the background, and it may pass.
-        tolerated = Exception if retrying else _CONNECT_ERRORS
-        failures: list[tuple[Address, Exception]] = []
-        for address in addresses:
-            try:
-                link = await self._attempt(address, handshake)
-            except tolerated as error:
-                failures.append((address, error))
-                refused = isinstance(error, AuthenticationFailed)
-                self._refusals[address] = self._refusals[address] + 1 if refused else 0
-            else:
-                self._refusals.clear()
+    async def start_websocket(
+        self, transport: Transport, address: Address, subprotocols: Sequence[str] = ()
+    ) -> None:
+        """Upgrade a transport, with the user's headers as they are now."""
+        headers = checked_http_headers(await reveal(self._websocket_headers))
+        await transport.start_websocket(address, subprotocols, headers)
+
+    # Each of these returns a link or raises `ConnectFailed`. Cancelled, it leaves nothing open.
+
+    async def try_each(self, handshake: Handshake[ProtocolT]) -> Link[ProtocolT]:
+        """Make the first link in one round. What a secret's function raises is passed on."""
+        failures = Failures()
+        for address in self._configured:
+            if link := await self._attempt(handshake, failures, address, _CONNECT_ERRORS):
                 return link
-        raise _summary(failures)
+        raise failures.summary()
 
     async def keep_trying(
         self,
-        handshake: Handshake[_LinkT],
+        handshake: Handshake[ProtocolT],
         policy: Reconnect,
         reports: Reports,
         lost: Address | None,
-    ) -> _LinkT:
+    ) -> Link[ProtocolT]:
         """Go round the servers, the one just lost last, for as long as the policy allows."""
-        ceiling = policy.min_delay
-        rounds = 0
-        while True:
+        failures = Failures()
+        # A login that has never worked is more likely a mistake than an outage.
+        patience = 0 if lost is None else policy.login_patience
+
+        def pauses() -> Iterator[float]:
             # A pause even before the first round keeps a flapping server from causing a spin.
-            if rounds or lost is not None:
-                ceiling = min(2 * ceiling, policy.max_delay)
-                await trio.sleep(self._jitter.uniform(max(policy.min_delay, ceiling / 2), ceiling))
-            rounds += 1
-            addresses = sorted(self.addresses, key=lambda address: address == lost)
-            try:
-                return await self.try_each(addresses, handshake, retrying=True)
-            except ConnectFailed as error:
-                locked_out = all(self._refusals[address] >= 2 for address in addresses)
-                if locked_out or rounds == policy.max_attempts:
-                    raise
-                reports.log("ConnectFailed", logging.INFO, error)
+            first = [0.0] if lost is None else []
+            endless = itertools.chain(first, self._backoff(policy))
+            return itertools.islice(endless, policy.max_attempts)
+
+        def go_on() -> bool:
+            reports.log("ConnectFailed", logging.INFO, failures.summary())
+            return not failures.all_refuse(self.addresses, patience)
+
+        search = Search(partial(self._attempt, handshake, failures), pauses, go_on)
+        if link := await search.run(
+            partial(_ending_with, lost, self._configured),
+            partial(_ending_with, lost, self._discovered) if self._discovered else None,
+            announced_lead=self._configured == [lost],
+        ):
+            return link
+        raise failures.summary()
+
+    async def keep_looking(
+        self, handshake: Handshake[ProtocolT], policy: Reconnect, present: Address
+    ) -> Link[ProtocolT]:
+        """The same without end, while a link still works and may announce more servers."""
+        failures = Failures()
+
+        def announced() -> list[Address]:
+            failures.forget_all_but(self.addresses)
+            return _ending_with(present, self._discovered)
+
+        search = Search(partial(self._attempt, handshake, failures), lambda: self._backoff(policy))
+        link = await search.run(
+            partial(_ending_with, present, self._configured),
+            announced,
+            announced_lead=self._configured == [present],
+        )
+        assert link is not None
+        return link
+
+    async def try_others_first(
+        self, handshake: Handshake[ProtocolT], present: Address
+    ) -> Link[ProtocolT]:
+        """Go round once, and come to the present address only when all others have failed."""
+        failures = Failures()
+        attempt = partial(self._attempt, handshake, failures)
+        other = await Search(attempt, lambda: [0]).run(
+            partial(_without, present, self._configured),
+            partial(_without, present, self._discovered),
+            announced_lead=False,
+        )
+        if link := other or await attempt(present):
+            return link
+        raise failures.summary()
+
+    def _arranged(self, addresses: list[Address]) -> list[Address]:
+        return self._random.sample(addresses, len(addresses)) if self._shuffles else addresses
+
+    def _backoff(self, policy: Reconnect) -> Iterator[float]:
+        ceiling = policy.min_delay
+        while True:
+            ceiling = min(2 * ceiling, policy.max_delay)
+            yield self._random.uniform(max(policy.min_delay, ceiling / 2), ceiling)
 
     async def _tls_context(self) -> ssl.SSLContext:
         if self.tls.context is not None:
             return tls_context(self.tls)
         return await off_loop(tls_context, self.tls)
 
-    async def _attempt(self, address: Address, handshake: Handshake[_LinkT]) -> _LinkT:
-        with trio.move_on_after(self._connect_timeout):
-            transport = await Transport.open(address, self._dial)
-            try:
-                return await handshake(transport, address)
-            except BaseException:
+    async def _attempt(
+        self,
+        handshake: Handshake[ProtocolT],
+        failures: Failures,
+        address: Address,
+        # Nobody could catch what a secret's function raises in the background, and it may pass.
+        tolerated: tuple[type[Exception], ...] = (Exception,),
+    ) -> Link[ProtocolT] | None:
+        transport = link = None
+        try:
+            with trio.move_on_after(self._connect_timeout):
+                transport = await Transport.open(address, self._dial)
+                link = await handshake(transport, address)
+            if link is None:
+                raise ConnectFailed(f"no handshake within connect_timeout={self._connect_timeout}")
+        except tolerated as error:
+            failures.note(address, error)
+            # For a link it is noted on adoption, so that the loser of a race leaves no trace.
+            self.needs_tls |= transport is not None and transport.secure
+        finally:
+            if link is None and transport is not None:
                 await transport.aclose()
-                raise
-        raise ConnectFailed(f"no handshake within connect_timeout={self._connect_timeout}")
+        return link
 
 
-def _summary(failures: list[tuple[Address, Exception]]) -> ConnectFailed:
-    """Name every reason, under the class of the one that the user can best act on."""
-    reasons = "; ".join(f"{address}: {str(error) or repr(error)}" for address, error in failures)
-    kind, cause = ConnectFailed, failures[-1][1]
-    for telling in (TlsHandshakeFailed, AuthenticationFailed):
-        for _, error in failures:
-            if isinstance(error, telling):
-                kind, cause = telling, error
-    summary = kind(f"could not connect to {reasons}")
-    summary.__cause__ = cause
-    return summary
+def _without(unwanted: Address, addresses: list[Address]) -> list[Address]:
+    return [address for address in addresses if str(address) != str(unwanted)]
+
+
+def _ending_with(last: Address | None, addresses: list[Address]) -> list[Address]:
+    return sorted(addresses, key=lambda address: address == last)

@@ -27,6 +27,8 @@ class LinkProtocol(ABC):
         """The parcels that wait for a reply."""
         self.retiring = trio.Event()
         """Set when the broker asks its clients to go elsewhere."""
+        self.server_id = ""
+        """What tells this broker from others at the same address, where the protocol has that."""
 
     @abstractmethod
     def begin(self) -> None:

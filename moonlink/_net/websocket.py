@@ -5,6 +5,7 @@ passed on as it arrives, and a frame of any declared length costs no memory.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import trio
 import wsproto
@@ -12,21 +13,30 @@ from wsproto.events import AcceptConnection, RejectConnection, Request
 from wsproto.frame_protocol import CloseReason, FrameDecoder, FrameProtocol, Opcode, ParseFailed
 from wsproto.utilities import RemoteProtocolError
 
-from .._common.errors import ConnectFailed, ProtocolError
-from .addresses import Address
+from .._common.errors import AuthenticationFailed, ConnectFailed, ProtocolError
+from .addresses import Address, plain_host
 
 _MAX_RESPONSE_BYTES = 2**16
+_LOGIN_REFUSED = (401, 403)
 
 
 class Upgrade:
     """The HTTP exchange that opens a WebSocket."""
 
-    def __init__(self, address: Address, subprotocols: Sequence[str]) -> None:
+    def __init__(
+        self, address: Address, subprotocols: Sequence[str], headers: Sequence[tuple[str, str]]
+    ) -> None:
         self._path = address.path.partition("?")[0]
+        self._may_hold_login = bool(headers)
         self._response = bytearray()
         self._connection = wsproto.WSConnection(wsproto.ConnectionType.CLIENT)
         self.request = self._connection.send(
-            Request(host=str(address), target=address.path, subprotocols=list(subprotocols))
+            Request(
+                host=str(replace(address, host=plain_host(address.host))),
+                target=address.path,
+                subprotocols=list(subprotocols),
+                extra_headers=[(name.encode(), value.encode()) for name, value in headers],
+            )
         )
 
     def feed(self, data: bytes) -> bytes | None:
@@ -49,9 +59,13 @@ class Upgrade:
         except (RemoteProtocolError, UnicodeError) as error:
             raise ConnectFailed(f"the server's WebSocket handshake is broken: {error}") from error
         answer = next(self._connection.events(), None)
-        if not isinstance(answer, AcceptConnection):
-            status = f": HTTP {answer.status_code}" if isinstance(answer, RejectConnection) else ""
-            raise ConnectFailed(f"the server refused a WebSocket at {self._path}{status}")
+        if isinstance(answer, AcceptConnection):
+            return
+        status = answer.status_code if isinstance(answer, RejectConnection) else None
+        is_login = self._may_hold_login and status in _LOGIN_REFUSED
+        raise (AuthenticationFailed if is_login else ConnectFailed)(
+            f"the server refused a WebSocket at {self._path}{f': HTTP {status}' if status else ''}"
+        )
 
 
 class WebSocketLayer:

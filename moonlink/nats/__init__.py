@@ -4,8 +4,10 @@ from .._common.exports import adopt_exports as _adopt_exports
 from . import wire
 from ._core.client import Client
 from ._core.connect import connect
+from ._core.credentials import Credentials
 from ._core.message import Msg
 from ._core.requests import ReplyTicket
+from ._core.saved_context import connect_context
 from ._core.server_info import ServerInfo
 from ._core.service_errors import ServiceError
 from ._core.subscription import Subscription
@@ -90,6 +92,7 @@ __all__ = [
     "ConsumerLimits",
     "ConsumerNotFound",
     "CorruptObject",
+    "Credentials",
     "DeliverPolicy",
     "EndpointInfo",
     "EndpointStats",
@@ -153,6 +156,7 @@ __all__ = [
     "Watcher",
     "WrongLastSequence",
     "connect",
+    "connect_context",
     "wire",
 ]
 

@@ -24,4 +24,6 @@ class JetStream(KeyValueManagement, ObjectStoreManagement):
         timeout: float = 5.0,
     ) -> None:
         require_client(nc)
+        if domain is None and api_prefix is None:
+            domain, api_prefix = nc._jetstream_route
         self._api = Api(nc, domain, api_prefix, timeout)

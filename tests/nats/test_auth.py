@@ -25,7 +25,7 @@ from tests.support import monitor, real_nats_server
 
 from .minting import Key, Operator
 
-EAGER = Reconnect(min_delay=0.001, max_delay=0.01)
+EAGER = Reconnect(min_delay=0.001, max_delay=0.01, login_patience=0)
 USER = Key()
 
 

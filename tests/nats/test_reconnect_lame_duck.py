@@ -69,10 +69,14 @@ async def test_lame_duck_stays_if_there_is_nowhere_to_go(others, autojump_clock)
 async def test_lame_duck_is_remembered_until_another_server_appears(autojump_clock):
     async with reconnecting("one:1") as (nc, old):
         old.serve()
+        old.listener.refusing = True
         await old.info(ldm=True)
         await trio.sleep(60)
         await old.info(connect_urls=["two:2"])
-        await old.listener.greet()
+        old.listener.refusing = False
+        while nc.statistics().reconnects == 0:
+            await old.listener.greet()
+            await wait_all_tasks_blocked()
         await wait_all_tasks_blocked()
         assert nc.statistics().server == "two:2"
 

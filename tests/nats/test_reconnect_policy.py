@@ -81,7 +81,10 @@ async def test_configured_and_discovered_servers_are_tried_with_the_lost_one_las
         assert nc.servers == ["one:1", "two:2", "three:3"]
         await take_down(nc, server)
         await trio.sleep(10)
-        assert [port for _, port in server.listener.dialled[1:7]] == [2, 3, 1, 2, 3, 1]
+        ports = [port for _, port in server.listener.dialled[1:]]
+        assert ports[:3] == [2, 1, 3]
+        assert [port for port in ports if port != 3][:6] == [2, 1] * 3
+        assert ports.count(3) >= 3
 
 
 async def test_discovered_servers_come_and_go_and_configured_ones_stay(autojump_clock):
@@ -145,7 +148,8 @@ async def answer_login(listener, complaint):
 
 async def test_credentials_refused_twice_running_by_every_server_end_the_client(autojump_clock):
     async def body():
-        async with reconnecting("one:1,two:2") as (nc, server):
+        policy = Reconnect(login_patience=0)
+        async with reconnecting("one:1,two:2", reconnect=policy) as (nc, server):
             server.cut()
             refusal, other = "Authorization Violation", "maximum connections exceeded"
             for complaint in [refusal, refusal, refusal, other, refusal, refusal, refusal]:

@@ -4,22 +4,19 @@ Errors here never quote a value, and none is raised while an exception that hold
 handled.
 """
 
-import base64
 import os
-import re
-from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
 from ..._common.secrets import Provided, Secret, reveal
 from ..._net.addresses import UrlLogin
 from ..._net.disk import off_loop
+from .credentials import SEED, Credentials, UserKey, proof, read_credentials, require_nkeys
 
-_SEED = re.compile(r"S[A-Z2-7]{57}")
+_FIELD_FOR = {"token": "auth_token", "user": "user", "password": "pass"}
 
 
 class Login:
-    """One way of logging in, or none. Secrets are fetched only when a server is to get them."""
+    """How a client logs in. Secrets are fetched only when a server is to get them."""
 
     def __init__(
         self,
@@ -28,7 +25,7 @@ class Login:
         user: Secret | None,
         password: Secret | None,
         nkey_seed: Secret | None,
-        credentials: Provided[str | os.PathLike[str]] | None,
+        credentials: Provided[Credentials | str | os.PathLike[str]] | None,
         from_url: UrlLogin | None,
     ) -> None:
         ways = {
@@ -36,7 +33,8 @@ class Login:
             "token": token,
             "user and password": password if user is None else user,
             "nkey_seed": nkey_seed,
-            "credentials": credentials,
+            # An auth callout is sent a JWT together with a token or a password.
+            "credentials": None if nkey_seed is None else credentials,
         }
         chosen = [name for name, value in ways.items() if value is not None]
         if len(chosen) > 1:
@@ -47,8 +45,8 @@ class Login:
             token = from_url.user
         elif from_url is not None:
             user, password = from_url.user, from_url.password
-        if nkey_seed is not None or credentials is not None:
-            _require_nkeys(chosen[0])
+        if nkey_seed is not None:
+            require_nkeys("nkey_seed")
 
         given = {"token": token, "user": user, "password": password, "nkey_seed": nkey_seed}
         self._secrets = {option: secret for option, secret in given.items() if secret is not None}
@@ -57,42 +55,29 @@ class Login:
             if not callable(secret):
                 _require_text(option, secret)
         if isinstance(nkey_seed, str):
-            _sign("nkey_seed", nkey_seed, None)
-        if credentials is not None and not callable(credentials):
+            UserKey("nkey_seed", nkey_seed)
+        if not (
+            credentials is None or callable(credentials) or isinstance(credentials, Credentials)
+        ):
+            require_nkeys("credentials")
             _require_path(credentials)
 
     async def fields(self, nonce: str | None) -> dict[str, str]:
-        """Return this connection's fields, asking the functions and reading the file anew.
-
-        A server that sent no nonce takes no keys. It gets no signature, and decides for itself.
-        """
-        if self._credentials is not None:
-            path = _require_path(await reveal(self._credentials))
-            jwt, seed = await off_loop(_read_creds, path)
-            _, signature = _sign(f"the seed in credentials '{path}'", seed, nonce)
-            return {"jwt": jwt, **signature}
-
+        """Return this connection's fields, asking the functions and reading the file anew."""
         values = {
             option: _require_text(option, await reveal(secret))
             for option, secret in self._secrets.items()
         }
         if "nkey_seed" in values:
-            public_key, signature = _sign("nkey_seed", values["nkey_seed"], nonce)
-            return {"nkey": public_key, **signature}
-        if "token" in values:
-            return {"auth_token": values["token"]}
-        if "user" in values:
-            return {"user": values["user"], "pass": values["password"]}
-        return {}
-
-
-def _require_nkeys(option: str) -> None:
-    try:
-        import_module("nkeys")
-    except ImportError as error:
-        raise ImportError(
-            f"{option} needs the nkeys package: pip install 'moonlink[nkeys]'", name="nkeys"
-        ) from error
+            key = UserKey("nkey_seed", values["nkey_seed"])
+            return {"nkey": key.public, **await proof(key.sign, nonce)}
+        fields = {_FIELD_FOR[option]: value for option, value in values.items()}
+        if self._credentials is not None:
+            credentials: object = await reveal(self._credentials)
+            if not isinstance(credentials, Credentials):
+                credentials = await off_loop(read_credentials, _require_path(credentials))
+            fields |= await credentials._fields(nonce)
+        return fields
 
 
 def _require_text(option: str, value: object) -> str:
@@ -106,54 +91,13 @@ def _require_text(option: str, value: object) -> str:
 
 
 def _require_path(value: object) -> Path:
-    wanted = "credentials must be the path of a .creds file"
+    wanted = "credentials must be Credentials or the path of a .creds file"
     if not isinstance(value, str | os.PathLike):
         raise ValueError(f"{wanted}, not {type(value).__name__}")
     text = os.fspath(value)
     if not text:
         raise ValueError(f"{wanted}, and is empty")
     # Errors name the path, so it must not be the secret itself.
-    if "-----" in text or text.startswith("eyJ") or _SEED.search(text):
-        raise ValueError(f"{wanted}, not its contents")
+    if "-----" in text or text.startswith("eyJ") or SEED.search(text):
+        raise ValueError(f"{wanted}, not its contents: see Credentials.parse")
     return Path(text)
-
-
-def _read_creds(path: Path) -> tuple[str, str]:
-    try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise ValueError(f"credentials '{path}' cannot be read: {error.strerror}") from error
-
-    def block(title: str) -> str:
-        found = re.search(rf"---\s*BEGIN {title}\s*-{{3,}}\s(.*?)\s-{{3,}}\s*END ", text, re.S)
-        if found is None or not found[1].strip():
-            raise ValueError(
-                f"credentials '{path}' has no {title} block; it must be a .creds file, in UTF-8"
-            )
-        return "".join(found[1].split())  # Editors and mail wrap the long lines.
-
-    return block("NATS USER JWT"), block("USER NKEY SEED")
-
-
-def _sign(source: str, seed_text: str, nonce: str | None) -> tuple[str, dict[str, str]]:
-    """Return the seed's public key, and the field that proves we hold the seed."""
-    import nkeys  # type: ignore[import-untyped]
-
-    seed_text = seed_text.removeprefix("\ufeff").strip()
-    if not _SEED.fullmatch(seed_text) or not seed_text.startswith("SU"):
-        raise ValueError(f"{source} is not a user's seed, which is 58 characters starting with SU")
-    seed = seed_text.encode()
-    intact = False
-    with suppress(nkeys.NkeysError):
-        # The package does not look at the checksum, but it writes one.
-        kind, key = nkeys.decode_seed(seed)
-        intact = nkeys.encode_seed(key, kind) == seed
-    if not intact:
-        raise ValueError(f"{source} fails its checksum, so a character in it is wrong")
-
-    pair = nkeys.from_seed(seed)
-    public_key = pair.public_key.decode()
-    if not nonce:
-        return public_key, {}
-    signature = base64.urlsafe_b64encode(pair.sign(nonce.encode()))
-    return public_key, {"sig": signature.rstrip(b"=").decode()}

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 
+from ..._common.content import HeadersLike
 from ..._common.options import MailboxLimits, Reconnect, SendBudget, Tls, require_instance
 from ..._common.secrets import Provided, Secret
 from ..._engine.block import open_block
@@ -14,6 +15,7 @@ from ..._net.addresses import Scheme, parse_addresses
 from ..._net.transport import Dial
 from .auth import Login
 from .client import Client
+from .credentials import Credentials
 from .handshake import Greeter
 from .protocol import KeepAlive, NatsProtocol
 from .sender import Sender
@@ -36,13 +38,17 @@ def connect(
     user: Secret | None = None,
     password: Secret | None = None,
     nkey_seed: Secret | None = None,
-    credentials: Provided[str | os.PathLike[str]] | None = None,
+    credentials: Provided[Credentials | str | os.PathLike[str]] | None = None,
     tls: Tls | None = None,
+    websocket_headers: Provided[HeadersLike] | None = None,
+    shuffle: bool = False,
+    discover: bool = True,
     reconnect: Reconnect | None = _RECONNECT,
     budget: SendBudget = _BUDGET,
     limits: MailboxLimits = DEFAULT_LIMITS,
     name: str | None = None,
     echo: bool = True,
+    utf8_headers: bool = False,
     inbox_prefix: str = "_INBOX",
     dedicated_inboxes: bool = False,
     ping_interval: float = 20.0,
@@ -65,14 +71,20 @@ def connect(
         user: Another way, together with ``password``.
         password: The password of ``user``.
         nkey_seed: A user's NKey seed. It needs the ``nkeys`` extra.
-        credentials: The path of a ``.creds`` file. It needs the ``nkeys`` extra.
+        credentials: `Credentials`, or the path of a ``.creds`` file, which needs the ``nkeys``
+            extra. For an auth callout they may go with ``token`` or ``user``.
         tls: TLS settings. Giving them makes TLS compulsory.
+        websocket_headers: More HTTP headers for a WebSocket's handshake, such as a gateway's
+            login, or a function that returns them.
+        shuffle: Whether the servers are tried in a random order, which spreads clients over them.
+        discover: Whether the servers that a cluster announces are tried too.
         reconnect: How a lost link is replaced. With `None`, it ends the block.
         budget: How much may be waiting for the socket.
         limits: The mailbox limits of its subscriptions. Left out, they are 65,536 messages and
             64 MiB for one that is being read.
         name: What the server's monitoring calls this client.
         echo: Whether the client receives what it publishes itself.
+        utf8_headers: Whether the values of its own headers may be any text, and not only ASCII.
         inbox_prefix: The start of every reply subject.
         dedicated_inboxes: Whether each request has a subscription of its own.
         ping_interval: The time between keep-alive pings.
@@ -93,13 +105,22 @@ def connect(
     require_instance("limits", limits, MailboxLimits)
     session = NatsSession(inbox_prefix=inbox_prefix, dedicated_inboxes=dedicated_inboxes)
     connection = Connection[NatsProtocol](
-        Dialer(addresses, tls=tls, dial=dial, connect_timeout=connect_timeout),
+        Dialer(
+            addresses,
+            tls=tls,
+            websocket_headers=websocket_headers,
+            dial=dial,
+            connect_timeout=connect_timeout,
+            shuffle=shuffle,
+            discover=discover,
+        ),
         session,
         reconnect=reconnect,
         budget=budget,
         default_budget=_BUDGET,
         close_timeout=close_timeout,
     )
-    sender, keep_alive = Sender(connection), KeepAlive(ping_interval, max_missed_pings)
+    sender = Sender(connection, utf8_headers=utf8_headers)
+    keep_alive = KeepAlive(ping_interval, max_missed_pings)
     greeter = Greeter(connection, session, sender, login, keep_alive, name=name, echo=echo)
     return open_block(connection, greeter.shake_hands, Client(connection, session, sender, limits))

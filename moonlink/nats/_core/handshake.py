@@ -77,7 +77,7 @@ class Greeter:
         if dialer.needs_tls and (address.websocket or dialer.tls.handshake_first):
             await dialer.start_tls(transport, address)
         if address.websocket:
-            await transport.start_websocket(address)
+            await dialer.start_websocket(transport, address)
         exchange = _Exchange(transport)
         greeting = await exchange.greeting()
         if not transport.secure and not address.websocket:

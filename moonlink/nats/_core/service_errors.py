@@ -26,10 +26,10 @@ class ServiceError(MoonlinkError):
         self.data = data
 
 
-def error_headers(code: int, description: str) -> list[tuple[str, str]]:
+def error_headers(code: int, description: str, *, utf8: bool = False) -> list[tuple[str, str]]:
     require_count("code", code)
     # Descriptions quote what callers sent, which must not turn one error into another.
-    return [(_CODE, str(code)), (_DESCRIPTION, printable(description))]
+    return [(_CODE, str(code)), (_DESCRIPTION, printable(description, utf8=utf8))]
 
 
 def raise_if_error_reply(headers: Headers, data: bytes) -> None:

@@ -79,9 +79,11 @@ class ServiceRequest:
         """Answer with an error, which `Msg.raise_for_error` raises for the caller.
 
         It counts in the endpoint's stats. Whatever in ``description`` is not printable ASCII is
-        sent as a backslash escape. If it is cancelled, nothing was sent.
+        sent as a backslash escape; with ``utf8_headers=True`` only control characters are. If it
+        is cancelled, nothing was sent.
         """
-        fields = [*error_headers(code, description), *header_pairs(headers)]
+        utf8 = self._msg._sender.utf8_headers
+        fields = [*error_headers(code, description, utf8=utf8), *header_pairs(headers)]
         ticket = await self.respond(data, headers=fields)
         self._error = f"{code}:{description}"
         return ticket

@@ -13,7 +13,7 @@ from ..._common.options import (
     require_count,
     require_instance,
 )
-from ..._common.secrets import Secret
+from ..._common.secrets import Provided, Secret
 from ..._engine.block import open_block
 from ..._engine.connection import Connection
 from ..._engine.dialer import Dialer
@@ -54,6 +54,8 @@ async def connect(
     max_inbound_headers: int = 4096,
     limits: MailboxLimits = DEFAULT_LIMITS,
     tls: Tls | None = None,
+    websocket_headers: Provided[HeadersLike] | None = None,
+    shuffle: bool = False,
     connect_timeout: float = 5.0,
     close_timeout: float = 5.0,
     dial: Dial | None = None,
@@ -80,6 +82,9 @@ async def connect(
         limits: The mailbox limits of subscriptions with ``ack="auto"``. Left out, they are 65,536
             messages and 64 MiB for one that is being read.
         tls: TLS settings. Giving them turns TLS on for every address.
+        websocket_headers: More HTTP headers for a WebSocket's handshake, such as a gateway's
+            login, or a function that returns them.
+        shuffle: Whether the servers are tried in a random order, which spreads clients over them.
         connect_timeout: Seconds for each address, handshake included.
         close_timeout: The longest that leaving the block may take.
         dial: An async function from host and port to a stream, in place of TCP.
@@ -99,7 +104,14 @@ async def connect(
     require_count("max_frame_bytes", max_frame_bytes)
     session = StompSession(reconnects=reconnect is not None)
     connection = Connection[StompProtocol](
-        Dialer(addresses, tls=tls, dial=dial, connect_timeout=connect_timeout),
+        Dialer(
+            addresses,
+            tls=tls,
+            websocket_headers=websocket_headers,
+            dial=dial,
+            connect_timeout=connect_timeout,
+            shuffle=shuffle,
+        ),
         session,
         reconnect=reconnect,
         budget=budget,

@@ -100,7 +100,7 @@ class Greeter:
         if dialer.needs_tls:
             await dialer.start_tls(transport, address)
         if address.websocket:
-            await transport.start_websocket(address, _SUBPROTOCOLS)
+            await dialer.start_websocket(transport, address, _SUBPROTOCOLS)
         await transport.send_all(await self._hello.encode())
         connected = await _read_answer(
             transport, decoder, gave_login=self._hello.has_login, uses_tls=dialer.needs_tls
