@@ -53,6 +53,7 @@ for definition, module_name in DEFINED_IN.items():
 
 BUILT_BY_USERS = {
     "Decoder",
+    "Credentials",
     "Headers",
     "JetStream",
     "Service",

@@ -210,6 +210,7 @@ FIXED_LIMITS = {
     "PONGs owed": ("nats._core.protocol", "_MAX_PONGS_OWED"),
     "A control line": ("nats._wire.decoder", "MAX_LINE_BYTES"),
     "Servers learnt": ("_engine.dialer", "_MAX_DISCOVERED"),
+    "The head start": ("_engine.search", "HEAD_START"),
     "The wait for replies": ("_engine.protocol", "_LAST_CALL"),
     "Subjects remembered": ("nats._wire.encoder", "_CACHED_SUBJECTS"),
     "Message lines": ("nats._wire.decoder", "_CACHED_LINES"),
