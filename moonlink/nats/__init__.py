@@ -53,7 +53,8 @@ from ._jetstream.info import (
 )
 from ._jetstream.message import JetStreamMsg, MsgMetadata, StoredMsg
 from ._jetstream.ordered import OrderedMessages
-from ._jetstream.publishing import PubAck, Publisher, PublishTicket
+from ._jetstream.publisher import Publisher, PublishTicket
+from ._jetstream.publishing import PubAck
 from ._service.discovery import ServiceDirectory
 from ._service.endpoints import ServiceGroup, ServiceHandler, ServiceRequest
 from ._service.reports import (

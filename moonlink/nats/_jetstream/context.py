@@ -1,22 +1,15 @@
 """Publishing into streams and reading them in order."""
 
-import math
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import datetime
 
 from ..._common.content import HeadersLike, Payload, snapshot
-from ..._common.errors import MoonlinkError
 from ..._common.options import require_count, require_seconds
-from ..._common.outcome import Outcome
-from .api import endpoint
-from .config import ConsumerConfig, DeliverPolicy, checked_name, least_ttl
-from .errors import JetStreamError
-from .info import StreamInfo
+from .config import ConsumerConfig, DeliverPolicy, checked_name
 from .management import Management
-from .mapping import load
 from .ordered import OrderedFeed, OrderedMessages
-from .publishing import PubAck, Publisher, publish_headers, store
+from .publisher import Publisher
+from .publishing import PubAck, publish_headers, require_ttl_kept, store
 from .source import DEFAULT_BYTES, DEFAULT_HEARTBEAT
 
 
@@ -77,22 +70,8 @@ class Streams(Management):
             return await store(self._api.request, subject, data, fields, timeout)
         await self._api.require_level(1, "a message's ttl")
         ack = await store(self._api.request, subject, data, fields, timeout)
-        await self._check_ttl(ack, ttl)
+        await require_ttl_kept(self._api, ack.stream, ttl)
         return ack
-
-    async def _check_ttl(self, ack: PubAck, ttl: float) -> None:
-        """Nothing in the acknowledgement says that the stream has raised it."""
-        if ack.stream not in self._api.least_ttls:
-            with suppress(MoonlinkError):  # The message is stored, whatever becomes of this.
-                if reply := await self._api.call_if_permitted(endpoint("STREAM.INFO", ack.stream)):
-                    self._api.least_ttls[ack.stream] = least_ttl(load(reply, StreamInfo).config)
-        if ttl != math.inf and math.ceil(ttl) < (least := self._api.least_ttls.get(ack.stream, 0)):
-            del self._api.least_ttls[ack.stream]  # Whoever hears of this may change the stream.
-            raise JetStreamError(
-                f"{ack.stream!r} has stored the message as {ack.seq}, but for {least:g} s and not "
-                f"{ttl:g}: that is its subject_delete_marker_ttl",
-                outcome=Outcome.CONFIRMED,
-            )
 
     def publisher(self, *, window: int = 1024) -> Publisher:
         """Publish with up to ``window`` acknowledgements outstanding, in an ``async with``."""

@@ -16,7 +16,7 @@ import trio
 
 from ...._common.content import Payload
 from ...._common.errors import Timeout
-from ..._jetstream.publishing import Publisher, PublishTicket
+from ..._jetstream.publisher import Publisher, PublishTicket
 from .errors import ChangeInDoubt
 from .index import Index
 from .records import ObjectInfo, format_digest

@@ -1,0 +1,253 @@
+"""Publishing many messages without waiting for each acknowledgement."""
+
+from collections import Counter, deque
+from types import TracebackType
+from typing import Self
+
+import trio
+
+from ..._common.content import HeadersLike, Payload
+from ..._common.errors import MoonlinkError, NoResponders, restate
+from ..._common.options import require_count
+from ..._common.outcome import Outcome
+from ..._engine.tickets import Ticket
+from ..._engine.waiting import WaitList
+from .._core.requests import ReplyTicket
+from .api import PARTING_WAIT, Api
+from .errors import JetStreamError, PublishFailed
+from .mapping import Json
+from .publishing import PubAck, no_stream, pub_ack, publish_headers, read_ack, require_ttl_kept
+
+
+class PublishTicket(Ticket):
+    """What became of one message given to a `Publisher`.
+
+    It ends as ``CONFIRMED`` (stored), ``REJECTED`` or ``NOT_SENT`` (not stored), or else in
+    doubt, with ``error.outcome_unknown`` set.
+    """
+
+    __slots__ = ("_request", "_subject", "_verdict")
+
+    def __init__(self, subject: str, request: ReplyTicket) -> None:
+        self._subject = subject
+        self._request = request
+        self._verdict: Json | MoonlinkError | None = None
+
+    def _read(self) -> Json | MoonlinkError | None:
+        request = self._request
+        if self._verdict is None and request.done:
+            if (reply := request.reply) is not None:
+                self._verdict = read_ack(self._subject, reply)
+            elif isinstance(request.error, NoResponders):
+                self._verdict = no_stream(self._subject)
+            else:
+                self._verdict = request.error
+        return self._verdict
+
+    @property
+    def ack(self) -> PubAck | None:
+        """The stream's acknowledgement, once the outcome is ``CONFIRMED``."""
+        verdict = self._read()
+        return pub_ack(verdict) if isinstance(verdict, dict) else None
+
+    @property
+    def outcome(self) -> Outcome:
+        verdict = self._read()
+        if isinstance(verdict, JetStreamError) and verdict.outcome is not None:
+            return verdict.outcome
+        return self._request.outcome
+
+    @property
+    def done(self) -> bool:
+        return self._request.done
+
+    @property
+    def error(self) -> MoonlinkError | None:
+        verdict = self._read()
+        return None if isinstance(verdict, dict) else verdict
+
+    @property
+    def local_write_complete(self) -> bool:
+        return self._request.local_write_complete
+
+    async def wait(self) -> Outcome:
+        await self._request.wait()
+        return self.outcome
+
+    async def written(self) -> None:
+        await self._request.written()
+
+    def __repr__(self) -> str:
+        return f"<PublishTicket {self._subject!r} {self.outcome.name}>"
+
+
+class Publisher:
+    """Publishes without waiting for each acknowledgement. Made by `JetStream.publisher`.
+
+    Leaving its block normally is a `flush`. Leaving by an exception or a cancellation waits
+    0.25 s, and then ends the open tickets as ``NOT_SENT`` or in doubt.
+    """
+
+    def __init__(self, api: Api, window: int) -> None:
+        require_count("window", window)
+        self._api = api
+        self._window = window
+        self._open: deque[PublishTicket] = deque()
+        self._admitting = 0  # calls that hold a place in the window and have no ticket yet
+        self._admitted = WaitList()
+        self._line = trio.Lock()  # Of those that wait for a place, only the first watches for one.
+        self._failures: Counter[Outcome] = Counter()
+        self._first_failure: MoonlinkError | None = None
+        self._last_report: PublishFailed | None = None
+        self._briefest: tuple[float, PublishTicket] | None = None  # By ttl, since the last flush.
+        self._entered = False
+
+    @property
+    def pending(self) -> int:
+        """How many messages await their acknowledgement."""
+        return sum(not ticket.done for ticket in list(self._open))
+
+    async def publish(
+        self,
+        subject: str,
+        data: Payload = b"",
+        *,
+        msg_id: str | None = None,
+        headers: HeadersLike | None = None,
+        ttl: float | None = None,
+        expected_stream: str | None = None,
+        expected_last_seq: int | None = None,
+        expected_last_subject_seq: int | None = None,
+        expected_last_msg_id: str | None = None,
+        timeout: float = 5.0,
+    ) -> PublishTicket:
+        """Send a message as `JetStream.publish` would, but return once it is admitted.
+
+        This waits while the window is full; ``timeout`` starts after that. It never raises for
+        an earlier message, and never sends one twice, which would change their order. If it
+        raises or is cancelled, the message was not sent.
+        """
+        telemetry = self._api.reports.telemetry
+        if telemetry and (traced := telemetry.intercept(self.publish)):
+            return await traced(
+                subject,
+                data,
+                msg_id=msg_id,
+                headers=headers,
+                ttl=ttl,
+                expected_stream=expected_stream,
+                expected_last_seq=expected_last_seq,
+                expected_last_subject_seq=expected_last_subject_seq,
+                expected_last_msg_id=expected_last_msg_id,
+                timeout=timeout,
+            )
+        fields = publish_headers(
+            headers,
+            msg_id,
+            ttl,
+            expected_stream,
+            expected_last_seq,
+            expected_last_subject_seq,
+            expected_last_msg_id,
+        )
+        self._api.nc._home.require()
+        if ttl is not None:
+            await self._api.require_level(1, "a message's ttl")
+        if len(self._open) + self._admitting >= self._window:
+            async with self._line:
+                while len(self._open) + self._admitting >= self._window:
+                    await self._advance()
+        if not self._entered:
+            raise RuntimeError("a publisher works only inside its async with block")
+        self._admitting += 1
+        try:
+            request = await self._api.nc.submit_request(
+                subject, data, headers=fields, timeout=timeout
+            )
+        finally:
+            self._admitting -= 1
+            if self._admitted:
+                self._admitted.wake_all()
+        ticket = PublishTicket(subject, request)
+        self._open.append(ticket)
+        if ttl is not None and (self._briefest is None or ttl < self._briefest[0]):
+            self._briefest = ttl, ticket
+        return ticket
+
+    async def flush(self) -> None:
+        """Wait until every ticket given out so far is done.
+
+        A failure raises `PublishFailed` in every `flush` under way, and then not again.
+        Cancelling it changes nothing.
+        """
+        self._api.nc._home.require()
+        known = self._last_report
+        await trio.lowlevel.checkpoint()
+        for ticket in reversed(list(self._open)):  # The last first, to be woken seldom.
+            if not ticket.done:
+                await ticket.wait()
+        self._retire()
+        if self._first_failure is not None:
+            self._last_report = self._report(self._first_failure)
+        if self._last_report is not None and self._last_report is not known:
+            raise restate(self._last_report)
+        if self._briefest is not None and self._briefest[1].done:
+            (ttl, ticket), self._briefest = self._briefest, None
+            if ticket.ack is not None:
+                await require_ttl_kept(self._api, ticket.ack.stream, ttl)
+
+    async def _advance(self) -> None:
+        if not self._open:
+            await self._admitted.wait()
+        elif not self._open[0].done:
+            await self._open[0].wait()
+        self._retire()
+
+    def _retire(self) -> None:
+        """Forget the oldest finished tickets, keeping only a count of the failures."""
+        tickets = self._open
+        while tickets and (verdict := tickets[0]._read()) is not None:
+            ticket = tickets.popleft()
+            if not isinstance(verdict, dict):
+                self._failures[ticket.outcome] += 1
+                self._first_failure = self._first_failure or verdict
+
+    def _report(self, first: MoonlinkError) -> PublishFailed:
+        failures, self._failures, self._first_failure = self._failures, Counter(), None
+        rejected, not_sent = failures[Outcome.REJECTED], failures[Outcome.NOT_SENT]
+        in_doubt = failures.total() - rejected - not_sent
+        error = PublishFailed(
+            f"{rejected} rejected, {not_sent} not sent and {in_doubt} in doubt; first: {first}",
+            outcome=Outcome.UNKNOWN if in_doubt else first.outcome,
+        )
+        if isinstance(first, JetStreamError):
+            error.code, error.err_code = first.code, first.err_code
+        error.rejected, error.not_sent, error.in_doubt = rejected, not_sent, in_doubt
+        error.__cause__ = restate(first)
+        return error
+
+    async def __aenter__(self) -> Self:
+        await trio.lowlevel.checkpoint()
+        self._entered = True
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._entered = False
+        try:
+            if kind is None:
+                await self._settle()
+                await self.flush()
+        finally:
+            with trio.move_on_after(PARTING_WAIT, shield=True):
+                await self._settle()
+            while self._open:
+                self._open.pop()._request.cancel()
+
+    async def _settle(self) -> None:
+        while self._open or self._admitting:
+            await self._advance()

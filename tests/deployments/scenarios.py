@@ -1,0 +1,128 @@
+"""What a user does on every deployment. Each is named after its row of permissions."""
+
+import pytest
+import trio
+
+from moonlink import Worker, nats
+from tests.stores.helpers import initial, noise, pairs
+from tests.support import eventually
+
+SCENARIOS = {}
+
+
+def needs(feature):
+    def register(scenario):
+        SCENARIOS[feature] = scenario
+        return scenario
+
+    return register
+
+
+@needs("Publishing to a stream")
+async def publishing(place):
+    first = await place.js.publish("s.a", b"1", msg_id="1")
+    async with place.js.publisher() as publisher:
+        ticket = await publisher.publish("s.a", b"1", msg_id="1")
+    assert (ticket.ack.seq, ticket.ack.duplicate) == (first.seq, True)
+
+
+@needs("`fetch`, `consume` and workers")
+async def consuming(place):
+    for number in range(30):
+        await place.admin.publish("s.job", b"%d" % number)
+    consumer, seen = await place.js.consumer("S", "C"), []
+
+    async def handle(message):
+        seen.append(int(message.data))
+
+    async def take(message):
+        await handle(message)
+        await message.ack()
+
+    for message in await consumer.fetch(5):
+        await take(message)
+    async with consumer.consume(max_messages=0) as messages:
+        for _ in range(5):
+            await take(await messages.receive())
+    async with trio.open_nursery() as nursery:
+        await nursery.start((worker := Worker(handle, concurrency=4)).serve, consumer)
+        await eventually(lambda: len(seen) >= 30)
+        await worker.stop()
+    assert sorted(seen) == list(range(30))
+
+
+@needs("`ordered`")
+async def reading_in_order(place):
+    for subject in ("s.x", "s.x", "s.x", "s.y"):
+        await place.admin.publish(subject, b"")
+    async with place.js.ordered("S", filter_subjects="s.x") as messages:
+        assert len([message async for message in messages.backlog()]) == 3
+
+
+@needs("Getting and writing keys")
+async def writing_keys(place, key="a"):
+    kv = await place.js.key_value("B")
+    await kv.update(key, b"2", await kv.create(key, b"1"))
+    with pytest.raises(nats.KeyExists):
+        await kv.create(key, b"3")
+    await kv.delete(key)
+    revision = await kv.create(key, b"4")
+
+    async def is_there():  # Any replica may answer.
+        return (entry := await kv.get(key)) and (entry.value, entry.revision) == (b"4", revision)
+
+    await eventually(is_there)
+
+
+@needs("Also listing, watching and leasing them")
+async def watching_keys(place):
+    kv, keys = await place.js.key_value("B"), [f"many.{number:04}" for number in range(1500)]
+    async with place.admin.publisher() as publisher:
+        for key in keys:
+            await publisher.publish(f"$KV.B.{key}", bytes(3000))
+    await kv.put("other", b"")
+    assert await kv.keys("many.*") == keys
+    async with kv.watch("many.*") as watcher, kv.watch(updates_only=True) as news:
+        assert [entry.key for entry in await initial(watcher)] == keys
+        async with kv.lease("many.lease") as lease:
+            assert (await watcher.receive()).revision == lease.revision
+            assert (await news.receive()).revision == lease.revision
+    assert (await kv.history("many.lease"))[-1].operation is nats.KeyOperation.DELETE
+
+
+@needs("All that, for the one key `k`")
+async def one_key(place):
+    await writing_keys(place, "k")
+    kv = await place.js.key_value("B")
+    async with kv.watch("k") as watcher:
+        assert pairs(await initial(watcher)) == [("k", b"4")]
+        await kv.delete("k")
+        assert (await watcher.receive()).operation is nats.KeyOperation.DELETE
+    async with kv.lease("k"):
+        assert await kv.keys("k") == ["k"]
+
+
+@needs("Objects")
+async def objects(place):
+    store, data = await place.js.object_store("B"), noise(5 * 2**20)
+    await store.put("a", b"earlier")
+    await store.put("a", data)
+    await store.put("b", b"")
+    assert await store.get("a") == data
+    await store.delete("b")
+    assert [info.name for info in await store.list()] == ["a"]
+    assert (await store.status()).stream_info.state.messages == 40 + 2
+
+
+@needs("A service, which also subscribes to its endpoints and `$SRV.>`")
+async def serving(place):
+    service = nats.Service("echo", version="1.0.0")
+
+    @service.endpoint("echo")
+    async def echo(request):
+        await request.respond(request.data)
+
+    async with trio.open_nursery() as nursery:
+        await nursery.start(service.serve, place.nc)
+        assert (await place.nc.request("echo", b"1")).data == b"1"
+        await service.stop()
