@@ -17,8 +17,10 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, islice, repeat
 
-from .job import CONSUMER, STREAM, expect, headers_of
+from .job import BUCKET, CONSUMER, STREAM, expect, headers_of
 from .raw import RawNats, RawStomp, header_block, pub_frame, stomp_frame, whole_frames
+
+_STORE = {"discard": "new", "allow_direct": True, "allow_rollup_hdrs": True}
 
 
 @contextmanager
@@ -139,14 +141,14 @@ def nats_responder(job, broker, credit):
 
 
 @contextmanager
-def _stream(job):
-    config = {"name": STREAM, "subjects": ["stored"], "storage": "memory"}
+def _stream(job, name=STREAM, subjects=("stored",), **more):
+    config = {"name": name, "subjects": subjects, "storage": "memory", **more}
     with closing(RawNats(job)) as raw:
-        raw.request(f"$JS.API.STREAM.CREATE.{STREAM}", json.dumps(config).encode())
+        raw.request(f"$JS.API.STREAM.CREATE.{name}", json.dumps(config).encode())
         try:
             yield raw
         finally:
-            raw.request(f"$JS.API.STREAM.DELETE.{STREAM}")
+            raw.request(f"$JS.API.STREAM.DELETE.{name}")
 
 
 @contextmanager
@@ -164,6 +166,8 @@ def full_stream(job, broker, credit):
         return info["delivered"]["consumer_seq"], info["ack_floor"]["stream_seq"]
 
     config = {"durable_name": CONSUMER, "ack_policy": "explicit", "max_ack_pending": -1}
+    if job.scenario == "push_consume":
+        config |= {"deliver_subject": "pushed", "flow_control": True, "idle_heartbeat": 5 * 10**9}
     with _stream(job) as raw:
         # A stream drops what it cannot queue, so wait for an ack now and then.
         for sent in range(0, job.count, 2000):
@@ -173,6 +177,29 @@ def full_stream(job, broker, credit):
         raw.request(f"$JS.API.CONSUMER.CREATE.{STREAM}.{CONSUMER}", creation)
         yield replace(job, inbound=job.count)
         _eventually("messages delivered and acknowledged", progress, (job.count, job.count))
+
+
+@contextmanager
+def bucket(job, broker, credit):
+    name = f"KV_{BUCKET}"
+    with _stream(job, name, [f"$KV.{BUCKET}.>"], max_msgs_per_subject=1, **_STORE) as raw:
+        for number in range(0 if job.scenario == "kv_put" else job.count):
+            subject = f"$KV.{BUCKET}.key.{number}"
+            if number % 1000 and number < job.count - 1:
+                raw.sock.sendall(pub_frame(subject, job.body))
+            else:
+                raw.request(subject, job.body)
+        yield replace(job, inbound=job.count * (job.scenario == "kv_get"))
+        expect("keys", raw.request(f"$JS.API.STREAM.INFO.{name}")["state"]["messages"], job.count)
+
+
+@contextmanager
+def object_store(job, broker, credit):
+    name, is_put = f"OBJ_{BUCKET}", job.scenario == "object_put"
+    with _stream(job, name, [f"$O.{BUCKET}.C.>", f"$O.{BUCKET}.M.>"], **_STORE) as raw:
+        yield replace(job, inbound=0 if is_put else job.count)
+        stored = raw.request(f"$JS.API.STREAM.INFO.{name}")["state"]["bytes"]
+        expect("objects stored", stored // job.size, job.count if is_put else 1)
 
 
 @contextmanager

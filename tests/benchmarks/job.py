@@ -11,6 +11,7 @@ from pathlib import Path
 STREAM = "BENCH"
 WORKER_CONCURRENCY = 256
 CONSUMER = "worker"
+BUCKET = "bench"
 STRIDES_AHEAD = 4
 """How far a feeder may run ahead of its consumer: never idle, and never a slow consumer."""
 

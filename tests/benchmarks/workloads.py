@@ -65,6 +65,8 @@ FED = Arena("nats", "nats", facing.nats_feeder, CORE_PEERS)
 ANSWERED = Arena("nats", "nats", facing.nats_responder, CORE_PEERS)
 BOTH_ENDS = Arena("nats", "nats", facing.itself, CORE_PEERS)
 ALONE = Arena("nats", "nats", facing.nobody)
+BUCKET = Arena("nats", "nats", facing.bucket, ("nats-py", "natsio"))
+STORE = replace(BUCKET, counterpart=facing.object_store)
 SINK = Arena("stomp", None, facing.stomp_sink, STOMP_PEERS)
 SOURCE = Arena("stomp", None, facing.stomp_source, STOMP_PEERS)
 
@@ -136,6 +138,19 @@ RACES = [
             ("worker-bare", "`consume` with ack", "bare loop", 0.5),
         ]
     ),
+    Race(
+        "jetstream-push",
+        "JetStream push consumer with ack",
+        Arena("nats", "nats", facing.full_stream, ("nats-py",)),
+        Job("push_consume"),
+        1.0,
+        needs="moonlink/nats/_jetstream/pushing.py",
+    ),
+    Race("kv-put", "Key-value `put`", BUCKET, Job("kv_put"), 1.0),
+    Race("kv-get", "Key-value `get`", BUCKET, Job("kv_get"), 1.0),
+    Race("kv-keys", "Key-value `keys()`, by the key", BUCKET, Job("kv_keys"), 1.0),
+    Race("object-put", "Object `put`, 1 MiB", STORE, Job("object_put", size=MIB), 1.0),
+    Race("object-get", "Object `get`, 1 MiB", STORE, Job("object_get", size=MIB), 1.0),
     Race("stomp-submit", "STOMP `submit` loop", SINK, Job("submit"), 1.2),
     Race("stomp-send", "STOMP `send`, one at a time", SINK, Job("send"), 0.35),
     Race("stomp-consume", "STOMP `async for`", SOURCE, Job("consume"), 3.0),

@@ -101,18 +101,24 @@ async def leaf(series, leaf_series=None):
 @asynccontextmanager
 async def imported(series, response_type="stream", objects_to="JS.A.API.$O.>"):
     routes = {"$JS.API.>": "JS.A.API.>", "$KV.>": "JS.A.API.$KV.>", "$O.>": objects_to}
-    routes |= {"s.>": "s.>", "$JS.ACK.>": "$JS.ACK.>"}
+    routes |= {"s.>": "s.>", "$JS.ACK.>": "$JS.ACK.>", "$JS.FC.>": "$JS.FC.>"}
     accounts = {
         "A": {
             "users": [{"user": "admin", "password": "x"}],
             "jetstream": "enabled",
-            "exports": [{"service": each, "response_type": response_type} for each in routes],
+            "exports": [
+                *({"service": each, "response_type": response_type} for each in routes),
+                {"stream": "pushed"},
+            ],
         },
         "I": {
             "users": [{"user": "app", "password": "x"}],
             "imports": [
-                {"service": {"account": "A", "subject": subject}, "to": to}
-                for subject, to in routes.items()
+                *(
+                    {"service": {"account": "A", "subject": subject}, "to": to}
+                    for subject, to in routes.items()
+                ),
+                {"stream": {"account": "A", "subject": "pushed"}},
             ],
         },
     }
@@ -123,7 +129,10 @@ async def imported(series, response_type="stream", objects_to="JS.A.API.$O.>"):
 def narrow(series, subjects=None):
     if subjects is None:
         subjects = sorted({each for row in documented_permissions().values() for each in row})
-    permissions = {"publish": [*subjects, "echo"], "subscribe": ["_INBOX.>", "echo", "$SRV.>"]}
+    permissions = {
+        "publish": [*subjects, "echo"],
+        "subscribe": ["_INBOX.>", "echo", "pushed", "$SRV.>"],
+    }
     users = [
         {"user": "admin", "password": "x"},
         {"user": "app", "password": "x", "permissions": permissions},

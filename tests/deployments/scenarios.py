@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from moonlink import Worker, nats
+from tests.jetstream.helpers import read, span
 from tests.stores.helpers import initial, noise, pairs
 from tests.support import eventually
 
@@ -51,6 +52,23 @@ async def consuming(place):
     assert sorted(seen) == list(range(30))
 
 
+@needs("A push consumer, whose reader also subscribes to its `deliver_subject`")
+async def being_pushed_to(place):
+    config = nats.ConsumerConfig(
+        durable_name="P",
+        filter_subject="s.pushed",
+        deliver_subject="pushed",
+        flow_control=True,
+        idle_heartbeat=1,
+    )
+    await place.admin.create_consumer("S", config)
+    for _ in range(30):
+        await place.admin.publish("s.pushed", bytes(100_000))
+    async with (await place.js.consumer("S", "P")).consume() as messages:
+        found = await read(messages, 30, ack=True)
+    assert found == span(found[0], found[0] + 29)
+
+
 @needs("`ordered`")
 async def reading_in_order(place):
     for subject in ("s.x", "s.x", "s.x", "s.y"):
@@ -59,8 +77,7 @@ async def reading_in_order(place):
         assert len([message async for message in messages.backlog()]) == 3
 
 
-@needs("Getting and writing keys")
-async def writing_keys(place, key="a"):
+async def writing_keys(place, key):
     kv = await place.js.key_value("B")
     await kv.update(key, b"2", await kv.create(key, b"1"))
     with pytest.raises(nats.KeyExists):
@@ -72,6 +89,13 @@ async def writing_keys(place, key="a"):
         return (entry := await kv.get(key)) and (entry.value, entry.revision) == (b"4", revision)
 
     await eventually(is_there)
+    return kv, revision
+
+
+@needs("Getting and writing keys")
+async def reading_a_revision(place):
+    kv, revision = await writing_keys(place, "a")
+    assert (await eventually(lambda: kv.get("a", revision=revision))).value == b"4"
 
 
 @needs("Also listing, watching and leasing them")

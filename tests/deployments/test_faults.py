@@ -1,12 +1,13 @@
 """What went wrong only on a cluster, behind a leaf node, or under load."""
 
+import json
 import os
 import signal
 
 import pytest
 import trio
 
-from moonlink import Timeout, nats
+from moonlink import Disconnected, State, Timeout, nats
 from moonlink.nats._jetstream.allowance import Allowance
 from tests.deployments.places import cluster, cluster_with_a_node_down, insist, leaf
 from tests.stores.helpers import initial
@@ -90,6 +91,9 @@ async def test_no_call_on_a_store_makes_a_leaf_drop_its_link(allow_direct):
         assert await kv.get("large", revision=1) is await kv.get("absent") is None
         with pytest.raises(nats.KeyExists):
             await kv.create("large", b"")
+        store = await place.js.object_store("B")
+        await store.put("wordy", b"", description="d" * 900_000)
+        assert len((await store.info("wordy")).description) == 900_000
 
 
 async def test_features_are_judged_by_jetstream_and_not_by_the_leaf():
@@ -126,3 +130,29 @@ def test_busy_readers_soon_have_equal_shares_of_a_bounded_allowance():
         allowance.reserve(reader, shares[reader])
         assert sum(shares.values()) < 33 * 2**20
     assert max(shares.values()) < 2 * min(shares.values())
+
+
+async def test_a_watchers_first_pulls_allow_for_the_large_values_that_come_later():
+    async with real_nats_server(jetstream=True) as server, nats.connect(server.url) as nc:
+        js = nats.JetStream(nc)
+        kv = await js.create_key_value("B")
+        await fill(js, [f"$KV.B.small.{number}" for number in range(20)])
+        await fill(js, [f"$KV.B.large.{number}" for number in range(30)], size=900_000)
+        async with kv.watch() as watcher, nc.subscribe("$JS.API.CONSUMER.MSG.NEXT.>") as pulls:
+            assert len(await initial(watcher)) == 50
+            batches = [json.loads(pulls.receive_nowait().data) for _ in range(pulls.pending)]
+    assert 0 < max(each["batch"] for each in batches if "max_bytes" not in each) < 10
+
+
+async def test_a_put_fails_soon_after_the_clients_own_server_dies():
+    async def source():
+        yield bytes(2**17)
+        await server.kill()
+        await nc.wait_state(State.RECONNECTING)
+        yield bytes(2**20)
+
+    async with real_nats_server(jetstream=True) as server, nats.connect(server.url) as nc:
+        await nats.JetStream(nc).create_object_store("B")
+        store = await nats.JetStream(nc, timeout=0.5).object_store("B")
+        with pytest.raises((Timeout, Disconnected)), trio.fail_after(6):
+            await store.put("a", source())

@@ -262,3 +262,22 @@ async def test_an_ack_that_is_cut_off_is_reported_by_flush(js, proxy):
             await nc.flush()
         await msg.ack(confirm=True)
     assert (await js.consumer_info("S", "c")).num_ack_pending == 0
+
+
+async def test_min_messages_returns_as_soon_as_it_has_them_with_what_else_is_ready(js):
+    async def fetch(**options):
+        batches.append(sequences(await consumer.fetch(10, **options)))
+
+    consumer, batches = await durable(js, max_deliver=1), []
+    await store(js, 4)
+    await fetch(min_messages=1, timeout=600)
+    await js.publish("s.a")
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(lambda: fetch(min_messages=2, timeout=600))
+        await reaches(consumer, num_waiting=1)
+        await js.publish("s.a")
+    await js.publish("s.a")
+    await fetch(min_messages=2, timeout=0.1)
+    assert batches == [[1, 2, 3, 4], [5, 6], [7]]
+    with pytest.raises(ValueError, match="min_messages"):
+        await consumer.fetch(1, min_messages=2)

@@ -242,7 +242,7 @@ async def test_links_cut_again_and_again_lose_no_job_and_the_exit_is_clean(rig):
         is_first_run = message.data not in done
         done.add(message.data)
         await trio.lowlevel.checkpoint()
-        if is_first_run and len(done) % 15 == 0:
+        if is_first_run and message.data in (b"10", b"25", b"40"):
             rig.proxy.cut()
 
     if hasattr(rig, "js"):  # What a cut takes on its way here comes again after ack_wait.

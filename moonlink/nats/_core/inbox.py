@@ -25,6 +25,7 @@ class Inbox(Interest):
         reports: Reports,
         absorb: Callable[[Msg], None],
         subject: str | None,
+        queue: str | None,
     ) -> None:
         self.prefix, sid = f"{session.new_inbox()}.", next(session.sids)
         self.on_end: Callable[[], None] | None = None
@@ -33,7 +34,7 @@ class Inbox(Interest):
             work,
             session.live,
             sid,
-            encode_sub(subject, sid),
+            encode_sub(subject, sid, queue=queue),
             Mailbox(subject, DEFAULT_LIMITS, reports),
             max_messages=None,
             resubscribe=False,

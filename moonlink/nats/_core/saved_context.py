@@ -20,6 +20,7 @@ from .connect import connect
 from .credentials import SEED, Credentials, UserKey
 
 _NAME = re.compile(r"[^/\\\0]+")
+_LOGIN_IN_URL = re.compile(r"[^/,]*@")
 _URI = re.compile(r"(?:file|env|op|nsc)://|data:", re.I)
 """How a setting starts that tells the command where to fetch the real value."""
 
@@ -95,6 +96,7 @@ class _SavedContext:
         }
         if "creds" in settings:
             settings.pop("nsc", None)
+        self._choose_one_login(overrides)
         for setting in _UNSUPPORTED:
             if setting in settings:
                 raise self._cannot_honour(setting, "is not supported")
@@ -107,6 +109,18 @@ class _SavedContext:
             self.options.setdefault("password", "")
         domain = settings.get("jetstream_domain")
         self.jetstream_route = domain, None if domain else settings.get("jetstream_api_prefix")
+
+    def _choose_one_login(self, overrides: Mapping[str, object]) -> None:
+        """Take the caller's, or else the one that a server heeds first of those it would get."""
+        settings = self._settings
+        if "url" in settings and any(overrides.get(option) is not None for option in _RIVALS):
+            settings["url"] = _LOGIN_IN_URL.sub("", settings["url"])
+        if "@" in str(overrides.get("servers") or settings.get("url", "")):
+            unheeded = ["token", "user", "password", "nkey"]
+        else:
+            unheeded = ["token"] if settings.keys() & {"user", "nkey"} else []
+        for setting in unheeded:
+            settings.pop(setting, None)
 
     def _checked(self, setting: str, value: object) -> Any:
         kind = bool if setting == "tls_first" else str

@@ -190,6 +190,14 @@ class ConsumerConfig:
     priority_policy: Literal["none", "overflow", "pinned_client", "prioritized"] | None = None
     priority_timeout: float | None = None
     """How long a pinned client may go without pulling before it loses the pin."""
+    deliver_subject: str | None = None
+    """Makes it a push consumer, which sends to this subject without being asked."""
+    deliver_group: str | None = None
+    """The queue group in which readers of a push consumer share its messages."""
+    flow_control: bool | None = None
+    """Whether a push consumer waits for its reader. It needs an ``idle_heartbeat``."""
+    idle_heartbeat: float | None = None
+    """How often a push consumer with nothing to send says so."""
 
     def __post_init__(self) -> None:
         names = {name for name in (self.durable_name, self.name) if name is not None}

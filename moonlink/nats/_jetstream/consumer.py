@@ -21,19 +21,18 @@ from .api import Api, endpoint
 from .consumer_feed import ConsumerFeed, PacedFeed
 from .errors import JetStreamError
 from .feed import check_window
+from .fetching import fill_batch
 from .info import ConsumerInfo
 from .jobs import ConsumerJobs
 from .mapping import Json, load
 from .message import JetStreamMsg
 from .pulling import GRACE, Puller
+from .pushing import NamedPusher
 from .reading import Reader
 from .source import DEFAULT_BYTES, DEFAULT_HEARTBEAT, Ending
 from .window import WIDEST
 
 _logger = logging.getLogger("moonlink")
-
-_RETRY_PAUSE = 0.1
-_SHORTEST_PULL = 0.01  # or it could expire before the server has looked at it
 
 
 class Messages(Reader):
@@ -80,7 +79,7 @@ def _log_stranded(report: str | None) -> None:
 
 
 class Consumer:
-    """A pull consumer on the server. Made by `JetStream.create_consumer` or `JetStream.consumer`.
+    """A consumer on the server. Made by `JetStream.create_consumer` or `JetStream.consumer`.
 
     On a consumer with priority groups, `fetch` and `consume` take the ``group`` to pull in,
     which may be left out if there is only one. Under the ``overflow`` policy, ``min_pending`` and
@@ -115,6 +114,7 @@ class Consumer:
         self,
         max_messages: int = 1,
         *,
+        min_messages: int | None = None,
         timeout: float = 5.0,
         max_bytes: int | None = None,
         no_wait: bool = False,
@@ -125,6 +125,7 @@ class Consumer:
     ) -> list[JetStreamMsg]:
         """Return up to ``max_messages``: all of them, or those that came within ``timeout``.
 
+        With ``min_messages`` it returns as soon as it has that many, with whatever else is ready.
         ``max_bytes`` limits their subjects, headers and bodies together; if not even the first
         fits, that is `MessageTooLarge`. With ``no_wait``, only what is there now is returned.
         A reconnect ends the batch early, and a call that finds no link within ``timeout`` raises
@@ -135,6 +136,16 @@ class Consumer:
         """
         require_count("max_messages", max_messages)
         require_seconds("timeout", timeout)
+        if min_messages is not None:
+            require_count("min_messages", min_messages)
+            if min_messages > max_messages or no_wait:
+                raise ValueError("min_messages must not exceed max_messages, nor go with no_wait")
+        if self._is_push:
+            raise JetStreamError(
+                f"consumer {self.name!r} is push based, so it cannot be fetched from: "
+                "read it with consume() or a Worker",
+                code=409,
+            )
         if max_bytes is not None:
             require_count("max_bytes", max_bytes)
         selector = self._selector(group, min_pending, min_ack_pending, priority)
@@ -151,7 +162,7 @@ class Consumer:
             try:
                 # Time for the server's last word, and then to ask why there was none.
                 with trio.move_on_at(deadline + 2 * GRACE):
-                    await _fill(puller, deadline, max_bytes, wait=not no_wait)
+                    await fill_batch(puller, deadline, max_bytes, min_messages, wait=not no_wait)
             except MoonlinkError as error:
                 may_mend = (
                     isinstance(error, Disconnected) and self._api.nc.state is not State.CLOSED
@@ -199,6 +210,9 @@ class Consumer:
         task that waits gets one message. That is also the default if the consumer has a
         ``max_deliver``, or ``ack_policy="none"``, as an unread message uses up a delivery.
 
+        A push consumer sends what its ``max_ack_pending`` and flow control allow. That is answered
+        once fewer than half of ``max_messages`` are unread.
+
         Reading carries on across reconnects, restarts and elections. It raises
         `ConsumerNotFound` or `StreamNotFound` once either is deleted.
         """
@@ -206,6 +220,8 @@ class Consumer:
             require_count("max_messages", max_messages, minimum=0)
         check_window(max_messages or WIDEST, max_bytes, heartbeat)
         selector = self._selector(group, min_pending, min_ack_pending, priority)
+        if self._is_push:
+            return Messages(self._pushed_feed(max_messages or WIDEST, max_bytes, heartbeat))
         puller = self._puller(max_messages or WIDEST, max_bytes, heartbeat, selector)
         if max_messages is None and puller.attempts is None:
             return Messages(PacedFeed(puller, self._spare))
@@ -219,10 +235,27 @@ class Consumer:
                 "with ack_policy='all', one job's ack would cover others that are running or are "
                 "to be retried: use a consumer with ack_policy='explicit'"
             )
-        selector = self._selector(None, None, None, None)
-        puller = self._puller(concurrency, DEFAULT_BYTES, DEFAULT_HEARTBEAT, selector)
-        feed = ConsumerFeed(puller, self._spare, fetches_ahead=False)
+        if self._is_push:
+            feed = self._pushed_feed(concurrency, DEFAULT_BYTES, DEFAULT_HEARTBEAT)
+        else:
+            selector = self._selector(None, None, None, None)
+            puller = self._puller(concurrency, DEFAULT_BYTES, DEFAULT_HEARTBEAT, selector)
+            feed = ConsumerFeed(puller, self._spare, fetches_ahead=False)
         return ConsumerJobs(Messages(feed), feed)
+
+    @property
+    def _is_push(self) -> bool:
+        return bool(self._info.config.deliver_subject)
+
+    def _pushed_feed(self, max_messages: int, max_bytes: int, heartbeat: float) -> ConsumerFeed:
+        pusher = NamedPusher(
+            self._api,
+            self._info,
+            max_messages=max_messages,
+            max_bytes=max_bytes,
+            heartbeat=heartbeat,
+        )
+        return ConsumerFeed(pusher, self._spare, fetches_ahead=True)
 
     def _puller(
         self, max_messages: int, max_bytes: int, heartbeat: float, selector: Json
@@ -265,31 +298,3 @@ class Consumer:
 
     def __repr__(self) -> str:
         return f"<Consumer {self.name!r} of {self.stream!r}>"
-
-
-async def _fill(puller: Puller, deadline: float, max_bytes: int | None, *, wait: bool) -> None:
-    """Pull until the batch is complete. No single pull is large enough to flood the socket."""
-    while (wanted := puller.max_messages - len(puller.messages)) > 0:
-        room = DEFAULT_BYTES if max_bytes is None else max_bytes - puller.held_bytes
-        seconds = max(deadline - trio.current_time(), _SHORTEST_PULL)
-        if room <= 0:
-            return
-        if puller.ending is not Ending.TOO_LARGE:
-            await puller.ask(wanted, min(room, DEFAULT_BYTES), seconds, wait)
-            asked = puller.asked_bytes or 0
-        elif max_bytes is None:
-            await puller.ask(1, None, seconds, wait)
-        elif asked < room:
-            asked = room
-            await puller.ask(1, room, seconds, wait)
-        else:
-            return
-        while puller.pull is not None:
-            await puller.listen()
-        if puller.ending in (Ending.INTERRUPTED, Ending.DELETED, Ending.REFUSED):
-            await puller.inspect()
-            if puller.inbox is None or not wait:
-                return
-            await trio.sleep(_RETRY_PAUSE)
-        if trio.current_time() >= deadline or (puller.ending is Ending.EXHAUSTED and not wait):
-            return

@@ -12,7 +12,7 @@ from .api import PARTING_WAIT, Api, endpoint
 from .config import ConsumerConfig
 from .errors import JetStreamError
 from .info import ConsumerInfo
-from .mapping import Json, dump, load
+from .mapping import dump, load
 
 # The server clears away a consumer whose client vanished. A reader that pauses for longer
 # merely gets a new one.
@@ -38,24 +38,24 @@ class Ephemeral:
         self._tries: list[ReplyTicket] = []
         self._tried_at = 0.0
 
-    async def create(self, delivery: Json) -> ConsumerInfo:
+    async def create(self) -> ConsumerInfo:
         """Replace the consumer. After a cancellation, the next call takes up the same requests."""
         try:
-            return await self._create(delivery)
+            return await self._create()
         except JetStreamError as error:
             if error.err_code != _INACTIVE_THRESHOLD_ABOVE_LIMIT:
                 raise
         self.config = replace(self.config, inactive_threshold=None)  # The stream's, then.
-        return await self._create(delivery)
+        return await self._create()
 
-    async def _create(self, delivery: Json) -> ConsumerInfo:
+    async def _create(self) -> ConsumerInfo:
         # Server 2.10 may place it on a node that is dead, and then never answers. Another try may
         # land elsewhere. The earlier ones stay open, as the way there may just be slow.
         api, tries = self._api, self._tries
         await self._delete_all_but(len(tries))
         while not (done := [each for each in tries if each.done]):
             if not tries or (len(tries) < _MAX_TRIES and self._is_overdue()):
-                await self._try(delivery)
+                await self._try()
             with trio.move_on_after(self._wait_for_one):
                 await tries[-1].wait()
         first = min(done, key=lambda each: each.error is not None)
@@ -72,13 +72,16 @@ class Ephemeral:
     def _is_overdue(self) -> bool:
         return trio.current_time() >= self._tried_at + self._wait_for_one
 
-    async def _try(self, delivery: Json) -> None:
+    async def _try(self) -> None:
         name = f"ordered-{secrets.token_hex(8)}"
+        config = replace(self.config, name=name)
+        if config.deliver_subject is not None:  # Its own, which no earlier consumer can reach.
+            config = replace(config, deliver_subject=self._api.nc.new_inbox())
         self._tries.append(
             await self._api.submit(
                 self._api.creation_endpoint(self._stream, name, self.config.filter_subject),
                 stream_name=self._stream,
-                config=dump(replace(self.config, name=name)) | delivery,
+                config=dump(config),
             )
         )
         self._names.append(name)

@@ -176,7 +176,8 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 with trio.move_on_after(self._source.ack_wait / _BEATS_PER_ACK_WAIT):
                     await self._nc.wait_state(State.RECONNECTING)
                 await self._nc.wait_state(State.CONNECTED, State.DRAINING)
-                for message in list(self._running):
+                # A push consumer's unread messages wait here, with their ack_wait running.
+                for message in [*self._running, *self._source.messages]:
                     if not message._is_settled:
                         await self._send_when_possible(answer_head(message._reply), b"+WPI")
 

@@ -174,7 +174,7 @@ class Management:
         await self._api.call(endpoint("STREAM.MSG.DELETE", stream), seq=seq, no_erase=not erase)
 
     async def create_consumer(self, stream: str, config: ConsumerConfig) -> Consumer:
-        """Create a pull consumer. If it exists, that is fine provided that it is configured alike.
+        """Create a consumer. If it exists, that is fine provided that it is configured alike.
 
         Raises `AlreadyExists` if it is not, and `NotSupported` if the server ignored a field.
 
@@ -212,7 +212,8 @@ class Management:
         current = await self._api.call(endpoint("CONSUMER.INFO", stream, name))
         with understanding("CONSUMER.INFO"):
             fields = updated(current["config"], config, reset)
-        _require_one_ack_wait(config.ack_wait, load(fields, ConsumerConfig).backoff)
+        if config.ack_wait != load(current["config"], ConsumerConfig).ack_wait:
+            _require_one_ack_wait(config.ack_wait, load(fields, ConsumerConfig).backoff)
         until = config.pause_until
         if until is not None:
             await self._api.require_level(1, "pause_until")
@@ -223,7 +224,9 @@ class Management:
             await self.pause_consumer(stream, name, until=until)
         elif "pause_until" in reset and consumer._info.config.pause_until is not None:
             await self.resume_consumer(stream, name)
-        return consumer
+        else:
+            return consumer
+        return await self.consumer(stream, name)
 
     async def _put_consumer(
         self, stream: str, name: str, config: ConsumerConfig, fields: Json, action: str
@@ -293,7 +296,7 @@ def _checked_reset(config: StreamConfig | ConsumerConfig, reset: Sequence[str]) 
 
 
 def _require_one_ack_wait(ack_wait: float | None, backoff: list[float] | None) -> None:
-    if ack_wait and backoff and ack_wait != backoff[0]:
+    if ack_wait and backoff and backoff[0] < ack_wait:  # A longer wait runs no job twice.
         raise ValueError(
             f"the server would replace ack_wait={ack_wait:g} with the first of backoff, "
             f"{backoff[0]:g}: give one of the two. A Worker's retry delays only jobs that failed"

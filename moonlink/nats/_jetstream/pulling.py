@@ -46,7 +46,9 @@ class Puller(Source):
         self._selector = selector or {}
         self._pull_numbers = itertools.count()
         self._past_snapshot = info.config.deliver_policy != "last_per_subject"
-        self._largest = self._last_cost = self._replies = 0
+        self.largest = 0
+        """The most that a message of a snapshot is expected to cost."""
+        self._last_cost = self._replies = 0
         self._last_reply = ""
 
     async def subscribe(self, timeout: float = math.inf, *, drains: bool = False) -> None:
@@ -97,7 +99,7 @@ class Puller(Source):
                 size = min(size, max(_IDLE_BYTES, 4 * self._last_cost))
         if not self._in_snapshot():
             return {"batch": batch, "max_bytes": size}, size
-        fitting = size // (self._largest or self.api.nc.max_payload)
+        fitting = size // (self.largest or self.api.nc.max_payload)
         return {"batch": min(batch, fitting) or 1, "max_bytes": None}, size if fitting else None
 
     def _pending(self) -> int:
@@ -154,7 +156,7 @@ class Puller(Source):
         super()._close_pull(ending)
         self.api.allowance.release(self)
 
-    def _note_silence(self) -> None:
+    def _give_up_pull(self) -> None:
         if self.api.has_one_reply is None and self._replies == 1 and self.inbox is not None:
             self.api.has_one_reply = True
             self.api.reports.log(
@@ -163,6 +165,7 @@ class Puller(Source):
                 f"each pull under {self.api.prefix} gets one reply, so messages are fetched one "
                 "by one: give the export of $JS.API.> the setting 'response_type: stream'",
             )
+        self.retire()
 
     def says_idle(self, msg: Msg) -> bool:
         return not msg.reply and msg.status == 408 and self.ending is Ending.EXHAUSTED
@@ -193,7 +196,7 @@ class Puller(Source):
         self.held_bytes += msg._cost
         self._last_reply, self._last_cost = msg._reply, msg._cost
         if not self._past_snapshot:
-            self._largest = max(self._largest, msg._cost)
+            self.largest = max(self.largest, msg._cost)
             self._past_snapshot = msg.metadata.timestamp > self.info.created
 
     def _note_pin(self, msg: Msg) -> int:

@@ -3,30 +3,43 @@
 import math
 from contextlib import suppress
 
+import trio
+
 from ..._common.errors import MoonlinkError
 from .._core.message import Msg
 from .._wire.encoder import answer_head
-from .api import Api
+from .api import Api, endpoint
+from .errors import JetStreamError
 from .info import ConsumerInfo
+from .message import JetStreamMsg, ack_tokens
 from .source import Ending, Pull, Source
+
+_MOST_UNCONTROLLED = 65536
+_LOOKS_AT_BINDING = 10
+_PAUSE = 0.1
 
 
 class Pusher(Source):
-    deliver_subject: str
-
     def __init__(
         self, api: Api, info: ConsumerInfo, *, max_messages: int, max_bytes: int, heartbeat: float
     ) -> None:
         super().__init__(
             api, info, max_messages=max_messages, max_bytes=max_bytes, heartbeat=heartbeat
         )
-        self._most_messages = math.inf  # The server's flow control counts bytes alone.
+        config = info.config
+        # Flow control counts bytes alone, and the backstop for those stays.
+        most = max(_MOST_UNCONTROLLED, 2 * (config.max_ack_pending or 0))
+        self._most_messages = math.inf if config.flow_control else most
         self._answer_to: str | None = None
 
     async def subscribe(self, timeout: float = math.inf, *, drains: bool = False) -> None:
-        subject = self.deliver_subject
+        config = self.info.config
         self.inbox = await self.api.nc._open_inbox(
-            self.absorb, timeout, drains=drains, subject=subject
+            self.absorb,
+            timeout,
+            drains=drains,
+            subject=config.deliver_subject,
+            queue=config.deliver_group,
         )
 
     async def ask(self, batch: int, max_bytes: int | None) -> None:
@@ -69,6 +82,72 @@ class Pusher(Source):
             self._close_pull(Ending.DELETED)
 
 
+class NamedPusher(Pusher):
+    """One that somebody else has configured, whose messages wait for an acknowledgement."""
+
+    _is_checked = False
+    _held_sequences: set[str] | None = None  # Made when a message comes again.
+
+    async def subscribe(self, timeout: float = math.inf, *, drains: bool = False) -> None:
+        if not (self._is_checked or self.info.config.deliver_group):
+            self._is_checked = True
+            await self._require_unbound()
+        await super().subscribe(timeout, drains=drains)
+
+    async def _require_unbound(self) -> None:
+        path = endpoint("CONSUMER.INFO", self.info.stream_name, self.info.name)
+        for _ in range(_LOOKS_AT_BINDING):  # The server takes a moment to see a reader leave.
+            if not (await self.api.call(path)).get("push_bound"):
+                return
+            await trio.sleep(_PAUSE)
+        raise JetStreamError(
+            f"push consumer {self.info.name!r} has a reader, and a second would get every message "
+            "too: to share them, it needs a deliver_group"
+        )
+
+    @property
+    def _expects_heartbeats(self) -> bool:
+        config = self.info.config  # In a group, each goes to only one of the readers.
+        return bool(config.idle_heartbeat) and not config.deliver_group
+
+    @property
+    def _patience(self) -> float:
+        interval = self.info.config.idle_heartbeat if self._expects_heartbeats else None
+        return 2 * (interval or self._heartbeat)
+
+    def _give_up_pull(self) -> None:
+        if self._expects_heartbeats or self._retiring:
+            self.retire()
+        else:
+            self._close_pull(Ending.QUIET)
+
+    async def finish(self) -> None:
+        if self.pull is None and self.inbox is not None:  # Messages are on their way all the same.
+            self._open_pull(Pull(patience=self._patience))
+        await super().finish()
+
+    def _overflow(self) -> MoonlinkError:
+        return JetStreamError(
+            f"consumer {self.info.name!r} pushes faster than it is read, and messages were "
+            "dropped: give it flow_control or a max_ack_pending"
+        )
+
+    def _hold(self, msg: JetStreamMsg) -> None:
+        """Leave out a repeat of a message that is still unread, as its ack does for both."""
+        tokens = ack_tokens(msg._reply)
+        if tokens[3] != "1" and self._held_sequences is None:
+            self._held_sequences = {ack_tokens(each._reply)[4] for each in self.messages}
+        if self._held_sequences is not None:
+            if tokens[4] in self._held_sequences:
+                return
+            self._held_sequences.add(tokens[4])
+        super()._hold(msg)
+
+    def take(self) -> JetStreamMsg:
+        self._held_sequences = None
+        return super().take()
+
+
 def is_delivery(msg: Msg) -> bool:
     """A stored message may bear a status line too. What marks it is its ack subject."""
-    return bool(msg.reply) and not (msg.status == 100 and (msg.reply or "").startswith("$JS.FC."))
+    return (msg.reply or "").startswith("$JS.ACK.")

@@ -51,6 +51,8 @@ class Ending(enum.Enum):
     """The very first message did not fit."""
     INTERRUPTED = enum.auto()
     """Something is amiss, and the consumer may be gone."""
+    QUIET = enum.auto()
+    """Nothing has come from a consumer that need not send heartbeats. It may be gone."""
     DELETED = enum.auto()
     REFUSED = enum.auto()
     """Repeating it is useless."""
@@ -156,11 +158,10 @@ class Source(ABC):
             await inbox.wait()
         self._note_heard(pull)
         if trio.current_time() >= self._silent_at and self.pull is pull:
-            self._note_silence()
-            self.retire()
+            self._give_up_pull()
 
-    def _note_silence(self) -> None:  # noqa: B027
-        """The open pull is about to be given up."""
+    def _give_up_pull(self) -> None:
+        self.retire()
 
     def _note_heard(self, pull: Pull) -> None:
         if self._has_heard:  # Here, so that the clock is not read for each message.
@@ -182,9 +183,12 @@ class Source(ABC):
             self._bytes_since_pull > self._most_bytes and self.held_bytes > self._most_bytes
         ):
             assert self.inbox is not None
-            self.inbox.end(SlowConsumer(f"consumer {self.info.name!r} sent more than was pulled"))
+            self.inbox.end(self._overflow())
         else:
             self._hold(JetStreamMsg(self.api.nc, msg, reply, cost))
+
+    def _overflow(self) -> MoonlinkError:
+        return SlowConsumer(f"consumer {self.info.name!r} sent more than was pulled")
 
     def _hold(self, msg: JetStreamMsg) -> None:
         self.messages.append(msg)

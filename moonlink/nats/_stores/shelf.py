@@ -7,7 +7,7 @@ where that can do no harm. A short-lived consumer has neither fault.
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import partial
+from dataclasses import dataclass, field
 
 from ..._common.errors import PermissionDenied
 from .._jetstream.api import endpoint
@@ -18,6 +18,13 @@ from .._jetstream.message import JetStreamMsg, StoredMsg
 from .._jetstream.ordered import OrderedMessages
 
 _HEADERS_AHEAD = 16384  # So many that the server, and not this client, races the writers.
+
+
+@dataclass(slots=True)
+class Census:
+    last: dict[str, int] = field(default_factory=dict)
+    """The sequence of each subject's last message."""
+    largest: int = 0
 
 
 class Shelf:
@@ -50,11 +57,16 @@ class Shelf:
         async with messages:
             yield messages.backlog()
 
-    async def census(self, subjects: list[str], after: int = 0) -> dict[str, int]:
-        """Return the sequence of each subject's last message, if that lies after this one."""
+    async def census(self, subjects: list[str], after: int = 0) -> Census:
+        """Find each subject's last message, if that lies after this sequence."""
         start: DeliverPolicy | int = after + 1 if after else "last_per_subject"
+        census = Census()
         async with self.everything(subjects, start, headers_only=True) as messages:
-            return {msg.subject: msg.metadata.stream_seq async for msg in messages}
+            async for msg in messages:
+                census.last[msg.subject] = msg.metadata.stream_seq
+                size = msg.headers.get("Nats-Msg-Size", "")
+                census.largest = max(census.largest, msg._cost + int(size.isdecimal() and size))
+        return census
 
     async def find(
         self, subject: str, seq: int | None = None, *, consistent: bool
@@ -64,17 +76,15 @@ class Shelf:
         A ``consistent`` answer has every write that came before, if the user is permitted any way
         of asking for that. Any replica may give the other kind.
         """
-        api, stream = self.js._api, self.stream
+        api, path = self.js._api, endpoint("STREAM.MSG.GET", self.stream)
         fits = self._largest is not None and self._largest * 4 // 3 + 8192 < api.nc.max_payload
         if consistent or not self._is_direct:
-            for path, way, is_safe in (
-                ("STREAM.MSG.GET", partial(self._get, direct=False), fits or not api.is_remote),
-                ("CONSUMER.CREATE", self._find_by_consumer, True),
-            ):
-                if is_safe and not api.is_denied(endpoint(path, stream)):
-                    with suppress(PermissionDenied):
-                        return await way(subject, seq)
-                    api.note_denied(endpoint(path, stream))
+            if (fits or not api.is_remote) and not api.is_denied(path):
+                with suppress(PermissionDenied):
+                    return await self._get(subject, seq, direct=False)
+                api.note_denied(path)
+            with suppress(PermissionDenied):  # It is not remembered, as it may be for one key.
+                return await self._find_by_consumer(subject, seq)
         return await self._get(subject, seq, direct=self._is_direct)
 
     async def _get(self, subject: str, seq: int | None, *, direct: bool) -> StoredMsg | None:

@@ -57,6 +57,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         self._subjects = subjects
         self._parse = parse
         self._updates_only = updates_only
+        self._headers_only = headers_only
         self._owed: dict[str, int] = {}  # Where each key that has not been seen yet last was.
         self._position = self._review_at = 0
         self._is_entered = False
@@ -113,7 +114,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
     async def _review(self) -> bool:
         """Find out where the missing keys are now. Return false in an outage."""
         try:
-            found = await self._shelf.census(self._subjects, after=self._position)
+            found = (await self._shelf.census(self._subjects, after=self._position)).last
         except MoonlinkError as error:
             if not is_transient(error):
                 raise
@@ -140,7 +141,9 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
 
     async def __aenter__(self) -> Self:
         if not self._updates_only:
-            self._owed = await self._shelf.census(self._subjects)
+            census = await self._shelf.census(self._subjects)
+            self._owed = census.last
+            self._feed.largest = 0 if self._headers_only else census.largest
             self._review_at = max(self._owed.values(), default=0)
         await self._messages.__aenter__()
         self._is_entered = True

@@ -3,7 +3,7 @@
 import time
 from itertools import cycle, islice
 
-from ..job import headers_of
+from ..job import BUCKET, expect, headers_of
 
 REQUEST_TIMEOUT = 5.0
 NO_LIMIT = {"messages": 2**30, "bytes": 2**40}
@@ -84,6 +84,46 @@ class NatsScenarios:
             with meter:
                 await self.in_tasks(job.tasks, requester)
         meter.percentiles(latencies)
+
+    def jetstream(self, client):
+        return client.jetstream()
+
+    async def kv_put(self, job, meter):
+        body = job.body
+        async with self.connect(job) as client:
+            bucket = await self.jetstream(client).key_value(BUCKET)
+            with meter:
+                for number in range(job.count):
+                    await bucket.put(f"key.{number}", body)
+
+    async def kv_get(self, job, meter):
+        async with self.connect(job) as client:
+            bucket = await self.jetstream(client).key_value(BUCKET)
+            with meter:
+                for number in range(job.count):
+                    meter.arrived((await bucket.get(f"key.{number}")).value)
+
+    async def kv_keys(self, job, meter):
+        async with self.connect(job) as client:
+            bucket = await self.jetstream(client).key_value(BUCKET)
+            with meter:
+                expect("keys listed", len(await bucket.keys()), job.count)
+
+    async def object_put(self, job, meter):
+        body = job.body
+        async with self.connect(job) as client:
+            store = await self.jetstream(client).object_store(BUCKET)
+            with meter:
+                for number in range(job.count):
+                    await store.put(str(number), body)
+
+    async def object_get(self, job, meter):
+        async with self.connect(job) as client:
+            store = await self.jetstream(client).object_store(BUCKET)
+            await store.put("a", job.body)
+            with meter:
+                for _ in range(job.count):
+                    meter.arrived(await self.read_object(store, "a"))
 
 
 async def acknowledge_all(messages, meter):

@@ -82,6 +82,14 @@ class Contestant(OnTrio, NatsScenarios):
                     await acknowledge_all(messages, meter)
                     await client.flush()
 
+    push_consume = jetstream_consume
+
+    def jetstream(self, client):
+        return nats.JetStream(client)
+
+    async def read_object(self, store, name):
+        return await store.get(name)
+
     async def jetstream_worker(self, job, meter):
         async def handle(message):
             if meter.arrived(message.data):

@@ -90,3 +90,21 @@ class Contestant(OnUvloop, NatsScenarios):
                             tasks.create_task(handle(message))
                             left -= 1
                 await self.flush(client)
+
+    async def push_consume(self, job, meter):
+        async def handle(message):
+            await message.ack()
+            if meter.arrived(message.data):
+                done.set()
+
+        done = asyncio.Event()
+        async with self.connect(job) as client:
+            with meter:
+                await client.jetstream().subscribe(
+                    "stored", durable=CONSUMER, stream=STREAM, cb=handle, manual_ack=True
+                )
+                await done.wait()
+                await self.flush(client)
+
+    async def read_object(self, store, name):
+        return (await store.get(name)).data

@@ -39,3 +39,6 @@ class Contestant(OnUvloop, NatsScenarios):
                 async with consumer.consume() as messages:
                     await acknowledge_all(messages, meter)
                     await client.flush()
+
+    async def read_object(self, store, name):
+        return await store.get_bytes(name)

@@ -22,7 +22,6 @@ from .records import ObjectInfo, decode_info, encode_info, encode_name, salvage_
 
 STREAM_PREFIX = "OBJ_"
 
-_USUAL_RECORD_BYTES = 2**16
 _MAX_CONFLICTS = 100
 _STORE_FAILED = 10077
 _HEAD_START = 0.25
@@ -33,7 +32,7 @@ class Index:
         self.js = js
         self.bucket = bucket
         self.stream = stream_name(STREAM_PREFIX, bucket)
-        self.shelf = Shelf(js, self.stream, is_direct=True, largest=_USUAL_RECORD_BYTES)
+        self.shelf = Shelf(js, self.stream, is_direct=True, largest=None)
         self.timeout = js._api.timeout
         self.all_records = f"$O.{bucket}.M.>"
         self.all_chunks = self.chunk_subject(">")
@@ -95,11 +94,20 @@ class Index:
         """Make room for the record of the deletion first. If none can be made, go without it."""
         await self.discard_chunks(earlier)
         try:
-            await self._write_surely(subject, deletion, seq)
-        except JetStreamError as error:
-            if not _is_full(error):
-                raise
-            await self.js.purge_stream(self.stream, subject=subject, before_seq=seq + 1)
+            try:
+                await self._write_surely(subject, deletion, seq)
+            except JetStreamError as error:
+                if not _is_full(error):
+                    raise
+                await self.js.purge_stream(self.stream, subject=subject, before_seq=seq + 1)
+        except (WrongLastSequence, ChangeInDoubt):
+            raise
+        except MoonlinkError as error:
+            raise ChangeInDoubt(
+                f"object {deletion.name!r} of {self.bucket!r} may have lost its chunks, and may "
+                f"still be listed: delete it again ({error})",
+                outcome=Outcome.UNKNOWN,
+            ) from error
 
     async def write_prefix(self) -> str:
         """Return what goes before a subject that is written to.

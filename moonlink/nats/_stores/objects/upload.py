@@ -7,7 +7,8 @@ import logging
 import math
 import os
 from collections import deque
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Protocol, TypeAlias, cast
@@ -166,7 +167,8 @@ class Upload:
             await self._confirm_all_but(self._window - 1)
             # An acknowledgement may have to wait behind the whole window.
             timeout = self._index.timeout * self._window
-            ticket = await publisher.publish(subject, chunk, timeout=timeout)
+            with self._making_progress():
+                ticket = await publisher.publish(subject, chunk, timeout=timeout)
             digest.update(chunk)
             size, chunks, self._began = size + len(chunk), chunks + 1, True
             self._unconfirmed.append((ticket, size))
@@ -183,14 +185,19 @@ class Upload:
         tickets = self._unconfirmed
         while tickets and (len(tickets) > count or tickets[0][0].done):
             ticket, size = tickets[0]
-            with trio.move_on_after(self._index.timeout) as waiting:
+            with self._making_progress():
                 await ticket.confirmed()
-            if waiting.cancelled_caught:
-                self._is_stalled = True
-                raise Timeout(f"no chunk was stored for timeout={self._index.timeout:g} s")
             tickets.popleft()
             if self._progress is not None:
                 self._progress(size)
+
+    @contextmanager
+    def _making_progress(self) -> Iterator[None]:
+        with trio.move_on_after(self._index.timeout) as waiting:
+            yield
+        if waiting.cancelled_caught:
+            self._is_stalled = True
+            raise Timeout(f"no chunk was stored for timeout={self._index.timeout:g} s")
 
     async def _let_chunks_land(self) -> None:
         """After a failure, the purge would overtake chunks that are still on their way."""
