@@ -12,6 +12,7 @@ from ._core.server_info import ServerInfo
 from ._core.service_errors import ServiceError
 from ._core.subscription import Subscription
 from ._facade import JetStream
+from ._jetstream.batch import Batch
 from ._jetstream.config import (
     ConsumerConfig,
     ConsumerLimits,
@@ -83,6 +84,7 @@ __all__ = [
     "AlreadyExists",
     "ApiStats",
     "AsyncFile",
+    "Batch",
     "BucketStatus",
     "ChangeInDoubt",
     "Client",

@@ -8,7 +8,7 @@ from dataclasses import replace
 from .._common.content import Headers
 from .._common.outcome import Outcome
 from .._engine.reports import Reports
-from ..nats import Client, JetStream, JetStreamMsg, Msg, Publisher, ServiceRequest, StoredMsg
+from ..nats import Batch, Client, JetStream, JetStreamMsg, Msg, Publisher, ServiceRequest, StoredMsg
 from ..nats._core.sender import Sender
 from ._spans import Facts
 
@@ -25,6 +25,8 @@ SENDS: Mapping[Callable[..., object], Outcome | None] = {
     ServiceRequest.respond: Outcome.PENDING,
     ServiceRequest.respond_error: Outcome.PENDING,
     JetStream.publish: Outcome.CONFIRMED,
+    JetStream.increment: Outcome.CONFIRMED,
+    Batch.publish: Outcome.PENDING,
     Publisher.publish: Outcome.PENDING,
 }
 
@@ -74,7 +76,7 @@ def _sender_of(owner: object) -> Sender | None:
     match owner:
         case Client() | Msg():
             return owner._sender
-        case JetStream() | Publisher():
+        case JetStream() | Publisher() | Batch():
             return owner._api.nc._sender
         case ServiceRequest() | JetStreamMsg():
             return owner._msg._sender

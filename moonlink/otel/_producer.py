@@ -68,7 +68,8 @@ def traced(
 
     Args:
         method: A bound method that publishes, sends, requests or responds, of a NATS or STOMP
-            client, a message, a service's request, JetStream, its publisher or a transaction.
+            client, a message, a service's request, JetStream, its publisher or batch, or a
+            transaction.
         template: Stands for the destination in the span's name, such as ``"orders.{id}"``.
         tracer_provider: Where spans go, if not to the global provider.
     """

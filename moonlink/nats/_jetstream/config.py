@@ -7,7 +7,7 @@ when creating and the present value stays when updating.
 import re
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from .mapping import check_fields
 
@@ -141,6 +141,8 @@ class StreamConfig:
     """From server 2.12."""
     persist_mode: Literal["default", "async"] | None = None
     """From server 2.12."""
+    extra: dict[str, Any] | None = None
+    """Fields that moonlink does not know, exactly as they are in the server's JSON."""
 
     def __post_init__(self) -> None:
         checked_name("stream", self.name)
@@ -198,6 +200,8 @@ class ConsumerConfig:
     """Whether a push consumer waits for its reader. It needs an ``idle_heartbeat``."""
     idle_heartbeat: float | None = None
     """How often a push consumer with nothing to send says so."""
+    extra: dict[str, Any] | None = None
+    """Fields that moonlink does not know, exactly as they are in the server's JSON."""
 
     def __post_init__(self) -> None:
         names = {name for name in (self.durable_name, self.name) if name is not None}

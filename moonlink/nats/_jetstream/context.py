@@ -1,16 +1,24 @@
 """Publishing into streams and reading them in order."""
 
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 
 from ..._common.content import HeadersLike, Payload, snapshot
 from ..._common.options import require_count, require_seconds
+from .batch import Batch, open_batch
 from .config import ConsumerConfig, DeliverPolicy, checked_name
+from .counters import add_to_counter
+from .errors import JetStreamError
 from .management import Management
+from .mapping import Json, require_aware, timestamp
+from .message import StoredMsg
 from .ordered import OrderedFeed, OrderedMessages
 from .publisher import Publisher
 from .publishing import PubAck, publish_headers, require_ttl_kept, store
+from .schedules import schedule_headers
 from .source import DEFAULT_BYTES, DEFAULT_HEARTBEAT
+from .stored_many import MOST_SUBJECTS, get_many
 
 
 class Streams(Management):
@@ -28,6 +36,11 @@ class Streams(Management):
         expected_last_seq: int | None = None,
         expected_last_subject_seq: int | None = None,
         expected_last_msg_id: str | None = None,
+        schedule: datetime | str | None = None,
+        schedule_target: str | None = None,
+        schedule_source: str | None = None,
+        schedule_ttl: float | None = None,
+        schedule_time_zone: str | None = None,
         timeout: float = 5.0,
     ) -> PubAck:
         """Store a message, and return the stream's acknowledgement.
@@ -35,6 +48,9 @@ class Streams(Management):
         A stream stores each ``msg_id`` once within its ``duplicate_window``. ``ttl`` is rounded
         up to whole seconds, and `math.inf` outlasts the stream's ``max_age``. The message is
         refused unless every ``expected_`` value holds; a sequence of 0 expects no message.
+
+        With ``schedule``, an aware datetime or a pattern such as ``"@every 5m"``, the stream
+        later copies the message to ``schedule_target``. A subject holds one schedule.
 
         If no stream answers, as during an election, this tries twice more within half a second
         and then raises `NoResponders`. Nothing else is retried. After a cancellation, or an error
@@ -53,6 +69,11 @@ class Streams(Management):
                 expected_last_seq=expected_last_seq,
                 expected_last_subject_seq=expected_last_subject_seq,
                 expected_last_msg_id=expected_last_msg_id,
+                schedule=schedule,
+                schedule_target=schedule_target,
+                schedule_source=schedule_source,
+                schedule_ttl=schedule_ttl,
+                schedule_time_zone=schedule_time_zone,
                 timeout=timeout,
             )
         require_seconds("timeout", timeout)
@@ -66,6 +87,9 @@ class Streams(Management):
             expected_last_subject_seq,
             expected_last_msg_id,
         )
+        timing = schedule, schedule_target, schedule_source, schedule_ttl, schedule_time_zone
+        if timing != (None, None, None, None, None):
+            fields = await schedule_headers(self._api, *timing) + (fields or [])
         if ttl is None:
             return await store(self._api.request, subject, data, fields, timeout)
         await self._api.require_level(1, "a message's ttl")
@@ -73,9 +97,95 @@ class Streams(Management):
         await require_ttl_kept(self._api, ack.stream, ttl)
         return ack
 
+    async def increment(
+        self, subject: str, by: int = 1, *, headers: HeadersLike | None = None, timeout: float = 5.0
+    ) -> int:
+        """Add to a counter in a stream with ``allow_msg_counter``, and return the new total.
+
+        ``by`` may be negative, and of any size. After a cancellation, or an error with
+        ``outcome_unknown``, it may have been added. From server 2.12.
+        """
+        telemetry = self._api.reports.telemetry
+        if telemetry and (traced := telemetry.intercept(self.increment)):
+            return await traced(subject, by, headers=headers, timeout=timeout)
+        return await add_to_counter(self._api, subject, by, headers, timeout)
+
+    def batch(self, *, timeout: float = 5.0) -> AbstractAsyncContextManager[Batch]:
+        """Store messages all together or not at all: ``async with js.batch() as batch``.
+
+        It commits when the block ends normally. An exception or a cancellation in the block
+        stores nothing. Only if the commit itself is cancelled, or fails with ``outcome_unknown``,
+        may the whole batch be stored with no ``ack``. ``timeout`` is for each message, and for
+        the commit. The stream needs ``allow_atomic``. From server 2.12.
+        """
+        return open_batch(self._api, timeout)
+
     def publisher(self, *, window: int = 1024) -> Publisher:
         """Publish with up to ``window`` acknowledgements outstanding, in an ``async with``."""
         return Publisher(self._api, window)
+
+    async def get_messages(
+        self,
+        stream: str,
+        seq: int | None = None,
+        *,
+        start_time: datetime | None = None,
+        subject: str | None = None,
+        max_messages: int = 1024,
+        max_bytes: int = DEFAULT_BYTES,
+    ) -> list[StoredMsg]:
+        """Return stored messages in order, from the first, from ``seq`` or from ``start_time``.
+
+        ``subject`` is a filter. The list ends at ``max_messages``, or with the message that
+        reaches ``max_bytes``, so only an empty one says that there are no more. This is a direct
+        get, as in `get_message`. From server 2.11. Safe to cancel.
+        """
+        query: Json = {"next_by_subj": ">" if subject is None else _checked_filter(subject)}
+        if start_time is None:
+            query["seq"] = 1 if seq is None else seq
+            require_count("seq", query["seq"])
+        elif seq is None:
+            require_aware("start_time", start_time)
+            query["start_time"] = timestamp(start_time)
+        else:
+            raise ValueError("give either seq or start_time")
+        messages, _ = await get_many(self._api, stream, query, max_messages, max_bytes)
+        return messages
+
+    async def get_last_messages(
+        self,
+        stream: str,
+        subjects: str | Sequence[str],
+        *,
+        up_to_seq: int | None = None,
+        up_to_time: datetime | None = None,
+        max_bytes: int = DEFAULT_BYTES,
+    ) -> list[StoredMsg]:
+        """Return the last message of each subject that matches, all as of one moment.
+
+        That is now, or ``up_to_seq``, or ``up_to_time``. It never returns only some: over
+        ``max_bytes``, or 1,024 subjects, it raises `JetStreamError`. This is a direct get, as in
+        `get_message`. From server 2.11. Safe to cancel.
+        """
+        filters = [subjects] if isinstance(subjects, str) else list(subjects)
+        if not filters:
+            raise ValueError("subjects must not be empty")
+        query: Json = {"multi_last": list(map(_checked_filter, filters)), "up_to_seq": up_to_seq}
+        if up_to_seq is not None:
+            require_count("up_to_seq", up_to_seq)
+            if up_to_time is not None:
+                raise ValueError("give either up_to_seq or up_to_time")
+        elif up_to_time is not None:
+            require_aware("up_to_time", up_to_time)
+            query["up_to_time"] = timestamp(up_to_time)
+        messages, left_out = await get_many(self._api, stream, query, MOST_SUBJECTS, max_bytes)
+        if left_out:
+            raise JetStreamError(
+                f"the last messages in {stream!r} pass max_bytes={max_bytes}: "
+                f"{left_out} did not fit",
+                code=413,
+            )
+        return messages
 
     def ordered(
         self,
@@ -119,3 +229,10 @@ class Streams(Management):
         return OrderedMessages(
             OrderedFeed(self._api, stream, config, max_messages, max_bytes, heartbeat)
         )
+
+
+def _checked_filter(subject: str) -> str:
+    """To the server a malformed filter matches nothing, which would look like an empty stream."""
+    if not isinstance(subject, str) or any(part.split() != [part] for part in subject.split(".")):
+        raise ValueError(f"a filter must be a subject, and {subject!r} is not")
+    return subject

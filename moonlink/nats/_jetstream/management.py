@@ -5,21 +5,24 @@ import logging
 import secrets
 from collections.abc import Sequence
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from ..._common.errors import Timeout
 from ..._common.options import require_count, require_instance
 from .api import Api, endpoint
 from .config import ConsumerConfig, StreamConfig
 from .consumer import Consumer
-from .errors import AlreadyExists, NotSupported, understanding
+from .errors import AlreadyExists, JetStreamNotEnabled, NotSupported, understanding
 from .info import AccountInfo, ConsumerInfo, StreamInfo
 from .mapping import (
     Json,
     dump,
+    field_value,
     ignored_fields,
     load,
     replaced_fields,
     require_aware,
+    require_json_object,
     timestamp,
     updated,
 )
@@ -35,6 +38,21 @@ class Management:
     """The part of `JetStream` that administers it."""
 
     _api: Api
+
+    async def api_request(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Make a request for which there is no method, and return the JSON of its answer.
+
+        ``path`` is what follows the API's prefix, as in ``"STREAM.LEADER.STEPDOWN.ORDERS"``.
+        Nothing is converted, and an answer that reports an error raises `JetStreamError`.
+
+        If it is cancelled, it may be carried out all the same.
+        """
+        require_instance("path", path, str)
+        if path.startswith(("$JS.", f"{self._api.prefix}.")):
+            raise ValueError(f"path must leave out the API's prefix, and {path!r} does not")
+        if body is not None:
+            require_json_object("body", body)
+        return await self._api.call(path, **(body or {}))
 
     async def account_info(self) -> AccountInfo:
         """Return the account's usage and limits. Safe to cancel."""
@@ -279,6 +297,26 @@ class Management:
         await self._api.require_level(1, "resuming a consumer")
         await self._api.call(endpoint("CONSUMER.PAUSE", stream, name))
 
+    async def reset_consumer(self, stream: str, name: str, seq: int | None = None) -> ConsumerInfo:
+        """Make a consumer deliver from stream sequence ``seq`` on, and forget its deliveries.
+
+        With no ``seq`` it starts again after its ``ack_floor``. The server refuses a ``seq``
+        before the consumer's configured start, and any if its ``deliver_policy`` is ``new`` or
+        one of the two ``last``. From server 2.14.
+
+        If it is cancelled, it is carried out whole or not at all.
+        """
+        if seq is not None:
+            require_count("seq", seq)
+        path = endpoint("CONSUMER.RESET", stream, name)
+        await self._api.require_level(4, "resetting a consumer")
+        try:
+            return load(await self._api.call(path, seq=seq), ConsumerInfo)
+        except (JetStreamNotEnabled, Timeout):
+            # The consumer itself answers this, so nobody says that there is none.
+            await self.consumer_info(stream, name)
+            raise
+
     async def unpin_consumer(self, stream: str, name: str, *, group: str) -> None:
         """Take a priority group's pin from its holder, for the next to pull. From server 2.11.
 
@@ -290,7 +328,7 @@ class Management:
 
 def _checked_reset(config: StreamConfig | ConsumerConfig, reset: Sequence[str]) -> list[str]:
     unset = [f.name for f in dataclasses.fields(config) if getattr(config, f.name) is None]
-    if isinstance(reset, str) or not set(reset) <= set(unset):
+    if isinstance(reset, str) or not set(reset) <= set(unset) - {"extra"}:
         raise ValueError(f"reset must list fields that config leaves out, and {reset!r} does not")
     return list(reset)
 
@@ -312,5 +350,5 @@ def _checked_echo(
             f"the server ignored {', '.join(ignored)}, so {what} now exists without that"
         )
     for name, value in replaced_fields(config, info.config).items():
-        _logger.warning("%s has %s=%r, and not %r", what, name, value, getattr(config, name))
+        _logger.warning("%s has %s=%r, and not %r", what, name, value, field_value(config, name))
     return info

@@ -1,13 +1,16 @@
 """Between JSON and the frozen classes.
 
 A field's annotation is its whole rule: a `float` is seconds here and nanoseconds on the wire,
-a `datetime` is aware, and `None` is never sent.
+a `datetime` is aware, and `None` is never sent. A field named ``extra`` holds, as they are, the
+fields of the JSON that the class does not have.
 """
 
 import dataclasses
 import functools
+import json
 import math
 import types
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
@@ -51,7 +54,45 @@ def _converter() -> "Converter":
         lambda value, _: None if value in (None, _NEVER) else datetime.fromisoformat(value),
     )
     converter.register_structure_hook_func(_is_choice, lambda value, _: _Reported(value))
+    converter.register_structure_hook_factory(_has_extra, _loader_with_extra)
+    converter.register_unstructure_hook_factory(_has_extra, _dumper_with_extra)
     return converter
+
+
+def _has_extra(kind: object) -> bool:
+    return "extra" in getattr(kind, "__dataclass_fields__", ())
+
+
+def _known_names(kind: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(kind)} - {"extra"}
+
+
+def _loader_with_extra(kind: type[_T]) -> Callable[[Json, object], _T]:
+    from cattrs.gen import make_dict_structure_fn, override
+
+    as_it_is = override(struct_hook=lambda value, _: value)
+    load_fields = make_dict_structure_fn(kind, _converter(), extra=as_it_is)
+    known = _known_names(kind)
+
+    def load_all(document: Json, _: object) -> _T:
+        extra = {name: value for name, value in document.items() if name not in known}
+        return load_fields(document | {"extra": extra or None}, kind)
+
+    return load_all
+
+
+def _dumper_with_extra(kind: type[Any]) -> Callable[[Any], Json]:
+    from cattrs.gen import make_dict_unstructure_fn, override
+
+    dump_fields = make_dict_unstructure_fn(
+        kind, _converter(), _cattrs_omit_if_default=True, extra=override(omit=True)
+    )
+    return lambda config: dump_fields(config) | (config.extra or {})
+
+
+def field_value(config: Any, name: str) -> object:
+    """Return the field that has this name in the JSON, which may be one of ``extra``."""
+    return getattr(config, name) if name in _known_names(config) else (config.extra or {}).get(name)
 
 
 def _is_choice(kind: object) -> bool:
@@ -81,10 +122,27 @@ def check_fields(config: "DataclassInstance") -> None:
     """Raise `ValueError` for a field that its annotation does not allow."""
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
-        if field.default is not None:
+        if field.name == "extra" and value is not None:
+            _check_extra(value, _known_names(config))
+        elif field.default is not None:
             _check(field.name, value, field.type)
         elif value is not None:
             _check(field.name, value, get_args(field.type)[0])
+
+
+def require_json_object(name: str, value: object) -> None:
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise ValueError(f"{name} must be a dict whose keys are of type str, not {value!r}")
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold only what JSON can: {error}") from None
+
+
+def _check_extra(extra: Json, known: set[str]) -> None:
+    require_json_object("extra", extra)
+    if clashes := sorted(known & extra.keys()):
+        raise ValueError(f"give {', '.join(clashes)} directly: extra is for unknown fields")
 
 
 def _check(name: str, value: Any, kind: Any) -> None:
@@ -120,13 +178,13 @@ def updated(current: Json, changes: "DataclassInstance", reset: list[str]) -> Js
 def _overlay(current: Any, known: Any, wanted: Any) -> Any:
     if wanted == known:
         return current
-    if isinstance(known, dict):
+    if isinstance(known, dict) and isinstance(wanted, dict):
         unknown = {name: value for name, value in current.items() if name not in known}
         return unknown | {
             name: _overlay(current.get(name), known.get(name), value)
             for name, value in wanted.items()
         }
-    if isinstance(known, list):
+    if isinstance(known, list) and isinstance(wanted, list):
         return [current[known.index(item)] if item in known else item for item in wanted]
     return wanted
 
@@ -146,7 +204,7 @@ def replaced_fields(sent: "DataclassInstance", echo: "DataclassInstance") -> dic
     """Return what the server has made of each plain value that means something and differs."""
     wanted, got = dump(sent), dump(echo)
     return {
-        name: getattr(echo, name)
+        name: field_value(echo, name)
         for name, value in wanted.items()
         if not isinstance(value, dict | list) and _is_meant(name, value) and value != got.get(name)
     }

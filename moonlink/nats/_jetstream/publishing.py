@@ -69,6 +69,17 @@ def pub_ack(fields: Json) -> PubAck:
     )
 
 
+def acknowledgement(subject: str, reply: Msg) -> PubAck:
+    return pub_ack(_accepted(subject, reply))
+
+
+def _accepted(subject: str, reply: Msg) -> Json:
+    verdict = read_ack(subject, reply)
+    if isinstance(verdict, JetStreamError):
+        raise verdict
+    return verdict
+
+
 async def store(
     request: Callable[..., Awaitable[Msg]],
     subject: str,
@@ -76,6 +87,16 @@ async def store(
     fields: HeadersLike | None,
     timeout: float,
 ) -> PubAck:
+    return pub_ack(await store_fields(request, subject, data, fields, timeout))
+
+
+async def store_fields(
+    request: Callable[..., Awaitable[Msg]],
+    subject: str,
+    data: bytes,
+    fields: HeadersLike | None,
+    timeout: float,
+) -> Json:
     """Return the stream's acknowledgement, trying again only if no stream has answered."""
     deadline = trio.current_time() + timeout
     retries = _RETRIES
@@ -87,10 +108,7 @@ async def store(
             if not retries or timeout < _RETRY_PAUSE:
                 raise no_stream(subject) from None
         else:
-            verdict = read_ack(subject, reply)
-            if isinstance(verdict, JetStreamError):
-                raise verdict
-            return pub_ack(verdict)
+            return _accepted(subject, reply)
         retries -= 1
         await trio.sleep(_RETRY_PAUSE)
 
@@ -122,25 +140,31 @@ def publish_headers(
     """Put JetStream's headers before the user's, since the server reads a name's first value."""
     pairs = []
     if msg_id is not None:
-        pairs.append(("Nats-Msg-Id", _text("msg_id", msg_id)))
+        pairs.append(("Nats-Msg-Id", header_text("msg_id", msg_id)))
     if ttl is not None:
-        require_seconds("ttl", ttl)
-        pairs.append(("Nats-TTL", "never" if ttl == math.inf else f"{math.ceil(ttl)}s"))
+        pairs.append(("Nats-TTL", ttl_text("ttl", ttl)))
     if stream is not None:
-        pairs.append(("Nats-Expected-Stream", _text("expected_stream", stream)))
+        pairs.append(("Nats-Expected-Stream", header_text("expected_stream", stream)))
     if last_seq is not None:
         pairs.append(("Nats-Expected-Last-Sequence", _sequence("expected_last_seq", last_seq)))
     if last_subject_seq is not None:
         sequence = _sequence("expected_last_subject_seq", last_subject_seq)
         pairs.append(("Nats-Expected-Last-Subject-Sequence", sequence))
     if last_msg_id is not None:
-        pairs.append(("Nats-Expected-Last-Msg-Id", _text("expected_last_msg_id", last_msg_id)))
+        pairs.append(
+            ("Nats-Expected-Last-Msg-Id", header_text("expected_last_msg_id", last_msg_id))
+        )
     if headers is not None:
         pairs += header_pairs(headers)
     return pairs or None
 
 
-def _text(name: str, value: str) -> str:
+def ttl_text(name: str, seconds: float) -> str:
+    require_seconds(name, seconds)
+    return "never" if seconds == math.inf else f"{math.ceil(seconds)}s"
+
+
+def header_text(name: str, value: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a str, not {type(value).__name__}")
     if not value.strip():

@@ -35,24 +35,28 @@ async def get_direct(api: Api, stream: str, query: Json) -> StoredMsg:
     try:
         reply = await api.request(f"{api.prefix}.{path}", encode(query), timeout=api.timeout)
     except NoResponders as error:
-        info = load(await api.call(endpoint("STREAM.INFO", stream)), StreamInfo)
-        allowed = info.config.allow_direct
-        reason = "no replica answered" if allowed else "the stream does not set allow_direct"
-        raise JetStreamError(f"{path}: {reason}", code=503) from error
+        raise await why_unanswered(api, stream, path) from error
     return direct_message(path, reply)
 
 
-def direct_message(path: str, reply: Msg) -> StoredMsg:
+async def why_unanswered(api: Api, stream: str, path: str) -> JetStreamError:
+    info = load(await api.call(endpoint("STREAM.INFO", stream)), StreamInfo)
+    allowed = info.config.allow_direct
+    reason = "no replica answered" if allowed else "the stream does not set allow_direct"
+    return JetStreamError(f"{path}: {reason}", code=503)
+
+
+def direct_message(path: str, reply: Msg, also_added: tuple[str, ...] = ()) -> StoredMsg:
     if "Nats-Sequence" not in reply.headers:
         text = f"{path}: {reply.status} {reply.description}"
         if reply.status == 404:
             raise MessageNotFound(text, code=404, err_code=10037)
         raise JetStreamError(text, code=reply.status)
     with understanding(path):
-        # The server's four come last. The publisher may have used the same names before them.
+        # The server's own come last. The publisher may have used the same names before them.
         pairs = reply.headers.items()
         added = dict(pairs)
-        for name in _DIRECT_HEADERS:
+        for name in _DIRECT_HEADERS + also_added:
             del pairs[max(index for index, pair in enumerate(pairs) if pair[0] == name)]
         return StoredMsg(
             subject=added["Nats-Subject"],
