@@ -206,7 +206,7 @@ async def test_extra_fields(js):
     assert config.extra["allow_batched"] is True
     assert (await js.update_stream(dataclasses.replace(config, max_msgs=6))).config.max_msgs == 6
     assert not (await allow(js, extra={"allow_batched": False})).config.extra
-    for bad in ({"max_age": 1}, {"x": object()}, []):
+    for bad in ({"ack_wait": 1}, {"x": object()}, []):
         with pytest.raises(ValueError, match="extra"):
             ConsumerConfig(extra=bad)
 
@@ -253,3 +253,21 @@ async def test_replies_end_when_they_stall(nats_peer, autojump_clock, nursery):
         async with nc.request_many("nobody", stall=1) as replies:
             with pytest.raises(moonlink.NoResponders):
                 await replies.receive()
+
+
+@newest
+async def test_a_broken_answer_is_no_short_list(js, nc, nursery):
+    async def answer(requests):
+        for previous in ("0", "4"):
+            fields = {"Nats-Stream": "T", "Nats-Subject": "t", "Nats-Sequence": "5"}
+            fields |= {"Nats-Time-Stamp": "2020-01-01T00:00:00Z", "Nats-Num-Pending": "1"}
+            request = await requests.receive()
+            await request.respond(b"", headers=fields | {"Nats-Last-Sequence": previous})
+
+    impatient = nats.JetStream(nc, timeout=0.5)
+    async with nc.subscribe("$JS.API.DIRECT.GET.T") as requests:
+        nursery.start_soon(answer, requests)
+        with pytest.raises(moonlink.Timeout, match="did not end"):
+            await impatient.get_messages("T")
+        with pytest.raises(JetStreamError, match="lost on its way"):
+            await js.get_messages("T")
