@@ -153,11 +153,16 @@ async def test_a_context_with_a_password_or_a_seed_file(save, tmp_path):
     async with real_nats_server(config=user_config(users)) as server:
         for login in [
             {"user": "me", "password": "pw", "nkey": "unused"},
-            {"nkey": "~/me.nk"},
+            {"user": "me", "password": "pw", "token": "left over"},
+            {"nkey": "~/me.nk", "token": "left over"},
             {"nkey": "$HOME/me.nk", "user_jwt": JWT},
         ]:
             save(url=server.url, **login)
             await assert_context_works()
+        save(url=server.url.replace("//", "//me:stale@"), user="me", password="older")
+        await assert_context_works(user="me", password="pw")
+        await assert_context_works(servers=server.url.replace("//", "//me:pw@"))
+        save(url=server.url, nkey="~/me.nk")
         (tmp_path / "me.nk").write_text("nothing")
         with pytest.raises(ValueError, match="holds no seed"):
             await assert_context_works()

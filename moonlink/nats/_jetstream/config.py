@@ -7,7 +7,7 @@ when creating and the present value stays when updating.
 import re
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from .mapping import check_fields
 
@@ -141,7 +141,7 @@ class StreamConfig:
     """From server 2.12."""
     persist_mode: Literal["default", "async"] | None = None
     """From server 2.12."""
-    extra: dict[str, Any] | None = None
+    extra: dict[str, object] | None = None
     """Fields that moonlink does not know, exactly as they are in the server's JSON."""
 
     def __post_init__(self) -> None:
@@ -200,7 +200,7 @@ class ConsumerConfig:
     """Whether a push consumer waits for its reader. It needs an ``idle_heartbeat``."""
     idle_heartbeat: float | None = None
     """How often a push consumer with nothing to send says so."""
-    extra: dict[str, Any] | None = None
+    extra: dict[str, object] | None = None
     """Fields that moonlink does not know, exactly as they are in the server's JSON."""
 
     def __post_init__(self) -> None:

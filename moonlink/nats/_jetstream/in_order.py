@@ -10,6 +10,7 @@ from .source import Ending, Source
 
 class InOrder(Source):
     catch_up: CatchUp
+    _tokens: list[str]  # Of the message that is being taken in.
     delivered = 0
     """The consumer sequence of the last message accepted."""
     position = 0
@@ -20,7 +21,8 @@ class InOrder(Source):
             return
         catch_up = self.catch_up
         if is_delivery(msg):
-            is_unbroken = int(ack_tokens(msg.reply or "")[5]) == self.delivered + 1
+            self._tokens = ack_tokens(msg.reply or "")
+            is_unbroken = int(self._tokens[5]) == self.delivered + 1
         else:
             is_unbroken = msg.headers.get("Nats-Last-Consumer") in (None, str(self.delivered))
         if not is_unbroken:
@@ -38,7 +40,7 @@ class InOrder(Source):
 
     def _hold(self, msg: JetStreamMsg) -> None:
         self.delivered += 1
-        tokens = ack_tokens(msg._reply)
+        tokens = self._tokens
         # 2.10 moves a start beyond the stream's end back to that end.
         if (stream_seq := int(tokens[4])) > self.position:
             self.position = stream_seq

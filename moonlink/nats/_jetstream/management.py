@@ -5,7 +5,7 @@ import logging
 import secrets
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..._common.errors import Timeout
 from ..._common.options import require_count, require_instance
@@ -39,7 +39,9 @@ class Management:
 
     _api: Api
 
-    async def api_request(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    async def api_request(
+        self, path: str, body: dict[str, object] | None = None
+    ) -> dict[str, object]:
         """Make a request for which there is no method, and return the JSON of its answer.
 
         ``path`` is what follows the API's prefix, as in ``"STREAM.LEADER.STEPDOWN.ORDERS"``.

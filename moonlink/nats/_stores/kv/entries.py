@@ -7,6 +7,7 @@ from datetime import datetime
 
 from ...._common.content import Headers
 from ..._jetstream.errors import WrongLastSequence
+from ..._jetstream.message import JetStreamMsg
 from ..._wire.encoder import encode_subject
 
 _TOKEN = r"[A-Za-z0-9/=_-]+"
@@ -66,6 +67,13 @@ def checked_pattern(pattern: str) -> str:
         raise ValueError(f"in a key pattern '*' and '>' are whole tokens, unlike in {pattern!r}")
     encode_subject(pattern, wildcards=True, role="key pattern")
     return pattern
+
+
+def has_value(msg: JetStreamMsg) -> bool:
+    block = msg._msg._block  # Looking there first spares nearly every key the parsing.
+    if b"KV-Operation" not in block and b"Nats-Marker-Reason" not in block:
+        return True
+    return operation_of(msg.headers) is KeyOperation.PUT
 
 
 def operation_of(headers: Headers) -> KeyOperation:

@@ -25,6 +25,7 @@ from .entries import (
     checked_key,
     checked_pattern,
     existing_key,
+    has_value,
     operation_of,
 )
 from .lease import Claim, Lease
@@ -207,8 +208,8 @@ class KeyValue:
         """
         subjects, start = self._subjects(patterns), len(self._prefix)
         async with self._shelf.everything(subjects, "last_per_subject", headers_only=True) as found:
-            last = {msg.subject[start:]: operation_of(msg.headers) async for msg in found}
-        return sorted(key for key, operation in last.items() if operation is KeyOperation.PUT)
+            last = {msg.subject[start:]: has_value(msg) async for msg in found}
+        return sorted(key for key, is_there in last.items() if is_there)
 
     def watch(
         self,

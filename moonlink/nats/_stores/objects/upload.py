@@ -95,8 +95,8 @@ class Chunker:
 
     async def next(self) -> bytes:
         """Return the next chunk. Only the last is short, and after it they are empty."""
-        chunk = bytearray()
-        while len(chunk) < self.size and not self._exhausted:
+        parts, wanted = [], self.size
+        while wanted and not self._exhausted:
             if not self._rest:
                 self.release()
                 piece: Payload | str = await self._read()
@@ -104,10 +104,10 @@ class Chunker:
                     raise TypeError("an object's source must give bytes, not str: encode the text")
                 self._rest = memoryview(piece).cast("B")
                 self._exhausted = not self._rest
-            wanted = self.size - len(chunk)
-            chunk += self._rest[:wanted]
+            parts.append(bytes(self._rest[:wanted]))
             self._rest = self._rest[wanted:]
-        return bytes(chunk)
+            wanted -= len(parts[-1])
+        return b"".join(parts)
 
     def release(self) -> None:
         """Let go of the source's buffer, which cannot be resized or closed while it is viewed."""
