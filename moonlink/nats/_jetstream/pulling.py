@@ -150,6 +150,10 @@ class Puller(Source):
         One of those that does not fit a pull's ``max_bytes`` is skipped by the server, for good
         and with no gap in any sequence. So they are pulled by count, judging by the sizes so far.
         """
+        if not self._past_snapshot and self._last_reply:
+            with suppress(IndexError, ValueError):
+                stored_at = int(ack_tokens(self._last_reply)[6]) / 1e9
+                self._past_snapshot = stored_at > self.info.created.timestamp()
         return not self._past_snapshot
 
     def _close_pull(self, ending: Ending) -> None:
@@ -195,9 +199,8 @@ class Puller(Source):
         self.messages.append(msg)
         self.held_bytes += msg._cost
         self._last_reply, self._last_cost = msg._reply, msg._cost
-        if not self._past_snapshot:
-            self.largest = max(self.largest, msg._cost)
-            self._past_snapshot = msg.metadata.timestamp > self.info.created
+        if msg._cost > self.largest:
+            self.largest = msg._cost
 
     def _note_pin(self, msg: Msg) -> int:
         """Remember the pin, and return its header's size, which the server does not count."""
