@@ -3,11 +3,12 @@
 from ._core.checks import require_client
 from ._core.client import Client
 from ._jetstream.api import Api
+from ._jetstream.declaring import Declaring
 from ._stores.kv.management import KeyValueManagement
 from ._stores.objects.management import ObjectStoreManagement
 
 
-class JetStream(KeyValueManagement, ObjectStoreManagement):
+class JetStream(KeyValueManagement, ObjectStoreManagement, Declaring):
     """Streams and consumers, reached through a connected client.
 
     It holds no resources, and making one does no I/O. ``domain`` selects the JetStream of a leaf

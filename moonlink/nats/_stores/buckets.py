@@ -9,7 +9,8 @@ from typing import Any, Literal
 from ..._common.options import require_count, require_seconds
 from .._jetstream.config import Placement, StreamConfig
 from .._jetstream.context import Streams
-from .._jetstream.errors import AlreadyExists, StreamNotFound
+from .._jetstream.declaring import declare_stream
+from .._jetstream.errors import AlreadyExists, JetStreamError, StreamNotFound
 from .._jetstream.info import StreamInfo
 from .._jetstream.mapping import differing_fields
 
@@ -78,15 +79,12 @@ def given_settings(
 
 async def create_bucket(js: Streams, given: StreamConfig, **layout: Any) -> StreamConfig:
     """Create the stream, or accept one that has the ``given`` settings, whoever made it."""
-    unset = {
-        name: value for name, value in (_USUAL | layout).items() if getattr(given, name) is None
-    }
     try:
-        return (await js.create_stream(replace(given, **unset))).config
+        return (await js.create_stream(_completed(given, layout))).config
     except AlreadyExists as error:
         found = (await js.stream_info(given.name)).config
         conflicts = differing_fields(given, found)
-        if found.mirror is None and set(found.subjects or ()) != set(layout["subjects"]):
+        if not _is_laid_out(found, layout):
             conflicts.append("subjects")
         if conflicts:
             raise AlreadyExists(
@@ -95,6 +93,29 @@ async def create_bucket(js: Streams, given: StreamConfig, **layout: Any) -> Stre
                 err_code=error.err_code,
             ) from None
         return found
+
+
+async def ensure_bucket(
+    js: Streams, given: StreamConfig, metadata: Mapping[str, str] | None, **layout: Any
+) -> StreamConfig:
+    """Create the stream, or change the ``given`` settings of one that is such a bucket."""
+
+    def vet(found: StreamConfig) -> None:
+        if given.mirror is None and not _is_laid_out(found, layout):
+            raise JetStreamError(f"stream {given.name!r} is no such bucket: its subjects differ")
+
+    if metadata is not None:  # Here an empty one means something: it clears what is there.
+        given = replace(given, metadata=dict(metadata))
+    return (await declare_stream(js, given, _completed(given, layout), vet)).config
+
+
+def _completed(given: StreamConfig, layout: dict[str, Any]) -> StreamConfig:
+    usual = _USUAL | layout
+    return replace(given, **{name: usual[name] for name in usual if getattr(given, name) is None})
+
+
+def _is_laid_out(found: StreamConfig, layout: dict[str, Any]) -> bool:
+    return found.mirror is not None or set(found.subjects or ()) == set(layout.get("subjects", ()))
 
 
 @dataclass(frozen=True, slots=True)

@@ -69,12 +69,12 @@ class Shelf:
         return census
 
     async def find(
-        self, subject: str, seq: int | None = None, *, consistent: bool
+        self, subject: str, seq: int | None = None, *, consistent: bool, or_fail: bool = False
     ) -> StoredMsg | None:
         """Return a subject's last message, or its message at ``seq``.
 
         A ``consistent`` answer has every write that came before, if the user is permitted any way
-        of asking for that. Any replica may give the other kind.
+        of asking for that. Any replica may give the other kind, which ``or_fail`` rules out.
         """
         api, path = self.js._api, endpoint("STREAM.MSG.GET", self.stream)
         fits = self._largest is not None and self._largest * 4 // 3 + 8192 < api.nc.max_payload
@@ -84,7 +84,15 @@ class Shelf:
                     return await self._get(subject, seq, direct=False)
                 api.note_denied(path)
             with suppress(PermissionDenied):  # It is not remembered, as it may be for one key.
-                return await self._find_by_consumer(subject, seq)
+                found = await self._find_by_consumer(subject, seq)
+                # A consumer may be on a replica. Only the leader's word vouches for it.
+                if not (or_fail and api.is_denied(endpoint("STREAM.INFO", self.stream))):
+                    return found
+        if or_fail and self._is_direct:
+            raise PermissionDenied(
+                f"a consistent read of {stream!r} needs permission for STREAM.INFO and "
+                "CONSUMER.CREATE, or on the server's own JetStream for STREAM.MSG.GET"
+            )
         return await self._get(subject, seq, direct=self._is_direct)
 
     async def _get(self, subject: str, seq: int | None, *, direct: bool) -> StoredMsg | None:

@@ -16,6 +16,7 @@ from typing import Self, TypeVar
 import trio
 
 from ..._common.errors import MoonlinkError
+from ..._common.options import require_count
 from .._jetstream.config import DeliverPolicy
 from .._jetstream.errors import is_transient
 from .._jetstream.message import JetStreamMsg
@@ -44,12 +45,17 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         updates_only: bool = False,
         include_history: bool = False,
         headers_only: bool = False,
+        from_revision: int | None = None,
     ) -> None:
         if updates_only and include_history:
             raise ValueError("give either updates_only or include_history")
+        if from_revision is not None:
+            require_count("from_revision", from_revision)
+            if updates_only:
+                raise ValueError("give either updates_only or from_revision")
         start: DeliverPolicy = "all" if include_history else "last_per_subject"
         self._messages = shelf.reader(
-            subjects, "new" if updates_only else start, headers_only=headers_only
+            subjects, "new" if updates_only else from_revision or start, headers_only=headers_only
         )
         self._feed = self._messages._feed
         self._feed.noun = "this watcher"
@@ -59,7 +65,8 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         self._updates_only = updates_only
         self._headers_only = headers_only
         self._owed: dict[str, int] = {}  # Where each key that has not been seen yet last was.
-        self._position = self._review_at = 0
+        self._position = (from_revision or 1) - 1
+        self._review_at = 0
         self._is_entered = False
 
     def initial(self) -> AsyncIterator[_T]:
@@ -141,7 +148,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
 
     async def __aenter__(self) -> Self:
         if not self._updates_only:
-            census = await self._shelf.census(self._subjects)
+            census = await self._shelf.census(self._subjects, after=self._position)
             self._owed = census.last
             self._feed.largest = 0 if self._headers_only else census.largest
             self._review_at = max(self._owed.values(), default=0)

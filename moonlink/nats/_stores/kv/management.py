@@ -1,14 +1,15 @@
 """Creating, opening, listing and deleting key-value buckets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from ...._common.options import require_count, require_seconds
-from ..._jetstream.config import Placement, Republish, StreamConfig
+from ..._jetstream.config import Placement, Republish, StreamConfig, StreamSource
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import JetStreamError
-from ..buckets import create_bucket, given_settings, speaking_of, stream_name
+from ..buckets import create_bucket, ensure_bucket, given_settings, speaking_of, stream_name
+from .origins import as_source, as_stream
 from .store import STREAM_PREFIX, KeyValue, KeyValueStatus
 
 _MAX_HISTORY = 64
@@ -33,6 +34,8 @@ class KeyValueManagement(Streams):
         republish: Republish | None = None,
         description: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        mirror: StreamSource | None = None,
+        sources: Sequence[StreamSource] | None = None,
     ) -> KeyValue:
         """Create a bucket. If it exists, that is fine provided that it has the settings given.
 
@@ -53,7 +56,95 @@ class KeyValueManagement(Streams):
             republish: Where changes are published again, over Core NATS.
             description: Shown in its status.
             metadata: Shown in its status.
+            mirror: The bucket of which this one is a copy. Writes go to that one.
+            sources: Buckets whose entries are copied into this one. A source that has
+                ``subject_transforms`` is taken as it is, and may be any stream.
         """
+        config = await self._settings(
+            bucket,
+            history,
+            ttl,
+            marker_ttl,
+            max_value_size,
+            max_bytes,
+            storage,
+            replicas,
+            compression,
+            placement,
+            republish,
+            description,
+            metadata,
+            mirror,
+            sources,
+        )
+        return self._key_value(await create_bucket(self, config, **_layout(bucket, config)))
+
+    async def ensure_key_value(
+        self,
+        bucket: str,
+        *,
+        history: int | None = None,
+        ttl: float | None = None,
+        marker_ttl: float | None = None,
+        max_value_size: int | None = None,
+        max_bytes: int | None = None,
+        storage: Literal["file", "memory"] | None = None,
+        replicas: int | None = None,
+        compression: bool | None = None,
+        placement: Placement | None = None,
+        republish: Republish | None = None,
+        description: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        mirror: StreamSource | None = None,
+        sources: Sequence[StreamSource] | None = None,
+    ) -> KeyValue:
+        """Create a bucket as `create_key_value` does, or else change the settings given.
+
+        It works in the way of `ensure_stream`. If it is cancelled, it is carried out whole or not
+        at all.
+        """
+        config = await self._settings(
+            bucket,
+            history,
+            ttl,
+            marker_ttl,
+            max_value_size,
+            max_bytes,
+            storage,
+            replicas,
+            compression,
+            placement,
+            republish,
+            description,
+            metadata,
+            mirror,
+            sources,
+        )
+        layout = _layout(bucket, config)
+        return self._key_value(await ensure_bucket(self, config, metadata, **layout))
+
+    async def _settings(
+        self,
+        bucket: str,
+        history: int | None,
+        ttl: float | None,
+        marker_ttl: float | None,
+        max_value_size: int | None,
+        max_bytes: int | None,
+        storage: Literal["file", "memory"] | None,
+        replicas: int | None,
+        compression: bool | None,
+        placement: Placement | None,
+        republish: Republish | None,
+        description: str | None,
+        metadata: Mapping[str, str] | None,
+        mirror: StreamSource | None,
+        sources: Sequence[StreamSource] | None,
+    ) -> StreamConfig:
+        if mirror is not None and sources:
+            raise ValueError("give either mirror or sources")
+        if sources is not None and not isinstance(sources, list | tuple):
+            raise ValueError(f"sources must be a list of StreamSource, not {sources!r}")
         if history is not None:
             require_count("history", history)
             if history > _MAX_HISTORY:
@@ -74,16 +165,16 @@ class KeyValueManagement(Streams):
             placement,
             metadata,
         )
-        config = replace(
+        return replace(
             common,
             max_msgs_per_subject=history,
             max_msg_size=max_value_size,
             republish=republish,
             allow_msg_ttl=None if marker_ttl is None else True,
             subject_delete_marker_ttl=marker_ttl,
+            mirror=None if mirror is None else as_stream("mirror", mirror),
+            sources=None if sources is None else [as_source(bucket, each) for each in sources],
         )
-        layout = {"subjects": [f"$KV.{bucket}.>"], "max_msgs_per_subject": 1, "deny_delete": True}
-        return self._key_value(await create_bucket(self, config, **layout))
 
     async def key_value(self, bucket: str) -> KeyValue:
         """Open a bucket, or raise `StreamNotFound`. Safe to cancel."""
@@ -105,6 +196,11 @@ class KeyValueManagement(Streams):
         """Delete a bucket with all its keys. If it is cancelled, the bucket may be gone."""
         with speaking_of("key-value", bucket):
             await self.delete_stream(stream_name(STREAM_PREFIX, bucket))
+
+
+def _layout(bucket: str, given: StreamConfig) -> dict[str, Any]:
+    intake = {"mirror_direct": True} if given.mirror else {"subjects": [f"$KV.{bucket}.>"]}
+    return {"max_msgs_per_subject": 1, "deny_delete": True, **intake}
 
 
 def _is_bucket(config: StreamConfig) -> bool:

@@ -1,5 +1,6 @@
 """A key-value bucket."""
 
+import copy
 import math
 import re
 from collections.abc import AsyncIterator
@@ -10,9 +11,10 @@ import trio
 from ...._common.blocks import async_block
 from ...._common.content import HeadersLike, Payload, snapshot
 from ...._common.options import require_count, require_seconds
+from ..._jetstream.api import Api
 from ..._jetstream.config import StreamConfig, least_ttl
 from ..._jetstream.context import Streams
-from ..._jetstream.errors import WrongLastSequence
+from ..._jetstream.errors import JetStreamError, WrongLastSequence
 from ..._jetstream.message import JetStreamMsg
 from ..buckets import ROLLUP, BucketStatus
 from ..shelf import Shelf
@@ -67,6 +69,7 @@ class KeyValue:
     def __init__(self, js: Streams, config: StreamConfig) -> None:
         self._js = js
         self._stream = config.name
+        self._mirror = config.mirror
         largest = config.max_msg_size if (config.max_msg_size or 0) > 0 else None
         self._shelf = Shelf(js, config.name, is_direct=bool(config.allow_direct), largest=largest)
         self._least_ttl = js._api.least_ttls[config.name] = least_ttl(config)
@@ -87,17 +90,23 @@ class KeyValue:
         """Ask the server for the bucket's settings and size. Safe to cancel."""
         return KeyValueStatus(await self._js.stream_info(self._stream))
 
-    async def get(self, key: str, *, revision: int | None = None) -> KeyValueEntry | None:
+    async def get(
+        self, key: str, *, revision: int | None = None, consistent: bool = False
+    ) -> KeyValueEntry | None:
         """Return the key's value, or the one that it had at ``revision``.
 
         That is `None` if the key is absent, deleted or expired, or if the bucket does not hold that
         revision of it. In a cluster any replica may answer, so a very recent write may be missing.
 
+        A ``consistent`` answer has every write that the leader had acknowledged; for a mirror, the
+        leader of its origin. If that cannot be had, this raises.
+
         Safe to cancel.
         """
         if revision is not None:
             require_count("revision", revision)
-        entry = await self._find(key, revision, consistent=False)
+        bucket = await self._origin() if consistent else self
+        entry = await bucket._find(key, revision, consistent=consistent, or_fail=consistent)
         return entry if entry is not None and entry.operation is KeyOperation.PUT else None
 
     async def put(self, key: str, value: Payload) -> int:
@@ -174,6 +183,34 @@ class KeyValue:
         headers = [(OPERATION_HEADER, "PURGE"), ROLLUP]
         return await self._write(key, b"", headers, revision=revision, ttl=ttl)
 
+    async def purge_deletes(self, *, older_than: float = 1800.0) -> int:
+        """Remove the markers of deleted keys, with those keys' history. Return how many keys.
+
+        Only markers of at least ``older_than`` seconds go, by the server's clock, since a watcher
+        that has not read one yet never learns of the deletion. 0 means every marker. A value that
+        is written meanwhile stays. If it is cancelled, some of the markers may be gone.
+        """
+        if isinstance(older_than, bool) or older_than != 0:
+            require_seconds("older_than", older_than)
+        bucket = await self._origin()
+        markers: dict[str, int] = {}
+        async with bucket.watch(keys_only=True) as watcher:
+            async for entry in watcher.initial():
+                age = (watcher._opened_at() - entry.created).total_seconds()
+                # In a purge, a key that another client spelt with a wildcard would match others.
+                is_literal = {"*", ">"}.isdisjoint(entry.key.split("."))
+                if (
+                    entry.operation is not KeyOperation.PUT
+                    and max(age, 0) >= older_than
+                    and is_literal
+                ):
+                    markers[entry.key] = entry.revision
+        for key, revision in markers.items():
+            await bucket._js.purge_stream(
+                bucket._stream, subject=bucket._prefix + key, before_seq=revision + 1
+            )
+        return len(markers)
+
     @async_block
     async def lease(self, key: str, *, ttl: float = 10.0) -> AsyncIterator[Lease]:
         """Wait for a key and hold it for the length of an ``async with`` block.
@@ -218,6 +255,7 @@ class KeyValue:
         include_history: bool = False,
         ignore_deletes: bool = False,
         keys_only: bool = False,
+        from_revision: int | None = None,
     ) -> Watcher[KeyValueEntry]:
         """Follow keys, in an ``async with``: first each one's latest entry, then every change.
 
@@ -227,6 +265,7 @@ class KeyValue:
             include_history: Begin with every entry that the bucket holds.
             ignore_deletes: Leave out the entries that are not ``PUT``.
             keys_only: Do not fetch values, so that every entry's is empty.
+            from_revision: Begin with every entry that the bucket holds from this one on.
         """
 
         def parse(msg: JetStreamMsg) -> KeyValueEntry | None:
@@ -240,7 +279,23 @@ class KeyValue:
             updates_only=updates_only,
             include_history=include_history,
             headers_only=keys_only,
+            from_revision=from_revision,
         )
+
+    async def _origin(self) -> "KeyValue":
+        """Return the bucket that takes this one's writes."""
+        if self._mirror is None:
+            return self
+        js, api = self._js, self._js._api
+        if self._mirror.external is not None:
+            js = copy.copy(js)
+            js._api = Api(api.nc, None, self._mirror.external.api, api.timeout)
+        config = (await js.stream_info(self._mirror.name)).config
+        if config.mirror is not None:
+            raise JetStreamError(
+                f"{self.bucket!r} mirrors another mirror: open the bucket {config.mirror.name!r}"
+            )
+        return KeyValue(js, config)
 
     def _subjects(self, patterns: tuple[str, ...]) -> list[str]:
         return [self._prefix + checked_pattern(pattern) for pattern in patterns or [">"]]
@@ -255,10 +310,11 @@ class KeyValue:
         )
 
     async def _find(
-        self, key: str, revision: int | None, *, consistent: bool
+        self, key: str, revision: int | None, *, consistent: bool, or_fail: bool = False
     ) -> KeyValueEntry | None:
         subject = self._prefix + existing_key(key)
-        if (stored := await self._shelf.find(subject, revision, consistent=consistent)) is None:
+        stored = await self._shelf.find(subject, revision, consistent=consistent, or_fail=or_fail)
+        if stored is None:
             return None
         return KeyValueEntry(
             key=key,

@@ -66,7 +66,11 @@ class Index:
         return info
 
     async def change(
-        self, name: str, successor: Callable[[ObjectInfo | None], ObjectInfo]
+        self,
+        name: str,
+        successor: Callable[[ObjectInfo | None], ObjectInfo],
+        *,
+        keep_chunks: bool = False,
     ) -> ObjectInfo | None:
         """Replace a name's record with its ``successor``, and return the one that it replaced.
 
@@ -84,7 +88,9 @@ class Index:
                 except JetStreamError as error:
                     if not (info.deleted and _is_full(error)):
                         raise
-                    await self._delete_when_full(subject, info, seq, earlier)
+                    await self._delete_when_full(
+                        subject, info, seq, None if keep_chunks else earlier
+                    )
                 return earlier
         raise JetStreamError(f"object {name!r} of {self.bucket!r} keeps being changed by others")
 
@@ -178,7 +184,7 @@ class Index:
                 await self._write(subject, info, seq)
                 return
             _, stored = await self._read(subject)
-            if stored is not None and (stored.nuid, stored.deleted) == (info.nuid, info.deleted):
+            if stored is not None and encode_info(stored) == encode_info(info):
                 return
         raise ChangeInDoubt(
             f"object {info.name!r} of {self.bucket!r} may or may not have changed: {doubt}",

@@ -5,7 +5,14 @@ from typing import Literal
 
 from ..._jetstream.config import Placement
 from ..._jetstream.context import Streams
-from ..buckets import BucketStatus, create_bucket, given_settings, speaking_of, stream_name
+from ..buckets import (
+    BucketStatus,
+    create_bucket,
+    ensure_bucket,
+    given_settings,
+    speaking_of,
+    stream_name,
+)
 from .index import STREAM_PREFIX, Index
 from .store import ObjectStore
 
@@ -43,6 +50,38 @@ class ObjectStoreManagement(Streams):
             metadata,
         )
         await create_bucket(self, config, subjects=[index.all_chunks, index.all_records])
+        return ObjectStore(index)
+
+    async def ensure_object_store(
+        self,
+        bucket: str,
+        *,
+        ttl: float | None = None,
+        max_bytes: int | None = None,
+        storage: Literal["file", "memory"] | None = None,
+        replicas: int | None = None,
+        compression: bool | None = None,
+        placement: Placement | None = None,
+        description: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> ObjectStore:
+        """Create an object store, or else change the settings given, as `ensure_stream` does.
+
+        If it is cancelled, it is carried out whole or not at all.
+        """
+        index = Index(self, bucket)
+        config = given_settings(
+            index.stream,
+            description,
+            ttl,
+            max_bytes,
+            storage,
+            replicas,
+            compression,
+            placement,
+            metadata,
+        )
+        await ensure_bucket(self, config, metadata, subjects=[index.all_chunks, index.all_records])
         return ObjectStore(index)
 
     async def object_store(self, bucket: str) -> ObjectStore:

@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 import builtins
+import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import TypeVar
+
+import trio
 
 from ...._common.content import Headers, HeadersLike
 from ...._common.options import require_count, require_instance
 from ...._common.outcome import Outcome
 from ..._core.checks import checked_metadata
+from ..._jetstream.config import StreamConfig
 from ..._jetstream.errors import AlreadyExists, JetStreamError
 from ..._jetstream.message import JetStreamMsg
 from ..buckets import BucketStatus
 from ..watcher import Watcher
-from .errors import ObjectReplaced
+from .download import write_whole
+from .errors import CorruptObject, ObjectReplaced
 from .index import Index
 from .reader import ObjectReader
 from .records import ObjectInfo, ObjectLink, encode_name, salvage_info
+from .renaming import rename
 from .upload import Chunker, ObjectSource, Progress, Upload
 
 _CHUNK_SIZE = 128 * 1024
 _REREADS = 2
+
+_T = TypeVar("_T")
 
 
 class ObjectStore:
@@ -104,10 +113,72 @@ class ObjectStore:
         If the object is overwritten meanwhile this starts again, and the third time raises
         `ObjectReplaced`. Safe to cancel.
         """
-        for _ in range(_REREADS):
-            with suppress(ObjectReplaced):
-                return await self._read_whole(name, progress)
-        return await self._read_whole(name, progress)
+        return await _rereading(lambda: self._read_whole(name, progress))
+
+    async def download(
+        self, name: str, path: str | os.PathLike[str], *, progress: Progress | None = None
+    ) -> ObjectInfo:
+        """Write an object to a file in constant memory, and return the version that was written.
+
+        The file appears, in place of any earlier one, only once it is whole, matches the digest and
+        is on disk. If this fails or is cancelled, ``path`` is as it was and no other file is left.
+        It starts again as `get` does.
+        """
+        target = trio.Path(path)
+
+        async def save() -> ObjectInfo:
+            async with self.open(name, progress=progress) as stream:
+                await write_whole(target, stream)
+                return stream.info
+
+        return await _rereading(save)
+
+    async def update(
+        self,
+        name: str,
+        *,
+        new_name: str | None = None,
+        description: str | None = None,
+        headers: HeadersLike | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> ObjectInfo:
+        """Change what is given of an object or a link, without sending its data again.
+
+        Raises `ObjectNotFound`, `AlreadyExists` if ``new_name`` is taken, and `ObjectReplaced` if
+        somebody changes the object while it is being renamed. Links to the old name do not follow.
+        A cancelled call has changed nothing.
+        """
+        index = self._index
+        if description is not None:
+            require_instance("description", description, str)
+        if new_name is not None:
+            encode_name(new_name)
+        new_headers = None if headers is None else Headers(headers)
+        new_metadata = None if metadata is None else checked_metadata(metadata)
+
+        def revised(earlier: ObjectInfo | None) -> ObjectInfo:
+            info = index.require(name, earlier)
+            if info.malformed:
+                raise CorruptObject(f"the record of {name!r} of {self.bucket!r} cannot be read")
+            return replace(
+                info,
+                name=new_name or name,
+                description=info.description if description is None else description,
+                headers=info.headers if new_headers is None else new_headers,
+                metadata=info.metadata if new_metadata is None else new_metadata,
+                modified=datetime.now(UTC),
+            )
+
+        if new_name in (None, name):
+            return revised(await index.change(name, revised))
+        old = await self.info(name)
+        new = revised(old)
+        await rename(index, old, new)
+        return new
+
+    async def seal(self) -> None:
+        """Make the store read-only, for good. If it is cancelled, the store may be sealed."""
+        await self._index.js.update_stream(StreamConfig(name=self._index.stream, sealed=True))
 
     async def info(self, name: str) -> ObjectInfo:
         """Describe an object, or a link itself, or raise `ObjectNotFound`. Safe to cancel."""
@@ -201,6 +272,13 @@ class ObjectStore:
 
     def __repr__(self) -> str:
         return f"<ObjectStore {self.bucket!r}>"
+
+
+async def _rereading(read: Callable[[], Awaitable[_T]]) -> _T:
+    for _ in range(_REREADS):
+        with suppress(ObjectReplaced):
+            return await read()
+    return await read()
 
 
 def _info_in(msg: JetStreamMsg) -> ObjectInfo:
