@@ -225,6 +225,7 @@ FIXED_LIMITS = {
     "A reader's room": ("nats._jetstream.source", "_LARGEST_MESSAGE"),
     "The pause before": ("nats._jetstream.feed", "_FIRST_PAUSE, _LONGEST_PAUSE"),
     "The server's memory": ("nats._jetstream.ephemeral", "_INACTIVE_THRESHOLD"),
+    "Tries of an `ensure_`": ("nats._jetstream.declaring", "len(_PAUSES) + 1"),
     "A bucket's history": ("nats._stores.kv.management", "_MAX_HISTORY"),
     "An object's unacknowledged": ("nats._stores.objects.upload", "_WINDOW_CHUNKS, _WINDOW_BYTES"),
     "An object's chunk": ("nats._stores.objects.store", "_CHUNK_SIZE"),

@@ -5,7 +5,7 @@ import trio
 
 from moonlink import PermissionDenied, nats
 from moonlink.nats import ConsumerConfig, StreamConfig, StreamSource
-from tests.deployments.places import documented_permissions, narrow
+from tests.deployments.places import documented_permissions, leaf, narrow
 from tests.services.nats_py import nats_py
 from tests.stores.helpers import initial, noise, pairs
 from tests.support import eventually
@@ -120,15 +120,14 @@ async def test_nats_py_reads_copied_keys_and_a_renamed_object(server, js, kv, st
     with pytest.raises(nats.JetStreamError, match="sealed"):
         await store.put("c", b"")
 
-    async def read(client):
-        theirs = client.jetstream()
+    async def read(theirs):
         found = await (await theirs.object_store("files")).get("b")
         entry = await (await theirs.key_value("all")).get("eu.a")
         mirrored = await theirs.get_last_msg("KV_copy", "$KV.config.eu.a")
         return found.data, found.info.description, entry.value, mirrored.data
 
     async with nats_py(server.url) as other:
-        assert await other.run(read) == (b"data", "d", b"1", b"1")
+        assert await other(read(other.js)) == (b"data", "d", b"1", b"1")
 
 
 async def test_a_rename_that_is_overtaken_is_undone(js, store, monkeypatch):
@@ -162,3 +161,52 @@ async def test_a_download_is_whole_or_absent(js, store, tmp_path):
         await store.download("a", path)
     assert list(await folder.iterdir()) == [path]
     assert (await path.read_bytes(), (await path.stat()).st_mode & 0o777) == (data, 0o600)
+
+
+async def test_a_rename_that_loses_its_client_says_how_to_mend_it(server, js, store, monkeypatch):
+    await store.put("a", b"data")
+    async with nats.connect(server.url) as nc:
+        far = await nats.JetStream(nc, timeout=0.5).object_store("files")
+        change = far._index.change
+
+        async def then_unreachable(*args, **options):
+            earlier = await change(*args, **options)
+            await nc.aclose()
+            return earlier
+
+        monkeypatch.setattr(far._index, "change", then_unreachable)
+        with pytest.raises(nats.JetStreamError, match=r"purge '\$O.files.M.Yg=='") as caught:
+            await far.update("a", new_name="b")
+    assert caught.value.outcome_unknown
+    await js.purge_stream("OBJ_files", subject="$O.files.M.Yg==")
+    assert [each.name for each in await store.list()] == ["a"]
+    assert await store.get("a") == b"data"
+
+
+async def test_a_mirror_reaches_its_origin_in_a_domain(series):
+    async with leaf(series) as place:
+        js, hub = place.js, nats.ExternalStream(api="$JS.hub.API")
+        mirror = await js.create_key_value("M", mirror=StreamSource(name="B", external=hub))
+        await mirror.put("a", b"1")
+        assert (await mirror.get("a", consistent=True)).value == b"1"
+        second = await js.create_key_value("N", mirror=StreamSource(name="KV_M"))
+        with pytest.raises(nats.JetStreamError, match="another mirror"):
+            await second.get("a", consistent=True)
+
+
+async def test_origins_are_checked_and_own_transforms_are_kept(js):
+    origin = StreamSource(name="a", filter_subject="key")
+    for options, cause in [
+        ({"mirror": origin, "sources": [origin]}, "either"),
+        ({"sources": origin}, "a list"),
+        ({"sources": [origin]}, "must begin with"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            await js.create_key_value("b", **options)
+    await js.create_stream(StreamConfig(name="E", subjects=["e.>"]))
+    await js.publish("e.k", b"1")
+    transforms = [nats.SubjectTransform(src="e.>", dest="$KV.b.>")]
+    kv = await js.create_key_value(
+        "b", sources=[StreamSource(name="E", subject_transforms=transforms)]
+    )
+    assert (await eventually(lambda: kv.get("k"))).value == b"1"

@@ -3,13 +3,12 @@
 import os
 import secrets
 import shutil
-from collections.abc import AsyncIterable
 from contextlib import suppress
 
 import trio
 
 
-async def write_whole(path: trio.Path, pieces: AsyncIterable[bytes]) -> None:
+async def write_whole(path: trio.Path, pieces: trio.abc.ReceiveStream) -> None:
     # Beside its destination, since only a rename within one file system is atomic.
     draft = path.parent / f".moonlink-{secrets.token_hex(8)}.part"
     file = await draft.open("xb")
