@@ -122,3 +122,11 @@ async def test_a_reader_that_nothing_protects_is_told_when_it_falls_behind(js, m
         assert await read(messages, 10) == span(1, 10)
         with pytest.raises(nats.JetStreamError, match="flow_control"):
             await messages.receive()
+
+
+async def test_a_push_consumer_is_declared_with_a_field_that_moonlink_does_not_know(js):
+    fields = {"durable_name": "c", "deliver_subject": "out", "extra": {"rate_limit_bps": 2**30}}
+    await js.ensure_consumer("S", nats.ConsumerConfig(**fields))
+    consumer = await js.ensure_consumer("S", nats.ConsumerConfig(**fields, max_ack_pending=7))
+    config = (await consumer.info()).config
+    assert (config.max_ack_pending, config.extra) == (7, {"rate_limit_bps": 2**30})

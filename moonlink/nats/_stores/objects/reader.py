@@ -15,6 +15,8 @@ from .index import Index
 from .records import ObjectInfo, format_digest
 from .upload import Progress
 
+_WAIT_FOR_A_RECORD = 0.1  # Whoever deletes an object may remove its chunks first.
+
 
 class ObjectReader(trio.abc.ReceiveStream):
     """An object's contents, as a `trio.abc.ReceiveStream`. Made by `ObjectStore.open`."""
@@ -99,6 +101,7 @@ class ObjectReader(trio.abc.ReceiveStream):
         return actual.partition("=")[2].rstrip("=") == stated.partition("=")[2].rstrip("=")
 
     async def _explain_missing_chunks(self) -> MoonlinkError:
+        await trio.sleep(_WAIT_FOR_A_RECORD)
         now = await self._index.find(self._info.name)
         if now is not None and now.nuid == self._info.nuid:
             return self._corrupt("some of its chunks are missing")
