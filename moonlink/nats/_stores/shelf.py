@@ -90,7 +90,7 @@ class Shelf:
                     return found
         if or_fail and self._is_direct:
             raise PermissionDenied(
-                f"a consistent read of {stream!r} needs permission for STREAM.INFO and "
+                f"a consistent read of {self.stream!r} needs permission for STREAM.INFO and "
                 "CONSUMER.CREATE, or on the server's own JetStream for STREAM.MSG.GET"
             )
         return await self._get(subject, seq, direct=self._is_direct)
