@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from moonlink import Worker, nats
+from tests.deployments.places import insist
 from tests.jetstream.helpers import read, span
 from tests.stores.helpers import initial, noise, pairs
 from tests.support import eventually
@@ -61,7 +62,7 @@ async def being_pushed_to(place):
         flow_control=True,
         idle_heartbeat=1,
     )
-    await place.admin.create_consumer("S", config)
+    await insist(lambda: place.admin.create_consumer("S", config))  # It may need an election.
     for _ in range(30):
         await place.admin.publish("s.pushed", bytes(100_000))
     async with (await place.js.consumer("S", "P")).consume() as messages:

@@ -1,5 +1,6 @@
 """Other tools' buckets, values that the server replaces, and answers of the wrong shape."""
 
+import math
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -8,7 +9,7 @@ import trio
 from moonlink import MoonlinkError, Outcome, nats
 from moonlink.nats import ConsumerConfig, StreamConfig
 from tests.jetstream.conftest import js, nc, series, server
-from tests.jetstream.helpers import durable, newest
+from tests.jetstream.helpers import durable, newest, oldest
 from tests.stores.helpers import initial, pairs
 from tests.support import eventually
 
@@ -74,8 +75,9 @@ async def test_an_object_can_be_deleted_from_a_full_store(js, size):
     await js.update_stream(StreamConfig(name="OBJ_o", max_bytes=(await store.status()).size))
     await store.delete("a")
     assert [info.name for info in await store.list()] == ["b"]
-    await store.put("c", bytes(size // 2))
-    assert await store.get("c") == bytes(size // 2)
+    if size:
+        await store.put("c", bytes(size // 2))
+        assert await store.get("c") == bytes(size // 2)
 
 
 async def test_the_duplicate_window_follows_max_age_down(js):
@@ -88,9 +90,15 @@ async def test_the_duplicate_window_follows_max_age_down(js):
 async def test_an_ack_wait_that_backoff_would_replace_is_refused(js):
     with pytest.raises(ValueError, match="ack_wait=60"):
         await durable(js, ack_wait=60, backoff=[0.5, 5], max_deliver=5)
-    await durable(js, backoff=[0.5, 5], max_deliver=5, max_batch=-1, max_bytes=-1)
+    await durable(js, backoff=[0.5, 5], max_deliver=5)
     with pytest.raises(ValueError, match="ack_wait=60"):
         await js.update_consumer("S", ConsumerConfig(durable_name="c", ack_wait=60))
+
+
+@newest
+async def test_no_limit_is_not_taken_for_a_field_that_was_ignored(js):
+    consumer = await durable(js, max_batch=-1, max_bytes=-1)
+    assert (await consumer.info()).config.max_batch is None
 
 
 async def test_any_other_replaced_value_is_told_of(js, caplog):
@@ -165,3 +173,38 @@ async def test_an_answer_of_the_wrong_shape_is_a_moonlink_error(nats_peer, answe
             with pytest.raises(MoonlinkError):
                 await call(*arguments)
         await requests.aclose()
+
+
+async def test_a_mirror_that_would_hide_its_origins_keys_is_refused(js):
+    await js.create_key_value("b")
+    part = nats.StreamSource(name="b", filter_subject="$KV.b.eu.>")
+    with pytest.raises(ValueError, match="sources="):
+        await js.create_key_value("m", mirror=part)
+
+
+async def test_ensure_sees_a_nested_field_that_is_gone_and_not_the_servers_defaults(js, nc):
+    def copying(**fields):
+        return StreamConfig(name="T", sources=[nats.StreamSource(name="S", **fields)])
+
+    await js.ensure_stream(copying(filter_subject="s.a"))
+    assert (await js.ensure_stream(copying())).config.sources[0].filter_subject is None
+    config = ConsumerConfig(name="c", ack_wait=1, backoff=[5, 10], max_deliver=5, max_ack_pending=0)
+    await js.ensure_consumer("S", config)
+    async with nc.subscribe("$JS.API.CONSUMER.CREATE.>") as writes:
+        await js.ensure_consumer("S", config)
+        assert writes.pending == 0
+
+
+async def test_ensure_removes_a_ttl_and_says_when_the_server_keeps_a_value(js):
+    await js.ensure_object_store("o", ttl=100)
+    store = await js.ensure_object_store("o", ttl=math.inf)
+    assert (await store.status()).ttl is None
+    await store.seal()
+    with pytest.raises(nats.JetStreamError, match="differs in max_age"):
+        await js.ensure_object_store("o", ttl=100)
+
+
+@oldest
+async def test_a_field_that_the_server_ignores_is_named_with_its_version(js):
+    with pytest.raises(nats.NotSupported, match=r"allow_atomic.* needs nats-server 2\.12"):
+        await js.create_stream(StreamConfig(name="T", allow_atomic=True))

@@ -25,7 +25,9 @@ async def test_publishing_and_reading_back(deployment):
             extra={"allow_batched": True},
         )
         assert (await insist(lambda: permitted.update_stream(config))).config.extra["allow_batched"]
-        counters = nats.StreamConfig(name="N", subjects=["s.n.*"], allow_msg_counter=True)
+        counters = nats.StreamConfig(
+            name="N", subjects=["s.n.*"], allow_msg_counter=True, num_replicas=place.replicas
+        )
         await insist(lambda: admin.create_stream(counters))
 
         async with js.batch() as batch:

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 import moonlink
-from moonlink import Outcome, nats
+from moonlink import MessageTooLarge, Outcome, nats
 from moonlink.nats import ConsumerConfig, JetStreamError, StreamConfig
 from tests.jetstream.helpers import durable, newest, oldest, sequences, store
 from tests.support import real_nats_server
@@ -271,3 +271,15 @@ async def test_a_broken_answer_is_no_short_list(js, nc, nursery):
             await impatient.get_messages("T")
         with pytest.raises(JetStreamError, match="lost on its way"):
             await js.get_messages("T")
+
+
+@newest
+@pytest.mark.parametrize("holds_back", [False, True])
+async def test_a_message_that_is_too_large_leaves_its_batch_as_it_was(js, nc, holds_back):
+    await allow(js, allow_atomic=True)
+    async with js.batch() as batch:
+        batch._holds_back = holds_back
+        with pytest.raises(MessageTooLarge):
+            await batch.publish("s.a", bytes(nc.max_payload))
+        await batch.publish("s.a", b"small")
+    assert batch.ack.seq == 1

@@ -281,3 +281,10 @@ async def test_min_messages_returns_as_soon_as_it_has_them_with_what_else_is_rea
     assert batches == [[1, 2, 3, 4], [5, 6], [7]]
     with pytest.raises(ValueError, match="min_messages"):
         await consumer.fetch(1, min_messages=2)
+
+
+async def test_min_messages_does_not_wait_for_what_max_ack_pending_holds_back(js, monkeypatch):
+    monkeypatch.setattr("moonlink.nats._jetstream.pulling.GRACE", 600)
+    consumer = await durable(js, max_ack_pending=2)
+    await store(js, 5)
+    assert sequences(await consumer.fetch(10, min_messages=1, timeout=600)) == [1, 2]

@@ -57,6 +57,16 @@ async def test_a_repeat_of_an_unread_message_is_left_out(js):
         await reaches(consumer, num_redelivered=5)
         await js.account_info()
         assert messages.pending == 5
+        assert (await messages.receive()).metadata.num_delivered > 1
+
+
+@newest
+async def test_a_consumer_that_is_made_again_for_another_subject_is_followed(js):
+    async with (await pushing(js)).consume(heartbeat=0.1) as messages:
+        await js.delete_consumer("S", "c")
+        await durable(js, deliver_subject="elsewhere")
+        await store(js, 1)
+        assert await read(messages, 1) == [1]
 
 
 async def test_a_worker_keeps_waiting_jobs_alive_and_hands_them_back(js):

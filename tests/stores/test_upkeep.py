@@ -86,8 +86,9 @@ async def test_purging_markers_spares_a_value_written_meanwhile(js, storage, mon
 async def test_a_consistent_get_passes_a_mirror_by(js, kv):
     await kv.put("a", b"1")
     await kv.put("b", b"2")
-    origin = StreamSource(name="config", filter_subject="$KV.config.b")
-    mirror = await js.create_key_value("copy", mirror=origin)
+    origin = StreamSource(name="KV_config", filter_subject="$KV.config.b")
+    await js.create_stream(nats.StreamConfig(name="KV_copy", mirror=origin, max_msgs_per_subject=1))
+    mirror = await js.key_value("copy")
     await eventually(lambda: mirror.get("b"))
     assert await mirror.get("a") is None
     assert (await mirror.get("a", consistent=True)).value == b"1"

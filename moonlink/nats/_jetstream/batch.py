@@ -13,6 +13,8 @@ from ..._common.errors import MessageTooLarge, MoonlinkError, NoResponders, rest
 from ..._common.options import require_seconds
 from ..._common.outcome import Outcome
 from .._core.message import Msg
+from .._core.sender import require_payload_fits
+from .._wire.encoder import header_block, publish_head
 from .api import Api
 from .errors import JetStreamError, NotSupported
 from .publishing import PubAck, acknowledgement, no_stream, publish_headers
@@ -97,9 +99,17 @@ class Batch:
             if not self._is_open:
                 raise RuntimeError("a batch takes messages only inside its block")
             self._raise_if_failed()
+            if self._holds_back:  # It is sent by a later call, which must not fail in its place.
+                self._require_sendable(message)
             if due := (self._latest if self._holds_back else message):
                 await self._stage(due)
             self._latest = message
+
+    def _require_sendable(self, message: _Message) -> None:
+        nc, own = self._api.nc, [*self._numbered(self._staged + 2), ("Nats-Batch-Commit", "1")]
+        publish_head(message.subject)
+        size = len(header_block(own + message.fields, nc._sender.utf8_headers)) + len(message.data)
+        require_payload_fits(nc._connection.link.outbox, size)
 
     async def _stage(self, message: _Message) -> None:
         try:

@@ -81,7 +81,13 @@ async def declare_stream(
         if not (changes := differing_fields(given, found.config)):
             return found
         with _naming(changes, f"stream {given.name!r}"):
-            return await js.update_stream(given)
+            updated = await js.update_stream(given)
+        if kept := [name for name in differing_fields(given, updated.config) if name in changes]:
+            raise JetStreamError(
+                f"stream {given.name!r} differs in {', '.join(kept)}, which the server leaves as "
+                "it is, as on a sealed stream"
+            )
+        return updated
 
     return await _despite_rivals(declare)
 

@@ -13,11 +13,12 @@ async def fill_batch(
     puller: Puller, deadline: float, max_bytes: int | None, at_least: int | None, *, wait: bool
 ) -> None:
     most = puller.max_messages
+    puller.lingers = None if at_least is None else _SHORTEST_PULL
     await _fill(puller, most, deadline, max_bytes, wait=wait and at_least is None)
     if at_least is not None and len(puller.messages) < at_least:
         # A pull for all of them would stay open, and what it then brought would go unread.
         await _fill(puller, at_least, deadline, max_bytes, wait=True)
-        if len(puller.messages) >= at_least:
+        if len(puller.messages) >= at_least and puller.pending():
             await _fill(puller, most, deadline, max_bytes, wait=False)
 
 

@@ -31,6 +31,14 @@ from .stored import get_direct, stored_message
 
 _InfoT = TypeVar("_InfoT", StreamInfo, ConsumerInfo)
 
+_NEW_IN = {
+    "2.11": (
+        *("allow_msg_ttl", "subject_delete_marker_ttl", "pause_until"),
+        *("priority_groups", "priority_policy", "priority_timeout"),
+    ),
+    "2.12": ("allow_atomic", "allow_msg_counter", "allow_msg_schedules", "persist_mode"),
+}
+
 _logger = logging.getLogger("moonlink")
 
 
@@ -348,8 +356,10 @@ def _checked_echo(
 ) -> _InfoT:
     info = load(reply, kind)
     if ignored := ignored_fields(dump(config), reply["config"]):
+        needed = [version for version, fields in _NEW_IN.items() if set(ignored) & set(fields)]
         raise NotSupported(
             f"the server ignored {', '.join(ignored)}, so {what} now exists without that"
+            + (f": it needs nats-server {needed[-1]} or later" if needed else "")
         )
     for name, value in replaced_fields(config, info.config).items():
         _logger.warning("%s has %s=%r, and not %r", what, name, value, field_value(config, name))

@@ -27,7 +27,19 @@ _T = TypeVar("_T")
 
 _NEVER = "0001-01-01T00:00:00Z"
 # Choices that the server leaves out of its echo although it understood them.
-_UNECHOED = {"priority_policy": "none", "persist_mode": "default", "compression": "none"}
+_UNECHOED = {
+    "priority_policy": "none",
+    "persist_mode": "default",
+    "compression": "none",
+    "src": ">",
+}
+_ZERO_IS_THE_DEFAULT = (
+    "ack_wait",
+    "duplicate_window",
+    "max_ack_pending",
+    "max_waiting",
+    "num_replicas",
+)
 
 
 class _Reported(str):
@@ -212,19 +224,20 @@ def replaced_fields(sent: "DataclassInstance", echo: "DataclassInstance") -> dic
 
 def differing_fields(given: "DataclassInstance", found: "DataclassInstance") -> list[str]:
     """Name the fields that ``given`` sets, and in which the server's configuration differs."""
-    present = dump(found)
-    return [
-        name for name, value in dump(given).items() if not _agrees(name, value, present.get(name))
-    ]
+    present, wanted = dump(found), dump(given)
+    if wanted.get("backoff"):  # whose first takes its place
+        wanted.pop("ack_wait", None)
+    return [name for name, value in wanted.items() if not _agrees(name, value, present.get(name))]
 
 
 def _agrees(name: str, given: Any, found: Any) -> bool:
     if name == "metadata":
         return _without_the_servers(given) == _without_the_servers(found or {})
     if isinstance(given, dict):
-        return all(
-            _agrees(inner, value, (found or {}).get(inner)) for inner, value in given.items()
-        )
+        found = found or {}  # An update replaces such a value as a whole.
+        return all(_agrees(each, given.get(each), found.get(each)) for each in given | found)
+    if given == 0 and name in _ZERO_IS_THE_DEFAULT:
+        return True
     if isinstance(given, list) and len(given) == len(found or ()):
         if name in ("subjects", "filter_subjects", "tags"):
             return set(given) == set(found or ())

@@ -43,6 +43,8 @@ class Puller(Source):
         )
         self.asked_bytes: int | None = None
         """The limit that the last pull really had."""
+        self.lingers: float | None = None
+        """Ends a pull that does not wait, of which ``max_ack_pending`` would leave no word."""
         self._selector = selector or {}
         self._pull_numbers = itertools.count()
         self._past_snapshot = info.config.deliver_policy != "last_per_subject"
@@ -93,7 +95,7 @@ class Puller(Source):
             return {"batch": 1, "max_bytes": max_bytes}, None
         size = min(max_bytes, allowance.share())
         if allowance.is_shared:  # A pull that stays open must not sit on much of it.
-            if pending := self._pending():
+            if pending := self.pending():
                 batch = min(batch, pending)
             else:
                 size = min(size, max(_IDLE_BYTES, 4 * self._last_cost))
@@ -102,7 +104,7 @@ class Puller(Source):
         fitting = size // (self.largest or self.api.nc.max_payload)
         return {"batch": min(batch, fitting) or 1, "max_bytes": None}, size if fitting else None
 
-    def _pending(self) -> int:
+    def pending(self) -> int:
         with suppress(IndexError, ValueError):  # There may have been no message yet, or a stray.
             return int(ack_tokens(self._last_reply)[7])
         return self.info.num_pending
@@ -129,6 +131,8 @@ class Puller(Source):
                 patience = patience if is_trial else 2 * self._heartbeat
         else:
             request["no_wait"] = True
+            if self.lingers is not None:
+                request["expires"] = nanoseconds(self.lingers)
         pull = Pull(
             patience=patience,
             inbox=f"{self.inbox.prefix}{next(self._pull_numbers)}",

@@ -9,7 +9,7 @@ from ..._common.errors import MoonlinkError
 from .._core.message import Msg
 from .._wire.encoder import answer_head
 from .api import Api, endpoint
-from .errors import JetStreamError
+from .errors import ConsumerNotFound, JetStreamError
 from .info import ConsumerInfo
 from .message import JetStreamMsg, ack_tokens
 from .source import Ending, Pull, Source
@@ -30,6 +30,8 @@ class Pusher(Source):
         # Flow control counts bytes alone, and the backstop for those stays.
         most = max(_MOST_UNCONTROLLED, 2 * (config.max_ack_pending or 0))
         self._most_messages = math.inf if config.flow_control else most
+        if config.ack_policy != "none" and (config.max_ack_pending or 0) > 0:
+            self._most_bytes = math.inf  # So many messages are its bound, whatever their size.
         self._answer_to: str | None = None
 
     async def subscribe(self, timeout: float = math.inf, *, drains: bool = False) -> None:
@@ -86,7 +88,7 @@ class NamedPusher(Pusher):
     """One that somebody else has configured, whose messages wait for an acknowledgement."""
 
     _is_checked = False
-    _held_sequences: set[str] | None = None  # Made when a message comes again.
+    _by_sequence: dict[str, JetStreamMsg] | None = None  # Made when a message comes again.
 
     async def subscribe(self, timeout: float = math.inf, *, drains: bool = False) -> None:
         if not (self._is_checked or self.info.config.deliver_group):
@@ -133,19 +135,39 @@ class NamedPusher(Pusher):
         )
 
     def _hold(self, msg: JetStreamMsg) -> None:
-        """Leave out a repeat of a message that is still unread, as its ack does for both."""
+        """A repeat of a message that is still unread takes that one's place."""
         tokens = ack_tokens(msg._reply)
-        if tokens[3] != "1" and self._held_sequences is None:
-            self._held_sequences = {ack_tokens(each._reply)[4] for each in self.messages}
-        if self._held_sequences is not None:
-            if tokens[4] in self._held_sequences:
+        if tokens[3] != "1" and self._by_sequence is None:
+            self._by_sequence = {ack_tokens(each._reply)[4]: each for each in self.messages}
+        if self._by_sequence is not None:
+            held = self._by_sequence.setdefault(tokens[4], msg)
+            if held is not msg:
+                held._reply, held._metadata = msg._reply, None
                 return
-            self._held_sequences.add(tokens[4])
         super()._hold(msg)
 
     def take(self) -> JetStreamMsg:
-        self._held_sequences = None
-        return super().take()
+        msg = super().take()
+        if self._by_sequence is not None:
+            self._by_sequence.pop(ack_tokens(msg._reply)[4], None)
+            self._by_sequence = self._by_sequence or None
+        return msg
+
+    async def inspect(self) -> None:
+        before = self.info.config
+        await super().inspect()
+        now = self.info.config
+        if now.deliver_subject is None:
+            raise ConsumerNotFound(
+                f"push consumer {self.info.name!r} was replaced by a pull consumer",
+                code=404,
+                err_code=10014,
+            )
+        if (now.deliver_subject, now.deliver_group) != (
+            before.deliver_subject,
+            before.deliver_group,
+        ):
+            self.unsubscribe()
 
 
 def is_delivery(msg: Msg) -> bool:

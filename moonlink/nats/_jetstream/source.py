@@ -91,7 +91,7 @@ class Source(ABC):
         self.status = ""
         """The server's words for the last ending."""
         self._most_messages: float = max_messages + _ROOM_FOR_STRAYS
-        self._most_bytes = max_bytes + _LARGEST_MESSAGE
+        self._most_bytes: float = max_bytes + _LARGEST_MESSAGE
         self._heartbeat = heartbeat
         self._bytes_since_pull = 0
         self._has_heard = False

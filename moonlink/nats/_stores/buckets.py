@@ -1,5 +1,6 @@
 """What both kinds of bucket are: a stream with a conventional name and configuration."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -67,7 +68,7 @@ def given_settings(
     return StreamConfig(
         name=name,
         description=description,
-        max_age=ttl,
+        max_age=0 if ttl == math.inf else ttl,
         max_bytes=max_bytes,
         storage=storage,
         num_replicas=replicas,

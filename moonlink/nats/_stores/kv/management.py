@@ -199,8 +199,17 @@ class KeyValueManagement(Streams):
 
 
 def _layout(bucket: str, given: StreamConfig) -> dict[str, Any]:
-    intake = {"mirror_direct": True} if given.mirror else {"subjects": [f"$KV.{bucket}.>"]}
-    return {"max_msgs_per_subject": 1, "deny_delete": True, **intake}
+    common = {"max_msgs_per_subject": 1, "deny_delete": True}
+    if (mirror := given.mirror) is None:
+        return {**common, "subjects": [f"$KV.{bucket}.>"]}
+    is_whole = mirror == StreamSource(name=mirror.name, external=mirror.external)
+    # Beside its origin, the server has a mirror answer the origin's gets whatever it is told.
+    if not is_whole and mirror.external is None:
+        raise ValueError(
+            "a mirror of a part of a bucket would make get() on its origin miss the other keys: "
+            "give it as sources=[...]"
+        )
+    return common if mirror.external is None else {**common, "mirror_direct": is_whole}
 
 
 def _is_bucket(config: StreamConfig) -> bool:

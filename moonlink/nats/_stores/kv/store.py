@@ -192,9 +192,14 @@ class KeyValue:
         """
         if isinstance(older_than, bool) or older_than != 0:
             require_seconds("older_than", older_than)
-        bucket = await self._origin()
+        origin = await self._origin()
+        count = await origin._purge_deletes(older_than)
+        # A purge does not reach a mirror.
+        return count if origin is self else max(count, await self._purge_deletes(older_than))
+
+    async def _purge_deletes(self, older_than: float) -> int:
         markers: dict[str, int] = {}
-        async with bucket.watch(keys_only=True) as watcher:
+        async with self.watch(keys_only=True) as watcher:
             async for entry in watcher.initial():
                 age = (watcher._opened_at() - entry.created).total_seconds()
                 # In a purge, a key that another client spelt with a wildcard would match others.
@@ -206,8 +211,8 @@ class KeyValue:
                 ):
                     markers[entry.key] = entry.revision
         for key, revision in markers.items():
-            await bucket._js.purge_stream(
-                bucket._stream, subject=bucket._prefix + key, before_seq=revision + 1
+            await self._js.purge_stream(
+                self._stream, subject=self._prefix + key, before_seq=revision + 1
             )
         return len(markers)
 
