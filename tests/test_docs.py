@@ -220,6 +220,7 @@ FIXED_LIMITS = {
     "The pause after a dead": ("_workers.shift", "_BURIAL_PAUSE"),
     "Jobs remembered": ("_workers.shift", "_UNBURIED_KEPT"),
     "All of a client's": ("nats._jetstream.allowance", "_SHARED_BYTES, _SINGLE_BYTES"),
+    "Unread messages of a push": ("nats._jetstream.pushing", "_MOST_UNCONTROLLED"),
     "Tries to place": ("nats._jetstream.ephemeral", "_MAX_TRIES"),
     "Conflicts in changing": ("nats._stores.objects.index", "_MAX_CONFLICTS"),
     "A reader's room": ("nats._jetstream.source", "_LARGEST_MESSAGE"),
