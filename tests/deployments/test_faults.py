@@ -122,6 +122,21 @@ async def test_many_reads_at_once_do_not_get_the_client_dropped(readers, chunk_s
         assert not nats.JetStream(nc)._api.allowance.is_shared
 
 
+async def test_many_direct_gets_at_once_do_not_get_the_client_dropped():
+    async def get():
+        counts.append(len(await js.get_messages("S")))
+
+    counts = []
+    async with real_nats_server(jetstream=True) as server, nats.connect(server.url) as nc:
+        js = nats.JetStream(nc, timeout=30)
+        await js.create_stream(nats.StreamConfig(name="S", allow_direct=True))
+        await fill(js, ["S"] * 8, size=10**6)
+        async with trio.open_nursery() as nursery:
+            for _ in range(24):
+                nursery.start_soon(get)
+        assert (counts, nc.statistics().reconnects) == ([8] * 24, 0)
+
+
 def test_busy_readers_soon_have_equal_shares_of_a_bounded_allowance():
     allowance, shares = Allowance(), {}
     for reader in list(range(24)) * 20:

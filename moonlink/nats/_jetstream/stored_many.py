@@ -31,7 +31,9 @@ async def get_many(
     await api.require_level(1, "getting several messages at once")
     room = max_bytes + max_messages * _ADDED_TO_EACH + _ROOM_FOR_THE_LAST
     messages: list[StoredMsg] = []
+    turn = object()
     try:
+        await api.allowance.reserve_one(turn, max_bytes, api.timeout)
         async with api.nc._survey(
             f"{api.prefix}.{path}",
             encode(query | {"batch": max_messages, "max_bytes": max_bytes}),
@@ -51,6 +53,8 @@ async def get_many(
                 messages.append(message)
     except NoResponders as error:
         raise await why_unanswered(api, stream, path) from error
+    finally:
+        api.allowance.release(turn)
     hint = ": its export needs response_type: stream" if api.is_imported and messages else ""
     raise Timeout(f"{path}: the answer did not end within {api.timeout:g} s{hint}")
 
