@@ -28,6 +28,7 @@ _PASSES_PER_LOOK = 4  # A task that has been woken, or sends a reply, needs more
 # A consumer is quick if it takes no longer than this.
 _SECONDS_PER_MESSAGE = 1e-4
 _SECONDS_PER_BYTE = 1e-8
+_MOST_CREDIT = 0.1  # What it has saved pays for the times when the process is not run at all.
 
 
 class _Look(Waiter):
@@ -51,10 +52,10 @@ class _Look(Waiter):
         if self.earned:
             self._asked_at = trio.current_time()
 
-    def saw_quick_work(self, elapsed: float) -> bool:
+    def time_to_spare(self, elapsed: float) -> float:
         # A consumer that has come back for more is not blamed for the turns of other tasks.
         taken_in = elapsed if self._asked_at is None else self._asked_at - self._first_taken_at
-        return taken_in < self.earned
+        return self.earned - taken_in
 
 
 class Patience:
@@ -62,6 +63,8 @@ class Patience:
         self._waits: deque[tuple[float, float]] = deque()  # When each ended, and its cost.
         self._spent = 0.0
         self._last_look = 0.0  # It takes as long as all other tasks take over a turn.
+        self._credit = 0.0
+        self._creditor = 0  # The id of the mailbox that has it, which must not be kept alive.
 
     async def wait_for_room(self, mailbox: Mailbox[Any]) -> None:
         """Return once the mailbox has room, or has been found slow."""
@@ -84,7 +87,7 @@ class Patience:
             if look.earned or mailbox.has_room():
                 break
         elapsed = trio.current_time() - began
-        mailbox.judge(is_quick=look.saw_quick_work(elapsed))
+        mailbox.judge(is_quick=bool(look.earned) and self._settle_up(mailbox, look, elapsed))
         self._last_look = 0.0 if mailbox.is_quick else elapsed
         if look.earned:
             # One slow look after a quick one may be the operating system's doing.
@@ -100,6 +103,13 @@ class Patience:
                 mailbox.judge(is_slow=True)
         # Beyond that, the loop was blocked and no consumer could run.
         self._spend(min(trio.current_time() - began, 2 * _NAP))
+
+    def _settle_up(self, mailbox: Mailbox[Any], look: _Look, elapsed: float) -> bool:
+        """Return whether its consumer is quick, counting its latest looks too."""
+        saved = self._credit if self._creditor == id(mailbox) else 0
+        credit = saved + look.time_to_spare(elapsed)
+        self._credit, self._creditor = min(max(credit, 0), _MOST_CREDIT), id(mailbox)
+        return credit > 0
 
     def _can_spend(self, allowance: float) -> bool:
         forgotten_before = trio.current_time() - _PERIOD

@@ -30,6 +30,12 @@ async def test_publishing_and_reading_back(deployment):
         )
         await insist(lambda: admin.create_stream(counters))
 
+        async def has_a_leader():
+            cluster = (await insist(lambda: admin.stream_info("N"))).cluster
+            return cluster is None or cluster.leader
+
+        await eventually(has_a_leader, timeout=45)
+
         async with js.batch() as batch:
             await batch.publish("s.job")
             await batch.publish("s.job")

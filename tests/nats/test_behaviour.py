@@ -383,3 +383,19 @@ async def test_many_subscriptions_and_requests_share_one_reader_and_one_writer(u
             assert system_tasks() == before
             await stack.aclose()
             assert list(descendants(me)) == []
+
+
+async def test_a_quick_consumer_is_not_blamed_for_a_spell_in_which_the_process_is_starved(
+    autojump_clock,
+):
+    async with (
+        testing.nats_peer() as peer,
+        nats.connect(dial=peer.dial) as nc,
+        nc.subscribe("a", limits=MailboxLimits(max_messages=100)) as sub,
+    ):
+        await nc.publish_many("a", [b""] * 10_000)
+        for number in range(10_000):
+            await sub.receive()
+            if 5000 <= number < 5600:
+                autojump_clock.jump(0.0002)
+    assert sub.dropped == 0

@@ -11,6 +11,7 @@ from .._wire.encoder import answer_head
 from .api import Api, endpoint
 from .errors import ConsumerNotFound, JetStreamError
 from .info import ConsumerInfo
+from .mapping import load
 from .message import JetStreamMsg, ack_tokens
 from .source import Ending, Pull, Source
 
@@ -99,7 +100,10 @@ class NamedPusher(Pusher):
     async def _require_unbound(self) -> None:
         path = endpoint("CONSUMER.INFO", self.info.stream_name, self.info.name)
         for _ in range(_LOOKS_AT_BINDING):  # The server takes a moment to see a reader leave.
-            if not (await self.api.call(path)).get("push_bound"):
+            reply = await self.api.call(path)
+            cluster = load(reply, ConsumerInfo).cluster
+            # Until it has a leader, a replica says that it is bound.
+            if not reply.get("push_bound") or (cluster is not None and not cluster.leader):
                 return
             await trio.sleep(_PAUSE)
         raise JetStreamError(
