@@ -38,6 +38,14 @@ async def furnish(place):
     await insist(lambda: js.create_stream(config))
     consumer = nats.ConsumerConfig(durable_name="C", filter_subject="s.job")
     await insist(lambda: js.create_consumer("S", consumer))
+    pushing = nats.ConsumerConfig(
+        durable_name="P",
+        filter_subject="s.pushed",
+        deliver_subject="pushed",
+        flow_control=True,
+        idle_heartbeat=1,
+    )
+    await insist(lambda: js.create_consumer("S", pushing))
     await insist(lambda: js.create_key_value("B", history=2, replicas=replicas))
     await insist(lambda: js.create_object_store("B", replicas=replicas))
     return place
@@ -67,9 +75,8 @@ async def cluster_with_a_node_down(series):
         async def has_new_leaders():
             meta = (await monitor(place.servers[0], "/jsz"))["meta_cluster"]
             streams = [await place.admin.stream_info(name) for name in ("S", "KV_B", "OBJ_B")]
-            groups = [
-                each.cluster for each in (*streams, await place.admin.consumer_info("S", "C"))
-            ]
+            consumers = [await place.admin.consumer_info("S", name) for name in ("C", "P")]
+            groups = [each.cluster for each in (*streams, *consumers)]
             return {meta.get("leader"), *(group.leader for group in groups)} <= {"n0", "n1"}
 
         await eventually(lambda: insist(has_new_leaders), timeout=45)

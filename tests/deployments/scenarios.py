@@ -4,7 +4,6 @@ import pytest
 import trio
 
 from moonlink import Worker, nats
-from tests.deployments.places import insist
 from tests.jetstream.helpers import read, span
 from tests.stores.helpers import initial, noise, pairs
 from tests.support import eventually
@@ -55,14 +54,6 @@ async def consuming(place):
 
 @needs("A push consumer, whose reader also subscribes to its `deliver_subject`")
 async def being_pushed_to(place):
-    config = nats.ConsumerConfig(
-        durable_name="P",
-        filter_subject="s.pushed",
-        deliver_subject="pushed",
-        flow_control=True,
-        idle_heartbeat=1,
-    )
-    await insist(lambda: place.admin.create_consumer("S", config))  # It may need an election.
     for _ in range(30):
         await place.admin.publish("s.pushed", bytes(100_000))
     async with (await place.js.consumer("S", "P")).consume() as messages:
