@@ -57,6 +57,8 @@ class CatchUp:
         """Go on until this sequence has been passed too."""
         if horizon > position:
             self.end, self.horizon, self._is_extended = None, horizon, True
+        else:
+            self.end = self.accepted
 
     def _is_past(self, sequence: int) -> bool:
         return self.horizon is not None and sequence >= self.horizon

@@ -232,7 +232,7 @@ def differing_fields(given: "DataclassInstance", found: "DataclassInstance") -> 
 
 def _agrees(name: str, given: Any, found: Any) -> bool:
     if name == "metadata":
-        return _without_the_servers(given) == _without_the_servers(found or {})
+        return users_metadata(given) == users_metadata(found or {})
     if isinstance(given, dict):
         found = found or {}  # An update replaces such a value as a whole.
         return all(_agrees(each, given.get(each), found.get(each)) for each in given | found)
@@ -245,7 +245,7 @@ def _agrees(name: str, given: Any, found: Any) -> bool:
     return bool(given == found or not (_is_meant(name, given) or _is_meant(name, found)))
 
 
-def _without_the_servers(metadata: dict[str, str]) -> dict[str, str]:
+def users_metadata(metadata: dict[str, str]) -> dict[str, str]:
     return {name: text for name, text in metadata.items() if not name.startswith("_nats.")}
 
 

@@ -13,7 +13,7 @@ from .._jetstream.context import Streams
 from .._jetstream.declaring import declare_stream
 from .._jetstream.errors import AlreadyExists, JetStreamError, StreamNotFound
 from .._jetstream.info import StreamInfo
-from .._jetstream.mapping import differing_fields
+from .._jetstream.mapping import differing_fields, users_metadata
 
 ROLLUP = "Nats-Rollup", "sub"
 """The header with which a message replaces all earlier ones on its subject."""
@@ -139,8 +139,7 @@ class BucketStatus:
     @property
     def metadata(self) -> dict[str, str]:
         """Its metadata, without what the server adds."""
-        metadata = self.stream_info.config.metadata or {}
-        return {name: text for name, text in metadata.items() if not name.startswith("_nats.")}
+        return users_metadata(self.stream_info.config.metadata or {})
 
     @property
     def ttl(self) -> float | None:

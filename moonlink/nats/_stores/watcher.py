@@ -128,9 +128,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
             return False
         self._owed = {subject: found[subject] for subject in self._owed if subject in found}
         self._review_at = max(self._owed.values(), default=0)
-        catch_up = self._feed.catch_up
-        catch_up.end = catch_up.accepted
-        catch_up.extend(self._review_at, self._feed.source.position)
+        self._feed.catch_up.extend(self._review_at, self._feed.source.position)
         return True
 
     def _accept(self, msg: JetStreamMsg) -> _T | None:
