@@ -1,4 +1,4 @@
-"""Debian's ActiveMQ and RabbitMQ, run from temporary folders with every listener on loopback.
+"""ActiveMQ and RabbitMQ, run from temporary folders with every listener on loopback.
 
     with activemq() as broker:          # or rabbitmq(); `shared(name)` starts one once per process
         async with stomp.connect(broker.url, **LOGIN) as client: ...
@@ -6,6 +6,8 @@
 These are synchronous, because a broker takes seconds to start and outlives any one `trio.run`.
 Besides `LOGIN` there are the users in `PASSWORDS`, of whom ``reader`` may not send. A client that
 gives no login is let in too, with the rights of `LOGIN`.
+
+ActiveMQ and RabbitMQ 3.10 are Debian's. RabbitMQ 4.2 is conda-forge's, in `RABBITMQ4_PREFIX`.
 """
 
 import atexit
@@ -24,12 +26,14 @@ from pathlib import Path
 import trustme
 
 from moonlink.testing._ports import reserved_port
+from tests.support.executables import cache_folder
 
 PASSWORDS = {"test": "secret", "reader": "secret", "colon": "a:b", "slash": "a\\cb"}
 LOGIN = {"user": "test", "password": "secret"}
 
 ACTIVEMQ_HOME = Path(os.environ.get("ACTIVEMQ_HOME", "/usr/share/activemq"))
 RABBITMQ_BIN = Path(os.environ.get("RABBITMQ_BIN", "/usr/lib/rabbitmq/bin"))
+RABBITMQ4_PREFIX = Path(os.environ.get("RABBITMQ4_PREFIX", cache_folder() / "rabbitmq-4.2"))
 START_TIMEOUT = 120
 
 
@@ -136,10 +140,10 @@ def _reserved_ports(count):
 
 
 @contextmanager
-def _folder(name, *programs):
+def _folder(name, how_to_get, *programs):
     for program in programs:
         if not (shutil.which(program) or os.path.isfile(program)):
-            raise BrokerMissing(f"{program} is missing: run `apt-get install {name}`")
+            raise BrokerMissing(how_to_get)
     with tempfile.TemporaryDirectory(prefix=f"moonlink-{name}-") as path:
         folder, authority = Path(path), trustme.CA()
         certificate = authority.issue_cert("localhost", "127.0.0.1")
@@ -167,7 +171,7 @@ ACTIVEMQ_XML = """\
          http://activemq.apache.org/schema/core
          http://activemq.apache.org/schema/core/activemq-core.xsd">
   <broker xmlns="http://activemq.apache.org/schema/core" brokerName="test" useJmx="false"
-          dataDirectory="{folder}/data">
+          dataDirectory="{folder}/data" schedulerSupport="true">
     <destinationPolicy><policyMap><policyEntries>
       <policyEntry queue="tiny.>" memoryLimit="256kb" producerFlowControl="true">
         <pendingQueuePolicy><vmQueueCursor/></pendingQueuePolicy>
@@ -193,6 +197,7 @@ ACTIVEMQ_XML = """\
       <memoryUsage><memoryUsage limit="256mb"/></memoryUsage>
       <storeUsage><storeUsage limit="1gb"/></storeUsage>
       <tempUsage><tempUsage limit="256mb"/></tempUsage>
+      <jobSchedulerUsage><jobSchedulerUsage limit="256mb"/></jobSchedulerUsage>
     </systemUsage></systemUsage>
     <transportConnectors>
       <transportConnector name="tls" uri="stomp+ssl://127.0.0.1:{tls_port}"/>
@@ -211,9 +216,9 @@ log4j.appender.out.layout=org.apache.log4j.SimpleLayout
 
 @contextmanager
 def activemq():
-    """Run ActiveMQ Classic. A queue named ``/queue/tiny.*`` blocks its senders at 256 kB."""
+    """Run ActiveMQ Classic with its scheduler. ``/queue/tiny.*`` blocks senders at 256 kB."""
     jar = ACTIVEMQ_HOME / "bin/activemq.jar"
-    with _folder("activemq", jar, "java", "openssl") as folder, _reserved_ports(2) as ports:
+    with _folder("activemq", "ActiveMQ (apt-get install activemq)", jar, "java", "openssl") as folder, _reserved_ports(2) as ports:
         port, tls_port = ports
         users = "".join(
             f'<authenticationUser username="{user}" password="{password}" '
@@ -276,14 +281,21 @@ web_stomp.ssl.keyfile = {folder}/server.key
 
 
 @contextmanager
-def rabbitmq():
+def rabbitmq(series=3):
     """Run RabbitMQ with its STOMP and Web STOMP plugins, and no AMQP listener."""
     # The rabbitmq-server on PATH is a wrapper that changes user; this is the script behind it.
-    server = RABBITMQ_BIN / "rabbitmq-server"
-    with _folder("rabbitmq-server", server, "epmd") as folder, ExitStack() as stack:
+    server, epmd, path = RABBITMQ_BIN / "rabbitmq-server", "epmd", os.environ["PATH"]
+    how_to_get = "RabbitMQ 3 (apt-get install rabbitmq-server)"
+    if series == 4:
+        server = RABBITMQ4_PREFIX / "lib/rabbitmq/sbin/rabbitmq-server"
+        epmd, path = RABBITMQ4_PREFIX / "bin/epmd", f"{RABBITMQ4_PREFIX}/bin:{path}"
+        how_to_get = (
+            f"RabbitMQ 4 (micromamba create -p {RABBITMQ4_PREFIX} -c conda-forge rabbitmq-server=4.2)"
+        )
+    with _folder("rabbitmq", how_to_get, server, epmd) as folder, ExitStack() as stack:
         *ports, epmd_port, distribution_port = stack.enter_context(_reserved_ports(6))
         environment = {
-            "PATH": os.environ["PATH"],
+            "PATH": path,
             "HOME": str(folder),
             "LANG": "C.UTF-8",
             "ERL_EPMD_ADDRESS": "127.0.0.1",
@@ -319,18 +331,22 @@ def rabbitmq():
         (folder / "rabbitmq.conf").write_text(RABBITMQ_CONF.format(folder=folder, broker=broker))
         (folder / "enabled_plugins").write_text("[rabbitmq_stomp,rabbitmq_web_stomp].\n")
         # The epmd that Erlang would start for itself is a daemon that outlives the broker.
-        epmd = ["epmd", "-address", "127.0.0.1", "-port", str(epmd_port)]
-        stack.callback(_kill, _spawn(epmd, environment, folder / "epmd.log"))
+        private_epmd = [epmd, "-address", "127.0.0.1", "-port", str(epmd_port)]
+        stack.callback(_kill, _spawn(private_epmd, environment, folder / "epmd.log"))
         yield stack.enter_context(_running(broker))
 
 
 def rabbitmqctl(broker, *arguments):
     """Run ``rabbitmqctl`` on this node, and return what it printed."""
-    command = [RABBITMQ_BIN / "rabbitmqctl", *arguments]
+    command = [broker.command[0].with_name("rabbitmqctl"), *arguments]
     return subprocess.check_output(command, env=broker.environment, cwd=broker.folder, text=True)
 
 
-LAUNCHERS = {"activemq": activemq, "rabbitmq": rabbitmq}
+LAUNCHERS = {
+    "activemq": activemq,
+    "rabbitmq": rabbitmq,
+    "rabbitmq4": functools.partial(rabbitmq, series=4),
+}
 
 
 @functools.cache

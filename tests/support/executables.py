@@ -73,8 +73,12 @@ def _run(*command, cwd=None):
     ).stdout
 
 
+def cache_folder():
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moonlink-tests"
+
+
 def _debian_build(suite):
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moonlink-tests"
+    cache = cache_folder()
     cache.mkdir(parents=True, exist_ok=True)
     program = cache / f"nats-server-{suite}"
     with open(cache / f"{suite}.lock", "w") as lock:
