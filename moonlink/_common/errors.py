@@ -1,5 +1,6 @@
 """The errors that both protocols raise."""
 
+from collections.abc import Callable
 from typing import Self, TypeVar
 
 import trio
@@ -14,6 +15,9 @@ class MoonlinkError(Exception):
     outcome: Outcome | None
     """What became of the outbound message that this error is about, if it is about one."""
 
+    _reminders: tuple[Callable[[], object], ...] = ()
+    """What calls off the later reports of this failure. Its copies share them."""
+
     def __init__(self, message: str = "", *, outcome: Outcome | None = None) -> None:
         super().__init__(message)
         self.outcome = outcome
@@ -26,7 +30,8 @@ class MoonlinkError(Exception):
     # The defaults of these two call __init__ again, whose arguments differ between subclasses.
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _blank, (type(self),), {**self.__dict__, "args": self.args}
+        state = {name: value for name, value in self.__dict__.items() if name != "_reminders"}
+        return _blank, (type(self),), {**state, "args": self.args}
 
     def __copy__(self) -> Self:
         twin = _blank(type(self))
@@ -51,6 +56,13 @@ def restate(error: _ErrorT, outcome: Outcome | None = None) -> _ErrorT:
     if outcome is not None:
         twin.outcome = outcome
     return twin
+
+
+def told(error: _ErrorT) -> _ErrorT:
+    """Return an error that a call is about to raise, and that no flush or exit need then repeat."""
+    for call_off in error._reminders:
+        call_off()
+    return error
 
 
 class ConnectFailed(MoonlinkError):

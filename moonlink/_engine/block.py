@@ -116,7 +116,9 @@ async def _leave_normally(connection: Connection[Any]) -> None:
                     await link.protocol.goodbye()
         if patience.cancelled_caught:
             silence = f"no answer within close_timeout={lifecycle.close_timeout}"
-            link.close(Disconnected(f"{link.address} gave {silence}"))
+            link.close(
+                Disconnected(f"{link.address} gave {silence}{link.protocol.explain_silence()}")
+            )
     connection.stop()
     if isinstance(trouble, LockedOut):
         raise restate(trouble) from failures.as_error()

@@ -129,12 +129,12 @@ class BaseClient(Generic[ProtocolT]):
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             # Bad news need not wait for the next link.
-            if connection.link.cause is None or failures.as_error() is None:
+            if connection.link.cause is None or failures.as_error(is_flush=True) is None:
                 await (await connection.wait_for_link()).protocol.round_trip()
         except MoonlinkError:
-            reports.raise_once(failures)
+            reports.raise_once(failures, is_flush=True)
             raise
-        reports.raise_once(failures)
+        reports.raise_once(failures, is_flush=True)
 
     async def drain(self) -> None:
         """Finish the work in hand, then flush and close.

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Final, Protocol, Self
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .._common.errors import MoonlinkError, Timeout, restate
+from .._common.errors import MoonlinkError, Timeout, restate, told
 from .._common.outcome import Outcome
 from .budget import Budget
 from .home import Home
@@ -263,7 +263,8 @@ class Parcel(Waiter):
             if isinstance(self.error, Timeout):
                 # A blocked loop may have carried the clock past a scope's deadline too.
                 await trio.lowlevel.checkpoint_if_cancelled()
-            raise self.error
+            # The caller of a mere barrier may be the client itself, which tells nobody.
+            raise told(self.error) if self.tells_outcome else self.error
 
     def on_cancelled(self) -> None:
         # Here and not under `except Cancelled`: the writer could run before the caller does.

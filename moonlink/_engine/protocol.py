@@ -45,12 +45,20 @@ class LinkProtocol(ABC):
     def before_write(self, parcels: list[Parcel]) -> bytes:
         """Note the parcels about to be offered, and return any bytes to send after them."""
 
+    @abstractmethod
+    def log_sent(self, data: bytes) -> None:
+        """Show the frames of one write to the ``moonlink.wire`` logger, which is on."""
+
     def after_write(self) -> None:  # noqa: B027
         """The stream has taken them."""
 
     @abstractmethod
     def explain(self, cause: Disconnected, *, at_end_of_input: bool) -> Disconnected:
         """Add what the broker has said to the reason for which the stream ended or broke."""
+
+    def explain_silence(self) -> str:
+        """Return what to add to the news that the broker has not answered in time."""
+        return ""
 
     @abstractmethod
     def on_closed(self, cause: MoonlinkError, losses: Losses) -> None:

@@ -3,19 +3,22 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import trio
 
 from .._common.errors import MoonlinkError, Unconfirmed, restate
 from .._common.events import Event, LinkRestored, MessagesDropped
+from .._common.outcome import Outcome
 from .telemetry import Telemetry
 
 logger = logging.getLogger("moonlink")
 
 _EVENTS_KEPT = 256
+_REFUSALS_KEPT = 1024
 _LOG_PERIOD = 10.0
 _LOG_LINES = 10
 """How many lines of one kind are logged in one period."""
@@ -29,22 +32,25 @@ class Losses:
 
 @dataclass(slots=True)
 class Failures(Losses):
-    """All that has gone wrong since a flush last raised."""
+    """All that has gone wrong since a flush last raised, and that no call has raised."""
 
     cause: MoonlinkError | None = None
-    refusal: MoonlinkError | None = None
+    refusals: dict[object, MoonlinkError] = field(default_factory=dict)
+    shared_refusal: MoonlinkError | None = None
+    """One that a call has raised, but that may also be about others. Only a flush repeats it."""
 
-    def as_error(self) -> MoonlinkError | None:
-        if self.cause is None:
-            return self.refusal and restate(self.refusal)
+    def as_error(self, *, is_flush: bool = False) -> MoonlinkError | None:
+        refusal = next(iter(self.refusals.values()), self.shared_refusal if is_flush else None)
+        if not (self.not_sent or self.in_doubt):
+            return refusal and restate(refusal)
         error = Unconfirmed(
             f"{self.not_sent} message(s) not sent and {self.in_doubt} in doubt: {self.cause}",
             not_sent=self.not_sent,
             in_doubt=self.in_doubt,
         )
         error.__cause__ = self.cause
-        if self.refusal is not None:
-            error.add_note(f"The broker also refused a message: {self.refusal}")
+        if refusal is not None:
+            error.add_note(f"The broker also refused a message: {refusal}")
         return error
 
 
@@ -74,13 +80,34 @@ class Reports:
             self.failures.in_doubt += losses.in_doubt
             self.failures.cause = self.failures.cause or cause
 
-    def refused(self, error: MoonlinkError) -> None:
-        """Make the next flush raise this."""
-        self.failures.refusal = self.failures.refusal or error
+    def excuse_if_told(self, error: MoonlinkError) -> None:
+        """Leave one message out of what `lost` counts, once a call raises this error for it."""
+        failures, is_counted = self.failures, True
 
-    def raise_once(self, failures: Failures) -> None:
+        def excuse() -> None:
+            nonlocal is_counted
+            if is_counted and error.outcome is Outcome.NOT_SENT:
+                failures.not_sent -= 1
+            elif is_counted:
+                failures.in_doubt -= 1
+            is_counted = False
+
+        error._reminders += (excuse,)
+
+    def refused(self, error: MoonlinkError, *, is_shared: bool = False) -> Callable[[], object]:
+        """Make the next flush raise this, unless a call does first. Return what calls that off."""
+        refusals, key = self.failures.refusals, object()
+        if is_shared:
+            self.failures.shared_refusal = self.failures.shared_refusal or error
+        # Beyond the limit one stands for all the rest, and cannot be called off.
+        refusals.setdefault(key if len(refusals) < _REFUSALS_KEPT else None, error)
+        call_off = partial(refusals.pop, key, None)
+        error._reminders += (call_off,)
+        return call_off
+
+    def raise_once(self, failures: Failures, *, is_flush: bool = False) -> None:
         """Raise these failures, if any, and spare the flushes that have not yet begun."""
-        error = failures.as_error()
+        error = failures.as_error(is_flush=is_flush)
         if error is not None:
             if failures is self.failures:
                 self.failures = Failures()

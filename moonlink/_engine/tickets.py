@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import trio
 
-from .._common.errors import MoonlinkError
+from .._common.errors import MoonlinkError, told
 from .._common.outcome import Outcome
 from .parcel import Parcel
 
@@ -68,7 +68,7 @@ class Ticket(ABC):
     def _raise_error(self) -> None:
         if (error := self.error) is not None:
             # Many messages may share this error, and each raise would lengthen its traceback.
-            raise error.with_traceback(None)
+            raise told(error).with_traceback(None)
 
     def __repr__(self) -> str:
         return f"<Ticket {self.outcome.name}{'' if self.error is None else f': {self.error}'}>"

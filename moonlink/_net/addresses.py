@@ -17,6 +17,7 @@ import idna
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]*)\]|(?P<name>[^:]*))(?::(?P<port>.*))?", re.S)
 _HOST_NAME = re.compile(r"[\w-]{1,63}(?:\.[\w-]{1,63})*")
+_OPTION = re.compile(r"/\?([A-Za-z][\w.]{0,63})=")
 _PORT = re.compile(r"[0-9]{1,5}")
 
 
@@ -120,7 +121,10 @@ def _split_list(given: str | Iterable[str]) -> list[str]:
 def _parse_url(text: str, schemes: Mapping[str, Scheme]) -> tuple[Address, UrlLogin | None]:
     scheme = next(iter(schemes.values()))
     if text.lower().startswith("failover:"):
-        raise ValueError("in place of failover:(...), list the addresses and pass reconnect=")
+        raise ValueError(
+            "failover:(...) works only for STOMP, and as the one address; "
+            "in its place, list the addresses and pass reconnect="
+        )
     if named := _SCHEME.match(text):
         if named[1].lower() not in schemes:
             known = ", ".join(f"{name}://" for name in schemes)
@@ -133,6 +137,10 @@ def _parse_url(text: str, schemes: Mapping[str, Scheme]) -> tuple[Address, UrlLo
     host_and_port = re.split(r"[/?#]", location, maxsplit=1)[0]
     host, port = _split_host_and_port(host_and_port, scheme.port)
     path = "/" + location.removeprefix(host_and_port).removeprefix("/")
+    if not scheme.websocket and (option := _OPTION.match(path)):
+        raise ValueError(
+            f"its option {option[1]} is not supported: settings are arguments of connect()"
+        )
     if "#" in path or (path != "/" and not scheme.websocket):
         raise ValueError(
             "only a WebSocket address takes a path or query, and none a fragment; "

@@ -96,6 +96,7 @@ def traced(
     def begin(args: tuple[object, ...], kwargs: dict[str, object]) -> Iterator[_Call]:
         arguments = _signature(function).bind(owner, *args, **kwargs).arguments
         del arguments["self"]
+        arguments |= arguments.pop("options", {})
         # Headers and payloads may be iterators, and are needed more than once.
         given = Headers(() if arguments.get("headers") is None else arguments["headers"])
         if isinstance(arguments.get("payloads"), Iterator):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from .._common.content import Headers
 from .._common.outcome import Outcome
 from .._engine.reports import Reports
-from ..stomp import Client, Message, Transaction
+from ..stomp import Client, Message, Publisher, Transaction
 from ..stomp._core.sender import Sender
 from ._spans import Facts
 
@@ -14,18 +14,21 @@ SENDS: Mapping[Callable[..., object], Outcome | None] = {
     Client.submit: Outcome.PENDING,
     Client.request: Outcome.CONFIRMED,
     Message.respond: None,
+    Publisher.send: Outcome.PENDING,
     Transaction.send: None,
 }
 
 # The conventions have no word for STOMP, and require these where they apply.
-_WELL_KNOWN_SYSTEMS = ("activemq", "rabbitmq")
-# The last three are what the brokers turn a temporary queue's name into.
+_WELL_KNOWN_SYSTEMS = {"activemq": "activemq", "artemis": "activemq", "rabbitmq": "rabbitmq"}
+# After the first two come the names that brokers and requests make of a temporary queue.
 _TEMPORARY = (
     "/temp-queue/",
     "/temp-topic/",
     "/remote-temp-queue/",
     "/reply-queue/",
     "/queue/amq.gen-",
+    "/queue/moonlink-reply-",
+    "moonlink-reply-",
 )
 
 
@@ -36,7 +39,7 @@ def outbound(owner: object, arguments: Mapping[str, object], headers: Headers) -
         facts = _facts(owner._sender, arguments["destination"], headers)
         facts.more["moonlink.in_transaction"] = True
         return facts
-    assert isinstance(owner, Client)
+    assert isinstance(owner, Client | Publisher)
     return _facts(owner._connection.link.protocol.sender, arguments["destination"], headers)
 
 
@@ -48,7 +51,7 @@ def inbound(message: object) -> Facts | None:
     return facts
 
 
-def reports_of(owner: Client | Message | Transaction) -> Reports:
+def reports_of(owner: Client | Message | Publisher | Transaction) -> Reports:
     if isinstance(owner, Client):
         return owner._connection.reports
     return (owner._origin.sender if isinstance(owner, Message) else owner._sender).reports
@@ -59,8 +62,7 @@ def system_of(client: Client) -> str:
 
 
 def _system(sender: Sender) -> str:
-    broker = sender.dialect.name.lower()
-    return broker if broker in _WELL_KNOWN_SYSTEMS else "stomp"
+    return _WELL_KNOWN_SYSTEMS.get(sender.dialect.name, "stomp")
 
 
 def _facts(sender: Sender, destination: object, headers: Headers) -> Facts:

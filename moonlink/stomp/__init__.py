@@ -1,4 +1,4 @@
-"""The STOMP 1.2 and 1.1 client, for ActiveMQ Classic and RabbitMQ. Start with `connect`."""
+"""The STOMP 1.2 and 1.1 client, for ActiveMQ, RabbitMQ and other brokers. Start with `connect`."""
 
 from .._common.exports import adopt_exports as _adopt_exports
 from . import wire
@@ -7,6 +7,9 @@ from ._core.connect import connect
 from ._core.heartbeat import Heartbeat
 from ._core.message import AckMode, Message
 from ._core.parcels import SendTicket
+from ._core.publish_ticket import PublishTicket
+from ._core.publisher import Publisher
+from ._core.spelling import SendOptions
 from ._core.subscription import Subscription
 from ._core.transaction import Transaction
 
@@ -15,6 +18,9 @@ __all__ = [
     "Client",
     "Heartbeat",
     "Message",
+    "PublishTicket",
+    "Publisher",
+    "SendOptions",
     "SendTicket",
     "Subscription",
     "Transaction",

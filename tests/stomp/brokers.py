@@ -218,7 +218,12 @@ log4j.appender.out.layout=org.apache.log4j.SimpleLayout
 def activemq():
     """Run ActiveMQ Classic with its scheduler. ``/queue/tiny.*`` blocks senders at 256 kB."""
     jar = ACTIVEMQ_HOME / "bin/activemq.jar"
-    with _folder("activemq", "ActiveMQ (apt-get install activemq)", jar, "java", "openssl") as folder, _reserved_ports(2) as ports:
+    with (
+        _folder(
+            "activemq", "ActiveMQ (apt-get install activemq)", jar, "java", "openssl"
+        ) as folder,
+        _reserved_ports(2) as ports,
+    ):
         port, tls_port = ports
         users = "".join(
             f'<authenticationUser username="{user}" password="{password}" '
@@ -289,9 +294,8 @@ def rabbitmq(series=3):
     if series == 4:
         server = RABBITMQ4_PREFIX / "lib/rabbitmq/sbin/rabbitmq-server"
         epmd, path = RABBITMQ4_PREFIX / "bin/epmd", f"{RABBITMQ4_PREFIX}/bin:{path}"
-        how_to_get = (
-            f"RabbitMQ 4 (micromamba create -p {RABBITMQ4_PREFIX} -c conda-forge rabbitmq-server=4.2)"
-        )
+        create = f"micromamba create -p {RABBITMQ4_PREFIX} -c conda-forge rabbitmq-server=4.2"
+        how_to_get = f"RabbitMQ 4 ({create})"
     with _folder("rabbitmq", how_to_get, server, epmd) as folder, ExitStack() as stack:
         *ports, epmd_port, distribution_port = stack.enter_context(_reserved_ports(6))
         environment = {

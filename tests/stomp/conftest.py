@@ -1,5 +1,10 @@
-"""`broker` runs a test on the peer, ActiveMQ and RabbitMQ; ``@on(...)`` narrows that."""
+"""`broker` runs a test on the peer, ActiveMQ, and RabbitMQ 3 and 4; ``@on(...)`` narrows that.
 
+With MOONLINK_STOMP_URL set, such as to an Artemis, the tests that are not narrowed also run on that
+broker, as "yours". They make queues with random names there.
+"""
+
+import os
 import uuid
 from types import SimpleNamespace
 
@@ -8,10 +13,18 @@ import pytest
 from tests.stomp import brokers
 from tests.stomp.scripted import Script
 
+YOUR_URL = os.environ.get("MOONLINK_STOMP_URL")
+
 
 def pytest_generate_tests(metafunc):
     if "broker" in metafunc.fixturenames:
-        chosen = getattr(metafunc.function, "brokers", ("peer", *brokers.LAUNCHERS))
+        chosen = list(
+            getattr(metafunc.function, "brokers", ("peer", "activemq", "rabbitmq", "yours"))
+        )
+        if "rabbitmq" in chosen:
+            chosen.append("rabbitmq4")
+        if "yours" in chosen and not YOUR_URL:
+            chosen.remove("yours")
         groups = {name: pytest.mark.xdist_group(name) for name in brokers.LAUNCHERS}
         metafunc.parametrize(
             "real_broker",
@@ -22,6 +35,8 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def real_broker(request):
+    if request.param == "yours":
+        return SimpleNamespace(name="yours", url=YOUR_URL)
     try:
         return None if request.param == "peer" else brokers.shared(request.param)
     except brokers.BrokerMissing as missing:

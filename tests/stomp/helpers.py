@@ -1,6 +1,6 @@
 """Small things that the tests against brokers share."""
 
-from moonlink import stomp
+from moonlink import MoonlinkError, stomp
 from tests.stomp.brokers import LOGIN
 
 
@@ -18,7 +18,8 @@ on_real_brokers = on("activemq", "rabbitmq")
 
 
 def connect(where, **options):
-    return stomp.connect(getattr(where, "url", where), **(LOGIN | options))
+    url = getattr(where, "url", where)
+    return stomp.connect(url, **(options if "@" in url else LOGIN | options))
 
 
 async def fill(broker, queue, count):
@@ -48,3 +49,13 @@ async def leftovers(broker, queue, expected=0):
             found.append(message.body)
             await message.ack()
     return found[:-1]
+
+
+async def until_deleted(rabbitmq, queue_name):
+    while True:
+        try:
+            async with connect(rabbitmq) as client, client.subscribe(f"/amq/queue/{queue_name}"):
+                pass
+        except MoonlinkError as error:
+            if "NOT_FOUND" in str(error):
+                return

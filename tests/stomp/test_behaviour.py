@@ -18,7 +18,7 @@ from moonlink import (
     stomp,
     testing,
 )
-from tests.stomp.helpers import connect, fill, leftovers, on, take
+from tests.stomp.helpers import connect, fill, leftovers, on, take, until_deleted
 
 
 def bodies(messages):
@@ -264,6 +264,8 @@ async def test_a_reply_to_a_requester_that_has_gone_harms_nothing_else(broker, q
             asking.start_soon(requester.request, queue, b"")
             request = await subscription.receive()
             asking.cancel_scope.cancel()
+        if broker.name == "rabbitmq":  # Version 4 hangs up on a reply that meets the deletion.
+            await until_deleted(broker, request.headers["reply-to"].removeprefix("/reply-queue/"))
         ticket = await request.respond(b"late")
         # A broker deletes the temporary queue a moment after it has answered DISCONNECT.
         while ticket.outcome is Outcome.CONFIRMED and broker.name != "rabbitmq":

@@ -136,7 +136,7 @@ async def test_stomp_1_1_names_a_message_by_id_and_subscription(script, clock):
 @pytest.mark.parametrize(
     ("server", "mode", "frames"),
     [
-        ("Other/1", "client", ["NACK 2", "ACK 4"]),
+        ("Other/1", "client-individual", ["NACK 1", "NACK 2", "ACK 3", "ACK 4"]),
         ("ActiveMQ/5", "client", ["NACK 2", "ACK 4"]),
         ("RabbitMQ/4", "client-individual", ["NACK 1", "NACK 2", "ACK 3", "ACK 4"]),
     ],

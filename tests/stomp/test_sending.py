@@ -19,6 +19,7 @@ from moonlink import (
     Timeout,
     Unconfirmed,
 )
+from moonlink._engine import reports as _reports
 from moonlink.stomp._core import receipts as _receipts
 from tests.stomp.scripted import nothing_is_scheduled
 
@@ -154,7 +155,7 @@ async def test_endless_destinations_cost_bounded_memory(script, clock):
     async with script.connect() as client:
         sender = client._connection.link.protocol.sender
         for number in range(5000):
-            sender.encode_send(f"/queue/{number}", b"", None, False, None)
+            sender.encode_send(f"/queue/{number}", b"", None, False, {}, None)
         await client.send("/" * 1000, b"")
         assert sum(map(len, sender._openings)) < 4096 * len("/queue/1000")
         assert "/" * 1000 not in sender._openings
@@ -358,7 +359,7 @@ async def test_flush_raises_once_a_failure_that_no_ticket_has_told(script, clock
 
 
 async def test_failed_submissions_are_not_kept_without_bound(script, clock, monkeypatch):
-    monkeypatch.setattr(_receipts, "_MAX_FAILURES_KEPT", 10)
+    monkeypatch.setattr(_reports, "_REFUSALS_KEPT", 10)
     async with script.connect() as client:
         await jam(script, client)
         first = await client.submit(Q, b"")

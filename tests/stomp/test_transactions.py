@@ -167,7 +167,10 @@ async def test_an_abort_does_not_reopen_what_a_later_ack_covered(script, clock):
         await second.ack()
         raise MoonlinkError
 
-    async with script.connect() as client, client.subscribe(Q, ack="client") as subscription:
+    async with (
+        script.connect(server="ActiveMQ/5") as client,
+        client.subscribe(Q, ack="client") as subscription,
+    ):
         script.line.deliver(subscription, b"1", b"2", b"3")
         first, second, third = await take(subscription, 3)
         await failure_of(client, acknowledge)

@@ -14,6 +14,12 @@ _QUOTED = r'"((?:[^"\\]|\\.)*)"'
 _PUBLISH = re.compile(rf"permissions violation for publish (to|with reply of) {_QUOTED}", re.I)
 _REVOKED = re.compile(r'\(sid "([0-9]+)"\)$')
 _ESCAPE = re.compile(rb'\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8}|[abfnrtv"\\])')
+# Whole texts: those of an -ERR, and the reasons of a WebSocket's close frame.
+_BAD_LOGIN = re.compile(
+    r"(the server closed the WebSocket with \d+ ')?(authorization violation"
+    r"|(user |account )?authentication (expired|revoked|failure))'?",
+    re.I,
+)
 _ANONYMOUS_SUB_ERRORS = ("maximum subscriptions exceeded", "invalid subject")
 
 
@@ -47,10 +53,7 @@ def understand(text: str) -> Complaint:
 
 def refuses_login(text: str) -> bool:
     """Whether the credentials themselves were refused. A timeout is worth another try."""
-    lowered = text.lower()
-    return lowered == "authorization violation" or (
-        "authentication" in lowered and "timeout" not in lowered
-    )
+    return _BAD_LOGIN.fullmatch(text) is not None
 
 
 def _unquote(quoted: str) -> str:

@@ -12,6 +12,7 @@ from ..._common.options import require_flag
 from ..._common.version import VERSION
 from ..._engine.connection import Connection
 from ..._engine.dialer import Dialer
+from ..._engine.frame_log import is_logged
 from ..._engine.outbox import Outbox
 from ..._engine.timers import Timers
 from ..._net.addresses import Address
@@ -20,6 +21,7 @@ from .._wire.decoder import Err, Event, Info, Ping, Pong
 from .._wire.encoder import PING, PONG, encode_connect
 from .auth import Login
 from .complaints import refuses_login
+from .frame_log import log_received, log_sent
 from .message import MsgDecoder
 from .protocol import KeepAlive, NatsProtocol
 from .sender import Sender
@@ -78,13 +80,13 @@ class Greeter:
             await dialer.start_tls(transport, address)
         if address.websocket:
             await dialer.start_websocket(transport, address)
-        exchange = _Exchange(transport)
+        exchange = _Exchange(transport, address)
         greeting = await exchange.greeting()
         if not transport.secure and not address.websocket:
             await _upgrade(dialer, transport, address, greeting)
             if transport.secure:
                 # What came with the plaintext greeting must not pass for the server's word.
-                exchange = _Exchange(transport)
+                exchange = _Exchange(transport, address)
         nonce = greeting.fields.get("nonce")
         login = await self._login.fields(nonce if isinstance(nonce, str) else None)
         connect = encode_connect({**self._fields, "tls_required": transport.secure, **login})
@@ -115,10 +117,11 @@ def _explain(error: trio.BrokenResourceError) -> ConnectFailed:
 class _Exchange:
     """Reads and writes for the handshake, which runs before there is a reader or a writer."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, address: Address) -> None:
         self.decoder = MsgDecoder()
         self.news: dict[str, object] = {}
         self._transport = transport
+        self._address = address
         self._events: Iterator[Event] = iter(())
 
     async def greeting(self) -> Info:
@@ -137,6 +140,8 @@ class _Exchange:
                 self.news = {**self.news, **event.fields} if len(self.news) < 256 else self.news
 
     async def _send(self, data: bytes) -> None:
+        if is_logged():
+            log_sent(self._address, data)
         # A server that has hung up has usually said why, and the next receive will tell.
         with suppress(trio.BrokenResourceError):
             await self._transport.send_all(data)
@@ -150,6 +155,8 @@ class _Exchange:
             if not data:
                 raise ConnectFailed(f"the server hung up {when}")
             self._events = self.decoder.feed(data)
+            if is_logged():
+                self._events = log_received(self._address, self._events)
         if isinstance(event, Err):
             raise (AuthenticationFailed if refuses_login(event.text) else ConnectFailed)(event.text)
         return event

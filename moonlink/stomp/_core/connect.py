@@ -22,14 +22,16 @@ from ..._net.addresses import Scheme, parse_addresses
 from ..._net.transport import Dial
 from .._wire.decoder import Decoder
 from .client import Client
+from .dialects import DialectChoice
+from .failover import unfold_failover
 from .handshake import ConnectFrame, Greeter
 from .heartbeat import Heartbeat
 from .protocol import StompProtocol
 from .session import StompSession
 
 _SCHEMES = {
-    "stomp": Scheme(61613),
-    "stomp+ssl": Scheme(61614, tls=True),
+    **dict.fromkeys(("stomp", "tcp", "nio", "stomp+nio"), Scheme(61613)),
+    **dict.fromkeys(("stomp+ssl", "ssl", "nio+ssl", "stomp+nio+ssl"), Scheme(61614, tls=True)),
     "ws": Scheme(80, websocket=True),
     "wss": Scheme(443, tls=True, websocket=True),
 }
@@ -45,6 +47,9 @@ async def connect(
     password: Secret | None = None,
     vhost: str = "/",
     headers: HeadersLike | None = None,
+    dialect: str | None = None,
+    receipts: bool = True,
+    scheduler: bool = False,
     reconnect: Reconnect | None = None,
     heartbeat: Heartbeat | None = _DEFAULT_HEARTBEAT,
     budget: SendBudget = _DEFAULT_BUDGET,
@@ -55,7 +60,7 @@ async def connect(
     limits: MailboxLimits = DEFAULT_LIMITS,
     tls: Tls | None = None,
     websocket_headers: Provided[HeadersLike] | None = None,
-    shuffle: bool = False,
+    shuffle: bool | None = None,
     connect_timeout: float = 5.0,
     close_timeout: float = 5.0,
     dial: Dial | None = None,
@@ -68,10 +73,16 @@ async def connect(
 
     Args:
         servers: ``stomp://``, ``stomp+ssl://``, ``ws://`` or ``wss://`` URLs, or ``host:port``;
-            one, a comma-separated string or a sequence. They are tried in order.
+            one, a comma-separated string or a sequence. They are tried in order. ActiveMQ's
+            spellings work too, such as ``ssl://`` and ``failover:(a,b)``, which reconnects.
         user: The login. It and ``password`` may be functions, asked again at each connect.
         vhost: The ``host`` header, which is RabbitMQ's virtual host.
         headers: More for the CONNECT frame, such as ActiveMQ's ``client-id``.
+        dialect: ``"activemq"``, ``"rabbitmq"``, ``"artemis"`` or ``"unknown"``, for a broker that
+            hides its name.
+        receipts: False is for a broker that sends none. Nothing is then ever ``CONFIRMED``, and a
+            flush waits only until all is written.
+        scheduler: Says that ActiveMQ runs with ``schedulerSupport``, which ``delay=`` needs.
         reconnect: How a lost link is replaced. With `None` it is not.
         heartbeat: The intervals to offer. `None` turns heart-beats off.
         budget: How much may wait for the socket: by default 64 messages and 4 MiB.
@@ -85,6 +96,7 @@ async def connect(
         websocket_headers: More HTTP headers for a WebSocket's handshake, such as a gateway's
             login, or a function that returns them.
         shuffle: Whether the servers are tried in a random order, which spreads clients over them.
+            By default only those of a ``failover:`` address are.
         connect_timeout: Seconds for each address, handshake included.
         close_timeout: The longest that leaving the block may take.
         dial: An async function from host and port to a stream, in place of TCP.
@@ -92,8 +104,10 @@ async def connect(
     require_instance("heartbeat", heartbeat, Heartbeat, optional=True)
     require_instance("limits", limits, MailboxLimits)
     beats = heartbeat or Heartbeat(send=0, receive=0)
+    servers, shuffle, reconnect = unfold_failover(servers, shuffle, reconnect)
     addresses, from_url = parse_addresses(servers, _SCHEMES)
-    hello = ConnectFrame(user, password, from_url, vhost, beats, headers)
+    choice = DialectChoice(dialect, receipts=receipts, scheduler=scheduler)
+    hello = ConnectFrame(user, password, from_url, vhost, beats, headers, choice)
     new_decoder = partial(
         Decoder,
         max_inbound_bytes=max_inbound_bytes,

@@ -1,142 +1,204 @@
-"""Where brokers differ from the specification and from each other. No other module names one."""
+"""Where brokers differ from the specification and from each other: one table, and its choice."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..._common.errors import (
-    AuthenticationFailed,
-    BrokerError,
-    ConnectFailed,
-    MoonlinkError,
-    PermissionDenied,
-)
-from ..._common.outcome import Outcome
-from .._wire.frame import Frame
-
-# Each broker ignores the other's, and RabbitMQ reuses the last value where none is given.
-PREFETCH_HEADERS = ("activemq.prefetchSize", "prefetch-count")
-MAX_PREFETCH = 2**16 - 1  # RabbitMQ counts in 16 bits.
-
-# A destination under /temp-queue/ belongs to one connection, on both brokers.
-REPLY_QUEUE = "/temp-queue/moonlink-replies"
-
-# ActiveMQ makes a JMS TextMessage of a SEND with this header, or without a content-length.
-TEXT_MESSAGE = ("amq-msg-type", "text")
+from ..._common.options import require_choice, require_flag
 
 # A broker sets these on a MESSAGE. On a SEND they are refused, or expire, delay or drop it,
 # or declare its queue with settings that it does not have.
 _BROKERS_HEADERS = re.compile(
-    r"destination|subscription|message-id|ack|content-length|receipt|transaction|redelivered"
-    r"|persistent|timestamp|expires|expiration|user-id|original-destination|durable|auto-delete"
-    r"|exclusive|scheduledJobId|JMSXUserID|JMSXDeliveryCount|(_AMQ_|AMQ_SCHEDULED_).*"
-    r"|x-(delivery-count|stream-offset|deduplication-header|delay|expires|message-ttl|overflow)"
-    r"|x-(death|(first|last)-death-.*|dead-letter-.*|max-(length.*|priority|age)|queue-.*)"
+    r"destination(-type)?|subscription|message-id|ack|content-length|receipt|transaction"
+    r"|redelivered|persistent|(ingress-)?timestamp|expires|expiration|user-id|original-destination"
+    r"|durable|auto-delete|exclusive|scheduledJobId|JMSXUserID|JMSXDeliveryCount|dlqDelivery.*"
+    r"|originalExpiration|(__?AMQ_|AMQ_SCHEDULED_).*"
+    r"|x-((delivery|acquired)-count|stream-offset|deduplication-header|delay|expires|message-ttl)"
+    r"|x-(overflow|death|(first|last)-death-.*|dead-letter-.*|max-(length.*|priority|age)|queue-.*)"
 )
 
-_DENIED = re.compile(r"access.refused|not authorized|permission", re.IGNORECASE)
-_BAD_LOGIN = re.compile(
-    r"access.(refused|denied)|password|passcode|login|credential|authenticat|authoriz|security",
-    re.IGNORECASE,
-)
-_REQUESTER_GONE = re.compile(r"destination .*(temp|reply)-queue.* does not exist")
-_STACK_TRACE = re.compile(r"\n\tat ")
-_MAX_REASON_CHARACTERS = 500
+# What an UNSUBSCRIBE may cause, and what asks nothing of anyone.
+_RABBITMQ_NOISE = ("Subscription not found: There is no current", "No subscription found")
+_ARTEMIS_NOISE = ("Cannot unsubscribe as no subscription exists",)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """The defaults are what the specification says, or the safe guess where it is silent."""
+    """The defaults are for an unknown broker: the careful choice, or else the specification's."""
 
-    name: str
+    name: str = "unknown"
+    title: str = "this broker"
 
-    can_requeue: bool = False
-    """Whether a NACK can put a message back on its queue."""
-    nack_is_cumulative: bool = True
-    """Whether a NACK in ``client`` mode covers the earlier messages too."""
-    cumulative_ack_is_safe: bool = True
-    """If not, ``client`` mode is carried out with one ACK for each message."""
+    # Sending.
 
-    replies_need_subscribe: bool = True
-    """If not, naming a temporary queue in ``reply-to`` subscribes to it, under that name as id."""
+    gives_receipts: bool = True
+    expiry_header: Literal["expires", "expiration"] | None = None
+    """The first is a time, the second a duration."""
+    highest_priority: int | None = None
+    declares_queues: bool = False
+    """Whether a SEND to ``/queue/`` says which features the queue has, such as priorities."""
+    scheduler: Literal["always", "if declared"] | None = None
+    delay_uses_up_ttl: bool = False
+    text: Literal["utf-8", "java"] | None = None
+    """How a JMS text message is encoded, where there is such a thing."""
+    routes_by_header: bool = False
+    """Whether ``/queue/`` and ``/topic/`` mean nothing without a header that says the same."""
 
-    transaction_receipts: Literal["before commit", "after commit"] | None = None
-    """When a SEND inside a transaction is answered, if that is known."""
+    # Subscribing.
 
+    prefetch_unit: Literal["messages", "bytes"] = "messages"
+    has_logs: bool = True
+    """Whether it may have streams and quorum queues, which show in their messages' headers."""
     renames_reused_ids: bool = False
     """Whether MESSAGEs that were put back still follow an UNSUBSCRIBE, so its id is spoilt."""
-
     holds_after_unsubscribe: bool = False
     """Whether unacknowledged messages go back only when the connection closes."""
-
     deletes_only_idle_durables: bool = False
     """Whether a plain UNSUBSCRIBE must precede the one that deletes a durable subscription."""
 
-    unsubscribe_noise: tuple[str, ...] = ()
-    """How the reasons begin of ERRORs that an UNSUBSCRIBE causes and that ask nothing of anyone."""
+    # Settling.
+
+    can_requeue: bool = False
+    """Whether a NACK can put a message back on its queue."""
+    nack_discards: bool = False
+    """Whether a NACK is only an ACK, whatever dead letter queue the broker has."""
+    nack_is_cumulative: bool = True
+    """Whether a NACK in ``client`` mode covers the earlier messages too."""
+    cumulative_ack_is_safe: bool = False
+    """If not, ``client`` mode is carried out with one ACK for each message."""
+
+    # Requests.
+
+    replies: Literal["temporary queue", "implicit queue", "address"] = "temporary queue"
+    """A temporary queue is subscribed to, and lasts as long as the connection. An implicit one
+    comes of naming it in ``reply-to``. An address is an ordinary topic."""
+
+    # Transactions.
+
+    transaction_receipts: Literal["before commit", "after commit"] | None = None
+    """When a SEND inside a transaction is answered, if that is known."""
+    acks_in_transactions: bool = True
+    keeps_transaction_names: bool = False
+    """Whether each name costs it memory until the connection closes, and may be used again."""
+
+    # The connection, and its errors.
+
+    unescapes_connect: bool = True
+    """The specification says no, but most do."""
+    idle_limit: float | None = None
+    """After how many silent seconds it drops a client that offered no heart-beats."""
+    denial: re.Pattern[str] | None = None
+    """How the ``message`` or the body of an ERROR begins when a permission is lacking."""
+    noise: tuple[str, ...] = _RABBITMQ_NOISE + _ARTEMIS_NOISE
+    """How the reasons of ERRORs begin that are to be ignored."""
+    fatal: tuple[str, ...] = ()
+    """How those begin after which the link is of no more use."""
+    silent_closes: str = ""
+    """Why it may close a connection without an ERROR."""
 
 
-_DIALECTS = (
-    Dialect(
-        name="ActiveMQ",
-        nack_is_cumulative=False,
-        transaction_receipts="before commit",
-        renames_reused_ids=True,
-        deletes_only_idle_durables=True,
-    ),
-    Dialect(
-        name="RabbitMQ",
-        can_requeue=True,
-        # It would also consume the earlier messages of the connection's other subscriptions.
-        cumulative_ack_is_safe=False,
-        replies_need_subscribe=False,
-        transaction_receipts="after commit",
-        holds_after_unsubscribe=True,
-        unsubscribe_noise=("Subscription not found: There is no current", "No subscription found"),
-    ),
-    Dialect(name="moonlink-peer", can_requeue=True, transaction_receipts="before commit"),
+_ACTIVEMQ = Dialect(
+    name="activemq",
+    title="ActiveMQ",
+    expiry_header="expires",
+    highest_priority=9,
+    scheduler="if declared",
+    text="java",
+    has_logs=False,
+    renames_reused_ids=True,
+    deletes_only_idle_durables=True,
+    nack_is_cumulative=False,
+    cumulative_ack_is_safe=True,
+    transaction_receipts="before commit",
+    denial=re.compile(r"(java\.lang\.SecurityException: )?(User .* is )?not authorized\b"),
+    noise=(),
 )
-_UNKNOWN = Dialect(name="this broker")
+_RABBITMQ = Dialect(
+    name="rabbitmq",
+    title="RabbitMQ",
+    expiry_header="expiration",
+    highest_priority=255,
+    declares_queues=True,
+    holds_after_unsubscribe=True,
+    can_requeue=True,
+    # It would also consume the earlier messages of the connection's other subscriptions.
+    cumulative_ack_is_safe=False,
+    replies="implicit queue",
+    transaction_receipts="after commit",
+    denial=re.compile(r"access_refused$|ACCESS_REFUSED - "),
+    noise=_RABBITMQ_NOISE,
+    silent_closes=(
+        "a message meets a full reject-publish queue or one that is being deleted, a frame is over "
+        "4 MiB or 100 headers, a header's name or a correlation-id is over 255 bytes, heart-beats "
+        "were missed, or it is shutting down"
+    ),
+)
+_ARTEMIS = Dialect(
+    name="artemis",
+    title="Artemis",
+    expiry_header="expires",
+    highest_priority=9,
+    scheduler="always",
+    delay_uses_up_ttl=True,
+    text="utf-8",
+    routes_by_header=True,
+    prefetch_unit="bytes",
+    has_logs=False,
+    renames_reused_ids=True,
+    nack_discards=True,
+    cumulative_ack_is_safe=True,
+    replies="address",
+    transaction_receipts="before commit",
+    acks_in_transactions=False,
+    keeps_transaction_names=True,
+    unescapes_connect=False,
+    idle_limit=60.0,
+    denial=re.compile(r"AMQ229(032|213)\b"),
+    noise=_ARTEMIS_NOISE,
+    # A subscription is dead, and the frame does not say which.
+    fatal=("consumer with ID ",),
+)
+_PEER = Dialect(
+    name="peer",
+    title="moonlink-peer",
+    highest_priority=255,
+    has_logs=False,
+    can_requeue=True,
+    cumulative_ack_is_safe=True,
+    transaction_receipts="before commit",
+    noise=(),
+)
+_UNKNOWN = Dialect()
+
+_BY_NAME = {each.name: each for each in (_ACTIVEMQ, _RABBITMQ, _ARTEMIS, _UNKNOWN)}
+_BY_SERVER = {
+    "ActiveMQ": _ACTIVEMQ,
+    "RabbitMQ": _RABBITMQ,
+    "ActiveMQ-Artemis": _ARTEMIS,
+    "moonlink-peer": _PEER,
+}
 
 
-def dialect_of(server: str) -> Dialect:
-    """Choose by the ``server`` header of CONNECTED, which reads ``name/version``."""
-    name = server.partition("/")[0]
-    return next((dialect for dialect in _DIALECTS if dialect.name == name), _UNKNOWN)
+class DialectChoice:
+    """What the user has said about the broker, which counts for more than what that says."""
+
+    def __init__(self, name: str | None, *, receipts: bool, scheduler: bool) -> None:
+        if name is not None:
+            name = name.strip().lower() if isinstance(name, str) else name
+            require_choice("dialect", name, *_BY_NAME)
+        require_flag("receipts", receipts)
+        require_flag("scheduler", scheduler)
+        self.named = None if name is None else _BY_NAME[name]
+        self._receipts = receipts
+        self._scheduler = scheduler
+
+    def given(self, server: str) -> Dialect:
+        """Choose, by the ``server`` header of CONNECTED, which reads ``name/version``."""
+        dialect = self.named or _BY_SERVER.get(server.partition("/")[0], _UNKNOWN)
+        if self._scheduler and dialect.scheduler:
+            dialect = replace(dialect, scheduler="always")
+        return replace(dialect, gives_receipts=self._receipts)
 
 
 def is_the_brokers(header: str) -> bool:
     return _BROKERS_HEADERS.fullmatch(header) is not None
-
-
-def for_connect(value: str) -> str:
-    """Both brokers unescape CONNECT, against the specification, and before we know who is there."""
-    return value.replace("\\", "\\\\")
-
-
-def reason_of(error: Frame) -> str:
-    """Say in one line what an ERROR says. RabbitMQ's header is a label, ActiveMQ's body a trace."""
-    label = error.headers.get("message", "")
-    body = error.body[: 4 * _MAX_REASON_CHARACTERS].decode(errors="replace")
-    detail = _STACK_TRACE.split(body, maxsplit=1)[0]
-    reason = detail if label in detail else f"{label}: {detail}" if detail.strip() else label
-    return " ".join(reason.split())[:_MAX_REASON_CHARACTERS] or "an ERROR frame with no reason"
-
-
-def error_of(error: Frame) -> MoonlinkError:
-    reason = reason_of(error)
-    return (PermissionDenied if _DENIED.search(reason) else BrokerError)(reason)
-
-
-def refusal_of(error: Frame, *, gave_login: bool) -> ConnectFailed:
-    """The same for an ERROR in answer to CONNECT."""
-    reason = reason_of(error)
-    if not _BAD_LOGIN.search(reason):
-        return ConnectFailed(reason)
-    hint = "" if gave_login else " (no login was given: pass user= and password=)"
-    return AuthenticationFailed(reason + hint)
-
-
-def requester_has_gone(error: BrokerError) -> bool:
-    """Whether a reply was refused only because its temporary queue has been deleted."""
-    return error.outcome is Outcome.REJECTED and bool(_REQUESTER_GONE.search(str(error)))

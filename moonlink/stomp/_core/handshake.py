@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..._common.content import HeadersLike
 from ..._common.errors import ConnectFailed
 from ..._common.secrets import Secret, reveal
 from ..._engine.connection import Connection
+from ..._engine.frame_log import is_logged
 from ..._engine.outbox import Outbox
 from ..._engine.timers import Timers
 from ..._net.addresses import Address, UrlLogin
@@ -15,7 +17,9 @@ from .._wire.agreement import Session as Agreement
 from .._wire.decoder import Decoder
 from .._wire.encoder import encode
 from .._wire.frame import Frame
-from .dialects import for_connect, refusal_of
+from .complaints import refusal_of
+from .dialects import DialectChoice
+from .frame_log import log_received, log_sent
 from .heartbeat import Heartbeat, Pulse
 from .protocol import StompProtocol
 from .receipts import Receipts
@@ -29,6 +33,7 @@ _SET_BY_THE_CLIENT = frozenset(
 _UNSENDABLE = re.compile(r"[\r\n\0\ud800-\udfff]")
 _READ_BYTES = 2**16
 _TLS_ALERT = b"\x15\x03"
+_OPENWIRE = b"\x01ActiveMQ"  # After four bytes of length.
 
 
 class ConnectFrame:
@@ -42,6 +47,7 @@ class ConnectFrame:
         vhost: str,
         heartbeat: Heartbeat,
         headers: HeadersLike | None,
+        choice: DialectChoice,
     ) -> None:
         if from_url is not None:
             if user is not None or (password is not None and from_url.password is not None):
@@ -50,6 +56,7 @@ class ConnectFrame:
         if user is None and password is not None:
             raise ValueError("password needs user")
         self.has_login = user is not None
+        self.choice = choice
         self._options = {"vhost": vhost, "user": user, "password": password}
         self._headers = [
             ("accept-version", "1.1,1.2"),
@@ -68,7 +75,11 @@ class ConnectFrame:
             if not isinstance(value, str) or _UNSENDABLE.search(value):
                 raise ValueError(f"{option} must be a str of valid text, with no CR, LF or NUL")
             login.append((names[option], value))
-        return encode("CONNECT", [(n, for_connect(v)) for n, v in login + self._headers])
+        # The broker has yet to say who it is, and most unescape this frame.
+        named = self.choice.named
+        backslash = "\\\\" if named is None or named.unescapes_connect else "\\"
+        headers = [(name, value.replace("\\", backslash)) for name, value in login + self._headers]
+        return encode("CONNECT", headers)
 
 
 class Greeter:
@@ -101,38 +112,50 @@ class Greeter:
             await dialer.start_tls(transport, address)
         if address.websocket:
             await dialer.start_websocket(transport, address, _SUBPROTOCOLS)
-        await transport.send_all(await self._hello.encode())
-        connected = await _read_answer(
-            transport, decoder, gave_login=self._hello.has_login, uses_tls=dialer.needs_tls
-        )
+        hello = await self._hello.encode()
+        if is_logged():
+            log_sent(address, hello)
+        await transport.send_all(hello)
+        connected = await self._read_answer(transport, address, decoder)
         agreed = Agreement.agree(connected, send=beats.send, receive=beats.receive)
+        dialect = self._hello.choice.given(agreed.server)
+        agreed, close_when_blocked = replace(agreed, dialect=dialect.name), beats.close_when_blocked
+        if dialect.idle_limit and not agreed.send_interval:
+            agreed, close_when_blocked = replace(agreed, send_interval=dialect.idle_limit), False
         outbox.allow_messages_of(self._max_frame_bytes)
-        receipts = Receipts(outbox, self._reports)
         sender = Sender(
-            address, outbox, receipts, agreed, self._lifecycle, self._pacer, self._session.new_id
+            address,
+            outbox,
+            Receipts(outbox, self._reports),
+            agreed,
+            dialect,
+            self._lifecycle,
+            self._pacer,
+            self._session.new_id,
         )
         pulse = Pulse(
-            address,
-            agreed,
-            beats.close_when_blocked,
-            outbox,
-            timers,
-            lambda: transport.last_progress,
+            address, agreed, close_when_blocked, outbox, timers, lambda: transport.last_progress
         )
-        return StompProtocol(sender, decoder, pulse, self._session, self._reports)
+        return StompProtocol(sender, decoder, pulse, timers, self._session, self._reports)
 
-
-async def _read_answer(
-    transport: Transport, decoder: Decoder, *, gave_login: bool, uses_tls: bool
-) -> Frame:
-    """Return the broker's first frame. Any later ones stay in the decoder."""
-    while data := await transport.receive_some(_READ_BYTES):
-        if data.startswith(_TLS_ALERT):
-            raise ConnectFailed("the server answered in TLS: use stomp+ssl:// for this port")
-        for frame in decoder.feed(data):
-            if frame.command == "ERROR":
-                # At once: RabbitMQ would take ten seconds to hang up.
-                raise refusal_of(frame, gave_login=gave_login)
-            return frame
-    hint = "" if uses_tls else " (if this is its TLS port, use stomp+ssl://)"
-    raise ConnectFailed(f"the server hung up before it answered CONNECT{hint}")
+    async def _read_answer(self, transport: Transport, address: Address, decoder: Decoder) -> Frame:
+        """Return the broker's first frame. Any later ones stay in the decoder."""
+        while data := await transport.receive_some(_READ_BYTES):
+            if data.startswith(_TLS_ALERT):
+                raise ConnectFailed("the server answered in TLS: use stomp+ssl:// for this port")
+            if data.startswith(_OPENWIRE, 4):
+                raise ConnectFailed(
+                    "this is ActiveMQ's OpenWire port: its STOMP port is often 61613"
+                )
+            frames = decoder.feed(data)
+            for frame in log_received(address, frames) if is_logged() else frames:
+                if frame.command == "ERROR":
+                    # At once: RabbitMQ would take ten seconds to hang up.
+                    raise refusal_of(
+                        frame,
+                        gave_login=self._hello.has_login,
+                        named_dialect=self._hello.choice.named is not None,
+                    )
+                return frame
+        hint = "" if self._dialer.needs_tls else " (if this is its TLS port, use stomp+ssl://)"
+        raise ConnectFailed(f"the server hung up before it answered CONNECT{hint}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from functools import partial
 
 import trio
 
@@ -13,16 +14,18 @@ from ..._common.outcome import Outcome
 from ..._engine.mailbox import Mailbox
 from ..._engine.subscription import BaseInterest
 from ..._engine.work import Work
-from .dialects import PREFETCH_HEADERS
+from .dialects import Dialect
 from .message import AckMode, Message
 from .parcels import Command, Subscribe
+from .prefetch import DEFAULT_PREFETCH, PREFETCH_HEADERS, spell_prefetch
 from .routes import Route, Routes
-from .sender import Pairs, custom_headers, require_destination
+from .sender import custom_headers, require_destination
+from .spelling import Pairs, routing
+from .streams import Bookmark, with_offset_as_text
+from .suspects import Suspects
 
-DEFAULT_PREFETCH = 128
-
-# RabbitMQ writes the id into other headers without escaping it.
-_ID = re.compile(r"[A-Za-z0-9_.-]+")
+# RabbitMQ writes the id into other headers without escaping it, and follows it there with @@.
+_UNFIT_ID = re.compile(r"[\\\x00-\x1f\x7f\ud800-\udfff]|@@|^(/temp-queue/|\s|$)|[@\s]$")
 _SET_BY_THE_CLIENT = frozenset(("id", "destination", "ack", "receipt", *PREFETCH_HEADERS))
 
 
@@ -30,6 +33,7 @@ class Interest(BaseInterest[Message]):
     """One subscription id. From its SUBSCRIBE until its end, it keeps itself in ``live``."""
 
     __slots__ = (
+        "_bookmark",
         "_extra",
         "_failure",
         "_installation",
@@ -57,12 +61,16 @@ class Interest(BaseInterest[Message]):
         headers: HeadersLike | None,
     ) -> None:
         require_destination(mailbox.subject)
-        if not (isinstance(id, str) and _ID.fullmatch(id)):
-            raise ValueError(f"id must be ASCII letters, digits, '_', '.' or '-', not {id!r}")
+        if not isinstance(id, str) or _UNFIT_ID.search(id):
+            raise ValueError(
+                f"id must be text with no backslash, control character or '@@', no space at "
+                f"either end, no final '@' and no /temp-queue/ in front, not {id!r}"
+            )
         super().__init__(work, mailbox)
         self.id = id
         self.mode = mode
-        self._extra = custom_headers(headers, _SET_BY_THE_CLIENT)
+        self._extra = custom_headers(with_offset_as_text(headers), _SET_BY_THE_CLIENT)
+        self._bookmark = Bookmark(self._extra)
         self._prefetch = prefetch
         self._live = live
         self._is_installed = False
@@ -71,28 +79,46 @@ class Interest(BaseInterest[Message]):
         self._route: Route | None = None
 
     @property
-    def headers(self) -> Pairs:
-        prefetch = str(self._prefetch or DEFAULT_PREFETCH)
-        own = ("destination", self.name), ("ack", self.mode)
-        return (*own, *((name, prefetch) for name in PREFETCH_HEADERS), *self._extra)
+    def is_stream(self) -> bool:
+        return self._bookmark.next_offset is not None
+
+    def headers_for(self, dialect: Dialect) -> tuple[Pairs, int]:
+        """Return those of its SUBSCRIBE, and how many unread messages the broker may then send."""
+        mode = self.mode
+        if mode == "auto" and dialect.has_logs and self._bookmark.is_declared:
+            raise ValueError("a stream cannot be read with ack='auto': its ACKs set the pace")
+        if mode == "client" and not dialect.cumulative_ack_is_safe:
+            mode = "client-individual"
+        prefetch, most = spell_prefetch(
+            dialect, mode, self._prefetch or DEFAULT_PREFETCH, self._extra
+        )
+        own: Pairs = (("destination", self.name), ("ack", mode), *prefetch)
+        if dialect.routes_by_header:
+            own += routing("subscription-type", self.name, self._extra)
+        return own + self._extra, most
 
     def suggest_prefetch(self, prefetch: int) -> None:
         """Use this one, unless the user has chosen."""
         if self._prefetch is None:
             self._prefetch = prefetch
-            self.mailbox.widen(2 * prefetch, 0)
 
     def install(self, routes: Routes, deadline: float = math.inf, *, charge: bool) -> Subscribe:
+        sender = routes.sender
+        headers, most_unread = self.headers_for(sender.dialect)
+        may_be_a_log = sender.dialect.has_logs and self.mode != "auto"
+        if may_be_a_log:
+            headers = self._bookmark.start(headers)
         if self._live.setdefault(self.id, self) is not self:
             raise ValueError(f"a subscription with id={self.id!r} is already open")
-        self._routes, sender = routes, routes.sender
-        self._route = routes.add(self)
-        headers = (("id", self._route.id), *self.headers)
-        if self.mode == "client" and not sender.dialect.cumulative_ack_is_safe:
-            headers = tuple((n, "client-individual" if n == "ack" else v) for n, v in headers)
-        name = sender.new_id()
-        frame = sender.encode("SUBSCRIBE", (*headers, ("receipt", name)))
-        parcel = self._installation = Subscribe(frame, name, deadline, self.end)
+        self.mailbox.widen(most_unread, 0)
+        self._routes = routes
+        route = self._route = routes.add(self)
+        if may_be_a_log:
+            may_reorder = self._prefetch is None and self.mode == "client-individual"
+            suspects = Suspects(route, routes.timers) if may_reorder else None
+            route.screen = partial(self._screen, route, suspects)
+        frame, receipt = sender.confirmed("SUBSCRIBE", (("id", route.id), *headers))
+        parcel = self._installation = Subscribe(frame, receipt, deadline, self.end)
         parcel.on_settled(self._installed)
         sender.outbox.put(parcel, charge=charge)
         return parcel
@@ -103,9 +129,7 @@ class Interest(BaseInterest[Message]):
             self.end()
         elif self.mode == "auto":
             # The broker counts as consumed whatever it sends before it has read this.
-            name = route.sender.new_id()
-            frame = route.sender.encode("UNSUBSCRIBE", {"id": route.id, "receipt": name})
-            parcel = Command(frame, name)
+            parcel = Command(*route.sender.confirmed("UNSUBSCRIBE", (("id", route.id),)))
             parcel.on_settled(self._unsubscribed)
             route.sender.outbox.put(parcel, charge=False)
         else:
@@ -131,7 +155,7 @@ class Interest(BaseInterest[Message]):
             self._failure = error
         route, self._route = self._route, None
         if route is not None:
-            self._routes.remove(route)
+            self._routes.remove(route, error)
             if tell_broker and not (self.is_stopped and self.mode == "auto"):
                 route.sender.post("UNSUBSCRIBE", {"id": route.id})
         self.note_progress()
@@ -151,8 +175,11 @@ class Interest(BaseInterest[Message]):
         is_closing = isinstance(cause, ClientClosed)
         if self.is_stopped:
             self.end(None if is_closing else cause)
-        self.mailbox.mark_gap()
+        if not self.is_stream:
+            self.mailbox.mark_gap()
         if self.mode != "auto" and reconnects and not is_closing:
+            if self.mailbox.messages:
+                self._bookmark.rewind_to(self.mailbox.messages[0])
             self.mailbox.discard()  # They could not be acknowledged, and will come again.
 
     async def delete_durable(self) -> None:
@@ -166,11 +193,17 @@ class Interest(BaseInterest[Message]):
         sender = route.sender
         sender.require_accepting()
         self.end(tell_broker=sender.dialect.deletes_only_idle_durables)
-        name = sender.new_id()
-        headers = (("id", route.id), *self._extra, ("receipt", name))
-        parcel = Command(sender.encode("UNSUBSCRIBE", headers), name)
+        parcel = Command(*sender.confirmed("UNSUBSCRIBE", (("id", route.id), *self._extra)))
         sender.outbox.put(parcel, charge=False)
         await parcel.see_through()
+
+    def _screen(self, route: Route, suspects: Suspects | None, message: Message) -> bool:
+        if self._bookmark.note_arrived(route, message):
+            return True
+        if suspects is not None and suspects.hold(message):
+            return False
+        route.screen = None  # An ordinary queue pays for one look.
+        return True
 
     def _installed(self, parcel: Subscribe) -> None:
         self._installation = None

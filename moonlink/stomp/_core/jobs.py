@@ -1,26 +1,25 @@
 """A STOMP subscription as a worker's source."""
 
 import math
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import trio
 
-from ..._common.content import printable
 from ..._common.errors import MoonlinkError
 from ..._common.events import State
 from ..._engine.connection import Connection
 from ..._engine.lifecycle import STATES
 from ..._engine.parcel import GRACE
 from ..._engine.subscription import BaseSubscription
-from ..._workers.jobs import DEAD_PREFIX, Jobs
-from .dialects import is_the_brokers
+from ..._workers.jobs import Jobs
+from .interest import Interest
 from .message import Message
 
-_UNSENDABLE = re.compile(r"[\0\r]")
+Forward: TypeAlias = Callable[..., Awaitable[object]]
+"""The client's `forward`."""
 
 
 class SubscriptionJobs(Jobs[Message]):
@@ -28,16 +27,19 @@ class SubscriptionJobs(Jobs[Message]):
         self,
         connection: Connection[Any],
         subscription: BaseSubscription[Message],
-        send: Callable[..., Awaitable[object]],
-        *,
-        acknowledges: bool,
+        interest: Interest,
+        forward: Forward,
     ) -> None:
-        super().__init__(connection, subscription, subscription._intake)
-        self.takes_back = acknowledges
+        super().__init__(connection, subscription, interest)
+        self._interest = interest
         self._connection = connection
         self._subscription = subscription
-        self._send = send
+        self._forward = forward
         self._will_unsubscribe = not subscription._opened
+
+    @property
+    def takes_back(self) -> bool:  # type: ignore[override]
+        return self._interest.mode != "auto" and not self._interest.is_stream
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -76,17 +78,10 @@ class SubscriptionJobs(Jobs[Message]):
     async def store_dead_letter(
         self, message: Message, destination: str, notes: Iterable[tuple[str, str]]
     ) -> None:
-        headers = [
-            (_sendable(name), _sendable(value))
-            for name, value in message.headers.items()
-            if name and not (is_the_brokers(name) or name.startswith(DEAD_PREFIX))
-        ]
-        await self._send(
-            destination, message.body, headers=[*notes, *headers], persistent=True, receipt=True
-        )
+        await self._forward(message, destination, headers=notes, persistent=True)
 
     async def _settle(self, message: Message, settle: Callable[..., Awaitable[None]]) -> None:
-        if not self.takes_back or message._verdict is not None:
+        if self._interest.mode == "auto" or message._verdict is not None:
             return
         try:
             await settle(timeout=math.inf)
@@ -98,7 +93,3 @@ class SubscriptionJobs(Jobs[Message]):
             with trio.move_on_after(GRACE, shield=True), suppress(MoonlinkError):
                 await settle()
             raise
-
-
-def _sendable(text: str) -> str:
-    return _UNSENDABLE.sub(lambda found: printable(found[0]), text)

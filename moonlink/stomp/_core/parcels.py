@@ -6,18 +6,23 @@ from typing import ClassVar
 
 import trio
 
-from ..._common.errors import MoonlinkError, Timeout, restate
+from ..._common.errors import MoonlinkError, Timeout, restate, told
 from ..._common.outcome import Outcome
 from ..._engine.parcel import OUT, QUEUED, WRITING, Parcel
 from ..._engine.tickets import ParcelTicket
 
 _STILL = {QUEUED: "still queued", WRITING: "being written", OUT: "waiting for its answer"}
 
+NO_RECEIPTS_HINT = (
+    "; no RECEIPT has ever come on this link, so if the broker sends none, as Spring's simple "
+    "broker does, use connect(receipts=False)"
+)
+
 
 class Outbound(Parcel):
     """Frames that share one fate, of which the last may ask for a receipt."""
 
-    __slots__ = ("receipt", "sends_before")
+    __slots__ = ("_receipts_come", "receipt", "sends_before")
 
     fails_flush = False  # Its caller is waiting, and hears of a failure first-hand.
 
@@ -28,14 +33,16 @@ class Outbound(Parcel):
         Parcel.__init__(self, (frames,), len(frames), (None,), deadline, receipt is not None)
         self.receipt = receipt
 
-    def note_offered(self, sends_before: int) -> None:
+    def note_offered(self, sends_before: int, receipts_come: Callable[[], bool]) -> None:
         self.sends_before = sends_before
+        self._receipts_come = receipts_come
 
     def on_receipt(self) -> None:
         self.confirm()
 
     def timed_out(self) -> Timeout:
-        return Timeout(f"the timeout ran out with the frame {_STILL[self.stage]}")
+        hint = NO_RECEIPTS_HINT if self.stage == OUT and not self._receipts_come() else ""
+        return Timeout(f"the timeout ran out with the frame {_STILL[self.stage]}{hint}")
 
 
 class Command(Outbound):
@@ -58,7 +65,7 @@ class Command(Outbound):
         if not self.done:
             raise restate(self.timed_out(), Outcome.UNKNOWN)
         if self.error is not None:
-            raise self.error
+            raise told(self.error)
 
 
 class Marker(Command):
@@ -82,7 +89,11 @@ class Subscribe(Command):
     __slots__ = ("_end_subscription",)
 
     def __init__(
-        self, frames: bytes, receipt: str, deadline: float, end: Callable[[MoonlinkError], None]
+        self,
+        frames: bytes,
+        receipt: str | None,
+        deadline: float = math.inf,
+        end: Callable[[MoonlinkError], None] = lambda _: None,
     ) -> None:
         super().__init__(frames, receipt, deadline)
         self._end_subscription = end
@@ -104,16 +115,16 @@ class Send(Outbound):
 class Submission(Send):
     """A SEND whose caller has gone on, and may never look at the ticket."""
 
-    __slots__ = ("noticed",)
+    __slots__ = ("_call_off",)
     fails_flush = True
 
-    def __init__(self, frames: bytes, receipt: str | None, deadline: float) -> None:
-        Outbound.__init__(self, frames, receipt, deadline)
-        self.noticed = False
-        """Whether its ticket has told anyone that it failed."""
+    def note_reported(self, call_off: Callable[[], object]) -> None:
+        self._call_off = call_off
 
     def notice(self) -> None:
-        self.noticed = self.error is not None
+        """Its ticket has been read, so the next flush need not raise its refusal."""
+        if self.error is not None and hasattr(self, "_call_off"):
+            self._call_off()
 
 
 class SendTicket(ParcelTicket):

@@ -4,18 +4,21 @@ from collections.abc import Iterator
 
 import trio
 
-from ..._common.errors import Disconnected, MoonlinkError, ProtocolError, SlowConsumer
+from ..._common.errors import Disconnected, MoonlinkError, ProtocolError
 from ..._common.events import BrokerComplaint
+from ..._engine.frame_log import is_logged
 from ..._engine.mailbox import Mailbox
-from ..._engine.parcel import Parcel
+from ..._engine.parcel import GRACE, Parcel
 from ..._engine.protocol import LinkProtocol
 from ..._engine.reports import Losses, Reports
+from ..._engine.timers import Timers
 from .._wire.decoder import Decoder
 from .._wire.frame import SUBSCRIPTION, Frame
-from .dialects import error_of
+from .complaints import error_of
+from .frame_log import log_received, log_sent
 from .heartbeat import Pulse
 from .message import Message
-from .parcels import Marker
+from .parcels import NO_RECEIPTS_HINT, Marker
 from .requests import Replies
 from .routes import Routes
 from .sender import Sender
@@ -31,11 +34,12 @@ class StompProtocol(LinkProtocol):
         sender: Sender,
         decoder: Decoder,
         pulse: Pulse,
+        timers: Timers,
         session: StompSession,
         reports: Reports,
     ) -> None:
         self.sender = sender
-        self.routes = Routes(sender)
+        self.routes = Routes(sender, timers)
         self.replies = Replies(sender)
         super().__init__(self.replies.pending)
         self._receipts = sender.receipts
@@ -44,6 +48,14 @@ class StompProtocol(LinkProtocol):
         self._session = session
         self._reports = reports
         self._last_error: tuple[float, MoonlinkError] | None = None
+        self._closed = trio.Event()
+
+    @property
+    def may_never_answer(self) -> bool:
+        dialect = self.sender.dialect
+        return (
+            dialect.name == "unknown" and dialect.gives_receipts and not self._receipts.have_come()
+        )
 
     def begin(self) -> None:
         self._pulse.start()
@@ -52,30 +64,33 @@ class StompProtocol(LinkProtocol):
     def receive(self, data: bytes) -> Iterator[Mailbox[Message]]:
         routes, reports, find_subscription = self.routes.by_id, self._reports, SUBSCRIPTION.search
         self._pulse.note_heard()
-        for frame in self._decoder.feed(data):
+        frames = self._decoder.feed(data)
+        for frame in log_received(self.sender.address, frames) if is_logged() else frames:
             if frame.command != "MESSAGE":
                 self._on_answer(frame)
                 continue
             reports.messages_received += 1
-            # Our ids need no escaping, so a message is routed without parsing its headers.
+            # Of all that is escaped an id may hold only a colon, so the headers stay unparsed.
             named = find_subscription(frame._block)
-            route = routes.get(named[1]) if named else None
+            route = named and (routes.get(named[1]) or routes.get(named[1].replace(rb"\c", b":")))
             if route is None:
                 self.replies.deliver(frame)
                 continue
             message = Message(frame, route)
+            if route.screen is not None and not route.screen(message):
+                continue
             if route.unsettled is not None:
                 route.unsettled[message] = None
             if not route.mailbox.put(message):
-                route.subscriber.note_full()
-                yield from route.mailbox.put_when_full(message)
+                yield from route.put_when_full(message)
                 self._pulse.note_heard()  # It was not the broker that kept silent meanwhile.
-                if route.is_open and isinstance(route.mailbox.ending, SlowConsumer):
-                    route.subscriber.end(route.mailbox.ending)
 
     def before_write(self, parcels: list[Parcel]) -> bytes:
         self._receipts.expect(parcels)
         return self._pulse.begin_write()
+
+    def log_sent(self, data: bytes) -> None:
+        log_sent(self.sender.address, data, self.sender.agreement.version)
 
     def after_write(self) -> None:
         self._receipts.note_written()
@@ -92,11 +107,19 @@ class StompProtocol(LinkProtocol):
             if trio.current_time() - when <= _LAST_WORDS_SECONDS:
                 cause = Disconnected(f"{cause}, after this ERROR: {error}")
                 cause.__cause__ = error
+                return cause
+        if (dialect := self.sender.dialect).silent_closes:
+            return Disconnected(
+                f"{cause}, with no ERROR; {dialect.title} does that when {dialect.silent_closes}"
+            )
         return cause
+
+    def explain_silence(self) -> str:
+        return "" if self._receipts.have_come() else NO_RECEIPTS_HINT
 
     def on_closed(self, cause: MoonlinkError, losses: Losses) -> None:
         losses.in_doubt += self._receipts.sends_in_doubt()
-        self._receipts.report_unnoticed_failures()
+        self._closed.set()
         for ledger in self._receipts.transactions.values():
             ledger.changes.wake_all()
         self.routes.clear()
@@ -107,10 +130,12 @@ class StompProtocol(LinkProtocol):
 
     async def goodbye(self) -> None:
         self._pulse.stop_beating()
-        name = self.sender.new_id()
-        await self.sender.exchange(
-            Marker(self.sender.encode("DISCONNECT", {"receipt": name}), name)
-        )
+        await self.sender.exchange(Marker(*self.sender.confirmed("DISCONNECT", ())))
+        if not self.sender.dialect.gives_receipts:
+            self._receipts.presume_read()
+            # To hang up first, with input unread, would reset the socket and lose what was written.
+            with trio.move_on_after(GRACE):
+                await self._closed.wait()
 
     def _on_answer(self, frame: Frame) -> None:
         if frame.command == "RECEIPT":
@@ -118,9 +143,12 @@ class StompProtocol(LinkProtocol):
             return
         if frame.command != "ERROR":
             raise ProtocolError(f"a broker may not send {frame.command} on an open connection")
-        error = error_of(frame)
-        if str(error).startswith(self.sender.dialect.unsubscribe_noise):
+        dialect = self.sender.dialect
+        error = error_of(frame, dialect)
+        if str(error).startswith(dialect.noise):
             return
+        if str(error).startswith(dialect.fatal):
+            raise Disconnected(f"{self.sender.address} has ended a subscription: {error}")
         self._last_error = trio.current_time(), error
         self._reports.announce(BrokerComplaint(error))
         receipt = frame.headers.get("receipt-id")

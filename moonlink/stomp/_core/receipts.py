@@ -22,8 +22,6 @@ MAX_PENDING = 16384
 
 TRANSACTION_PREFIX = "tx"
 
-_MAX_FAILURES_KEPT = 1024
-
 
 class Ledger:
     """What the broker has said about one transaction's SENDs."""
@@ -58,13 +56,14 @@ class Receipts:
         self._sends = 0  # Offered without a receipt and outside any transaction.
         self._sends_written = 0
         self._sends_read = 0  # How many came before a frame that has been answered.
-        self._failures: list[Submission] = []
+        self._has_come = trio.Event()  # Parcels ask this, and must not keep the link alive.
+        self.have_come = self._has_come.is_set
+        """Whether the broker has ever answered a frame."""
 
     def expect(self, parcels: list[Parcel]) -> None:
         for parcel in parcels:
-            if parcel.awaits_answer:
-                assert isinstance(parcel, Outbound)
-                parcel.note_offered(self._sends)
+            if parcel.awaits_answer and isinstance(parcel, Outbound) and parcel.receipt:
+                parcel.note_offered(self._sends, self.have_come)
                 parcel.on_settled(self._forget)
                 self.pending[parcel.receipt] = parcel
             elif isinstance(parcel, Send) and not parcel.in_transaction:
@@ -92,23 +91,22 @@ class Receipts:
         elif not receipt.startswith(TRANSACTION_PREFIX):  # An aborted one has lost nothing.
             self.reports.refused(error)
 
+    def presume_read(self) -> None:
+        """The client has taken leave in good order of a broker that never answers."""
+        self._sends_read = self._sends
+
     def sends_in_doubt(self) -> int:
         """Count the SENDs that were written without a receipt, and may never have been read."""
         return max(0, self._sends_written - self._sends_read)
 
     def note_if_failed(self, submission: Submission) -> None:
-        # A link that closes counts its own losses.
-        if submission.error is not None and self._outbox.cause is None:
-            if len(self._failures) >= _MAX_FAILURES_KEPT:
-                self.report_unnoticed_failures()
-            self._failures.append(submission)
-
-    def report_unnoticed_failures(self) -> None:
-        """Have the next flush raise what no ticket has told anyone."""
-        failures, self._failures = self._failures, []
-        for submission in failures:
-            if not submission.noticed and submission.error is not None:
-                self.reports.refused(submission.error)
+        error = submission.error
+        if error is None or isinstance(error, ClientClosed):
+            return
+        if self._outbox.cause is None:
+            submission.note_reported(self.reports.refused(error))
+        else:  # A link that closes counts its own losses.
+            self.reports.excuse_if_told(error)
 
     def _forget(self, parcel: Outbound) -> None:
         self.pending.pop(parcel.receipt, None)
@@ -120,6 +118,8 @@ class Receipts:
         if parcel is not None:
             self._forget(parcel)
             self._sends_read = max(self._sends_read, parcel.sends_before)
+            if not self.have_come():
+                self._has_come.set()
         return parcel
 
     def _on_anonymous_error(self, error: MoonlinkError) -> None:
@@ -128,7 +128,13 @@ class Receipts:
         if isinstance(oldest, Subscribe) and oldest.sends_before <= self._sends_read:
             oldest.blame(error)
             return
-        self.reports.refused(restate(error, Outcome.UNKNOWN))
+        error = restate(error, Outcome.UNKNOWN)
+        if unanswered := self._sends - self._sends_read:
+            error.add_note(
+                f"The ERROR names no frame. It may be about one of {unanswered} earlier "
+                "message(s) that asked for no receipt."
+            )
+        self.reports.refused(error, is_shared=unanswered > 0)
         for transaction in self.transactions.values():
             transaction.doom(restate(error, Outcome.NOT_SENT))
         for parcel in list(self.pending.values()):
@@ -136,4 +142,3 @@ class Receipts:
             if self._outbox.accepting or not isinstance(parcel, Marker):
                 # The ERROR may not be about it, so a write under way keeps the time that it had.
                 parcel.give_up(error, grace=parcel.deadline - trio.current_time())
-        self.report_unnoticed_failures()

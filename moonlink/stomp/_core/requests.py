@@ -1,24 +1,64 @@
-"""Requests: SENDs that are settled by a reply, and the queue on which replies arrive."""
+"""Requests: SENDs that are settled by a reply, and the queues on which replies arrive."""
+
+from dataclasses import dataclass
+from functools import partial
 
 import trio
 
+from ..._common.errors import MoonlinkError, Timeout, restate
 from ..._common.outcome import Outcome
-from ..._engine.parcel import QUEUED
+from ..._engine.parcel import OUT, QUEUED
 from .._wire.frame import Frame
-from .dialects import REPLY_QUEUE
+from .dialects import Dialect
 from .message import Message, Origin
-from .parcels import Command, Send
+from .parcels import Send, Subscribe
 from .sender import Sender
+from .spelling import Pairs
+
+MAX_LASTING_QUEUES = 10_000
+"""How many private reply queues one link may make on a broker that cannot delete them."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyQueue:
+    id: str
+    """The subscription that its messages bear."""
+    reply_to: str
+    subscribe: Pairs | None
+    """The headers that make it, unless naming it in ``reply-to`` does."""
+    is_private: bool
+
+
+def _reply_queue(dialect: Dialect, name: str, *, is_private: bool) -> ReplyQueue:
+    name = f"moonlink-reply-{name}"
+    if dialect.replies == "address":
+        topic = (("destination", name), ("subscription-type", "MULTICAST"))
+        return ReplyQueue(name, name, (*topic, ("consumer-window-size", "-1")), is_private)
+    if dialect.replies == "implicit queue" and is_private:
+        # An implicit one could not be deleted. The broker makes a destination of the bare name.
+        brief = (("durable", "false"), ("exclusive", "true"), ("auto-delete", "true"))
+        return ReplyQueue(name, name, (("destination", f"/queue/{name}"), *brief), is_private)
+    path = f"/temp-queue/{name}"
+    subscribe = None if dialect.replies == "implicit queue" else (("destination", path),)
+    return ReplyQueue(path, path, subscribe, is_private)
 
 
 class Request(Send):
-    """Its receipt only rules out that an ERROR is about it, and is also its correlation id."""
+    """Its receipt only rules out that an ERROR is about it."""
 
-    __slots__ = ("reply",)
+    __slots__ = ("key", "queue", "reply")
     is_request = True
 
-    receipt: str
     reply: Message
+
+    def __init__(
+        self, frames: bytes, receipt: str | None, deadline: float, key: str, queue: ReplyQueue
+    ) -> None:
+        super().__init__(frames, receipt, deadline)
+        self.awaits_answer = True
+        self.key = key
+        """What its reply is known by: the correlation id, or the id of a queue of its own."""
+        self.queue = queue
 
     def on_receipt(self) -> None:
         pass
@@ -27,49 +67,96 @@ class Request(Send):
         self.reply = reply
         self.confirm()
 
+    def timed_out(self) -> Timeout:
+        if self.stage != OUT:
+            return super().timed_out()
+        hint = "; a responder that does not copy the correlation-id needs private_reply=True"
+        return Timeout(
+            f"the timeout ran out before a reply came{'' if self.queue.is_private else hint}"
+        )
+
 
 class Replies:
-    """One link's requests in flight, and the temporary queue that they share."""
+    """One link's requests in flight. Its names are random, so no other link's replies fit them."""
 
     def __init__(self, sender: Sender) -> None:
         self.pending: dict[str, Request] = {}
         self._sender = sender
-        self._origin: Origin | None = None
+        self._origin = Origin(sender, "auto")
+        self._shared = _reply_queue(sender.dialect, sender.token, is_private=False)
+        self._has_shared = False
+        self._private: set[str] = set()  # Those that the broker has, or is being asked for.
+        self._lasting_queues = 0
+
+    def name_request(self, *, is_private: bool) -> tuple[str, ReplyQueue]:
+        """Return the correlation id of a new request, and where its reply is to go."""
+        sender = self._sender
+        correlation_id = sender.new_id(f"{sender.token}-")
+        if not is_private:
+            return correlation_id, self._shared
+        if self._lasting_queues >= MAX_LASTING_QUEUES:
+            raise MoonlinkError(
+                f"{sender.dialect.title} keeps each private reply queue until the connection "
+                f"closes, and this one has made {MAX_LASTING_QUEUES}: connect again",
+                outcome=Outcome.NOT_SENT,
+            )
+        return correlation_id, _reply_queue(sender.dialect, correlation_id, is_private=True)
+
+    def is_own(self, queue: ReplyQueue) -> bool:
+        return self._sender.token in queue.id if queue.is_private else queue is self._shared
 
     @trio.lowlevel.enable_ki_protection
     def send(self, request: Request) -> None:
         """Put a request in the outbox, which has room for it."""
-        if self._origin is None:
-            self._subscribe()
-        self.pending[request.receipt] = request
+        if request.queue.is_private:
+            self._lasting_queues += self._sender.dialect.replies == "temporary queue"
+            self._private.add(request.queue.id)
+            self._subscribe(request.queue)
+        elif not self._has_shared:
+            self._has_shared = True
+            self._subscribe(request.queue)
+        self.pending[request.key] = request
         request.on_settled(self._forget)
         self._sender.outbox.put(request)
 
     def deliver(self, frame: Frame) -> None:
+        queue = frame.headers.get("subscription", "")
+        is_shared = queue == self._shared.id
+        request = self.pending.get(frame.headers.get("correlation-id", "") if is_shared else queue)
         # Anything else was on its way when its subscription or request ended.
-        if self._origin is not None and frame.headers.get("subscription") == REPLY_QUEUE:
-            request = self.pending.get(frame.headers.get("correlation-id", ""))
-            if request is not None and request.stage != QUEUED:
-                request.on_reply(Message(frame, self._origin))
+        if request is not None and request.queue.id == queue and request.stage != QUEUED:
+            request.on_reply(Message(frame, self._origin))
 
-    def _subscribe(self) -> None:
-        sender = self._sender
-        self._origin = Origin(sender, "auto")
-        if sender.dialect.replies_need_subscribe:
-            name = sender.new_id()
-            headers = {"id": REPLY_QUEUE, "destination": REPLY_QUEUE, "receipt": name}
-            parcel = Command(sender.encode("SUBSCRIBE", headers), name)
-            parcel.on_settled(self._fail_all_if_refused)
-            sender.outbox.put(parcel, charge=False)
+    def _subscribe(self, queue: ReplyQueue) -> None:
+        if queue.subscribe is not None:
+            frame, receipt = self._sender.confirmed(
+                "SUBSCRIBE", (("id", queue.id), *queue.subscribe)
+            )
+            parcel = Subscribe(frame, receipt)
+            parcel.on_settled(partial(self._fail_if_refused, queue))
+            self._sender.outbox.put(parcel, charge=False)
 
-    def _fail_all_if_refused(self, subscribe: Command) -> None:
-        """No reply can come then. The next request asks for the queue again."""
-        refusal = subscribe.error
-        if refusal is not None and subscribe.outcome is Outcome.REJECTED:
-            self._origin = None
-            cause = type(refusal)(f"the broker refused the queue for replies: {refusal}")
-            for request in list(self.pending.values()):
+    def _fail_if_refused(self, queue: ReplyQueue, subscribe: Subscribe) -> None:
+        """No reply can come then. The next request asks for a queue again."""
+        refusal, sender = subscribe.error, self._sender
+        if refusal is None or subscribe.outcome is not Outcome.REJECTED:
+            return
+        cause = restate(refusal)
+        is_unknown = sender.dialect.name == "unknown"
+        hint = " (if its kind is known, name it with connect(dialect=...))" if is_unknown else ""
+        cause.args = (f"the broker refused the queue for replies: {refusal}{hint}",)
+        self._private.discard(queue.id)
+        if queue is self._shared:
+            # Under a new name, as the refusal may only have been taken for this frame's.
+            name = sender.new_id(f"{sender.token}-")
+            self._shared = _reply_queue(sender.dialect, name, is_private=False)
+            self._has_shared = False
+        for request in list(self.pending.values()):
+            if request.queue is queue:
                 request.give_up(cause, grace=request.deadline - trio.current_time())
 
     def _forget(self, request: Request) -> None:
-        del self.pending[request.receipt]
+        del self.pending[request.key]
+        if request.queue.id in self._private:
+            self._private.remove(request.queue.id)
+            self._sender.post("UNSUBSCRIBE", {"id": request.queue.id})

@@ -1,10 +1,12 @@
 """Who gets the messages of each subscription id on one link, and who hears of its refusal."""
 
 from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from ..._common.errors import MoonlinkError
+from ..._common.errors import MoonlinkError, SlowConsumer
 from ..._engine.mailbox import Mailbox
+from ..._engine.timers import Timers
 from .message import AckMode, Message, Origin
 from .sender import Sender
 
@@ -27,7 +29,7 @@ class Subscriber(Protocol):
 class Route(Origin):
     """One subscription on one link."""
 
-    __slots__ = ("id", "mailbox", "subscriber")
+    __slots__ = ("id", "mailbox", "screen", "subscriber")
 
     def __init__(self, sender: Sender, id: str, subscriber: Subscriber) -> None:
         super().__init__(sender, subscriber.mode, subscriber.note_progress)
@@ -35,11 +37,20 @@ class Route(Origin):
         """Its name on the wire."""
         self.mailbox = subscriber.mailbox
         self.subscriber = subscriber
+        self.screen: Callable[[Message], bool] | None = None
+        """While there is one it sees each message first, and says whether to hand it on now."""
+
+    def put_when_full(self, message: Message) -> Iterator[Mailbox[Message]]:
+        self.subscriber.note_full()
+        yield from self.mailbox.put_when_full(message)
+        if self.is_open and isinstance(self.mailbox.ending, SlowConsumer):
+            self.subscriber.end(self.mailbox.ending)
 
 
 class Routes:
-    def __init__(self, sender: Sender) -> None:
+    def __init__(self, sender: Sender, timers: Timers) -> None:
         self.sender = sender
+        self.timers = timers
         self.by_id: dict[bytes, Route] = {}
         # Of the latest subscriptions to end, where messages may still come under them.
         self._spoilt_ids: deque[str] = deque(maxlen=_SPOILT_IDS_KEPT)
@@ -47,16 +58,16 @@ class Routes:
     def add(self, subscriber: Subscriber) -> Route:
         id = subscriber.id
         if id in self._spoilt_ids:
-            id = self.sender.new_id(f"{id}~")  # No id of a caller's has a tilde.
+            id = self.sender.new_id(f"{id}~{self.sender.token}-")
         route = self.by_id[id.encode()] = Route(self.sender, id, subscriber)
         return route
 
-    def remove(self, route: Route) -> None:
+    def remove(self, route: Route, error: MoonlinkError | None) -> None:
         if route.is_open:  # Or its id may be another's by now.
             del self.by_id[route.id.encode()]
-            if self.sender.dialect.renames_reused_ids and "~" not in route.id:
+            if self.sender.dialect.renames_reused_ids and route.id == route.subscriber.id:
                 self._spoilt_ids.append(route.id)
-            route.close()
+            route.close(error)
 
     def clear(self) -> None:
         while self.by_id:

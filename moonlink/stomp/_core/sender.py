@@ -1,11 +1,12 @@
 """From a caller's arguments to a frame in the outbox, for every call that sends one."""
 
 import math
+import secrets
 from collections.abc import Callable
 
 import trio
 
-from ..._common.content import HeadersLike, Payload, header_pairs, snapshot
+from ..._common.content import HeadersLike, Payload, header_pairs
 from ..._common.errors import Disconnected, MessageTooLarge, Timeout, restate
 from ..._common.options import require_seconds
 from ..._common.outcome import Outcome
@@ -16,11 +17,10 @@ from ..._engine.parcel import wait_until_settled
 from ..._net.addresses import Address
 from .._wire.agreement import Session as Agreement
 from .._wire.encoder import encode, escaped_lines
-from .dialects import TEXT_MESSAGE, dialect_of
+from .dialects import Dialect
 from .parcels import Command, Marker, Outbound, Send, SendTicket, Submission
 from .receipts import Receipts
-
-Pairs = tuple[tuple[str, str], ...]
+from .spelling import TEXT_MESSAGE, Pairs, SendOptions, routing, spell
 
 MAX_CUSTOM_HEADERS = 126
 
@@ -44,6 +44,11 @@ def require_destination(destination: object) -> None:
 
 def custom_headers(headers: HeadersLike | None, reserved: frozenset[str]) -> Pairs:
     pairs = header_pairs(headers)
+    require_custom(pairs, reserved)
+    return pairs
+
+
+def require_custom(pairs: Pairs, reserved: frozenset[str]) -> None:
     if len(pairs) > MAX_CUSTOM_HEADERS:
         raise MessageTooLarge(
             f"{len(pairs)} headers are more than the limit of {MAX_CUSTOM_HEADERS}",
@@ -56,7 +61,6 @@ def custom_headers(headers: HeadersLike | None, reserved: frozenset[str]) -> Pai
                 f"the {name!r} header is the client's own to set{hint} "
                 f"(leave all of these out of headers: {', '.join(sorted(reserved))})"
             )
-    return pairs
 
 
 class Sender:
@@ -68,6 +72,7 @@ class Sender:
         outbox: Outbox,
         receipts: Receipts,
         agreement: Agreement,
+        dialect: Dialect,
         lifecycle: Lifecycle,
         pacer: Pacer,
         new_id: Callable[..., str],
@@ -75,18 +80,36 @@ class Sender:
         self.outbox = outbox
         self.receipts = receipts
         self.agreement = agreement
-        self.dialect = dialect_of(agreement.server)
+        self.dialect = dialect
         self.pacer = pacer
         self.reports = receipts.reports
         self.new_id = new_id
-        self._address = address
+        self.token = secrets.token_hex(8)
+        """What sets this link's names apart from those of every other, of any client."""
+        self.spare_transaction_names: list[str] = []
+        self.address = address
         self._lifecycle = lifecycle
         self._openings: dict[str, bytes] = {}
 
     @property
     def server(self) -> Address | None:
         """Where a frame would go now."""
-        return self._address if self.outbox.cause is None else None
+        return self.address if self.outbox.cause is None else None
+
+    def new_receipt(self, wanted: bool | None = None) -> str | None:
+        """Return a receipt's id if one is wanted. `None` wants one where the broker gives any."""
+        if wanted:
+            self.require_receipts()
+        return self.new_id() if wanted or (wanted is None and self.dialect.gives_receipts) else None
+
+    def require_receipts(self) -> None:
+        if not self.dialect.gives_receipts:
+            raise ValueError("this client was made with receipts=False, so nothing is confirmed")
+
+    def confirmed(self, command: str, headers: Pairs) -> tuple[bytes, str | None]:
+        """Return a frame that asks for a receipt where the broker gives any, and the id of that."""
+        name = self.new_receipt()
+        return self.encode(command, (*headers, ("receipt", name)) if name else headers), name
 
     def encode(self, command: str, headers: HeadersLike) -> bytes:
         return encode(command, headers, version=self.agreement.version)
@@ -94,26 +117,33 @@ class Sender:
     def encode_send(
         self,
         destination: str,
-        body: Payload,
+        body: Payload | str,
         headers: HeadersLike | None,
         persistent: bool,
+        options: SendOptions,
         receipt: str | None,
         own: Pairs = (),
     ) -> bytes:
         """Return a whole SEND, which shares no memory that the caller could change."""
         opening = self._openings.get(destination) or self._opening(destination)
-        if type(body) is not bytes:
-            body = snapshot(body)
         if persistent:
             if persistent is not True:
                 raise ValueError(f"persistent must be True or False, not {persistent!r}")
             own += (("persistent", "true"),)
         is_text = False
-        if headers is not None or own:
-            reserved = _SET_BY_THE_CLIENT.union(dict(own)) if own else _SET_BY_THE_CLIENT
-            custom = custom_headers(headers, reserved)
+        custom = () if headers is None else header_pairs(headers)
+        if options or type(body) is not bytes:
+            spelt, body = spell(self.dialect, destination, body, custom, options)
+            own += spelt
+            is_text = options.get("text", False) and self.dialect.text is not None
+        if self.dialect.routes_by_header:
+            own += routing("destination-type", destination, custom)
+        if custom or own:
+            require_custom(
+                custom, _SET_BY_THE_CLIENT.union(dict(own)) if own else _SET_BY_THE_CLIENT
+            )
             opening += escaped_lines(own + custom, self.agreement.version)
-            is_text = TEXT_MESSAGE in custom
+            is_text |= TEXT_MESSAGE in custom
         if receipt is not None:
             opening += b"receipt:%b\n" % receipt.encode()
         if not is_text:
@@ -169,16 +199,19 @@ class Sender:
             )
 
     async def round_trip(self) -> None:
-        """Return once the broker has read all that was admitted before the call."""
-        try:
-            # RabbitMQ would let the marker's receipt overtake theirs.
-            await wait_until_settled(list(filter(_awaits_receipt, self.outbox.unsettled())))
-            name = self.new_id()
-            begin = self.encode("BEGIN", {"transaction": name})
-            abort = self.encode("ABORT", {"transaction": name, "receipt": name})
-            await self.exchange(Marker(begin + abort, name))
-        finally:
-            self.receipts.report_unnoticed_failures()
+        """Return once the broker has read all that was admitted before the call.
+
+        One that gives no receipts cannot say, so it is then enough that all has been written.
+        """
+        # RabbitMQ would let the marker's receipt overtake theirs.
+        await wait_until_settled(list(filter(_awaits_receipt, self.outbox.unsettled())))
+        frames, receipt = b"", self.new_receipt()
+        if receipt is not None:
+            header = ("transaction", "flush" if self.dialect.keeps_transaction_names else receipt)
+            frames = self.encode("BEGIN", [header]) + self.encode(
+                "ABORT", [header, ("receipt", receipt)]
+            )
+        await self.exchange(Marker(frames, receipt))
 
     async def exchange(self, marker: Marker) -> None:
         if self.outbox.cause is not None:

@@ -1,43 +1,23 @@
 """The public face of a subscription."""
 
-import sys
-from collections.abc import Awaitable, Callable
+import math
 
 import trio
 
 from ..._common.errors import Disconnected
-from ..._common.options import (
-    MailboxLimits,
-    require_choice,
-    require_count,
-    require_instance,
-)
 from ..._common.outcome import Outcome
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
 from ..._workers.jobs import Jobs
-from .dialects import MAX_PREFETCH
 from .interest import Interest
-from .jobs import SubscriptionJobs
-from .message import AckMode, Message
+from .jobs import Forward, SubscriptionJobs
+from .message import Message
+from .prefetch import MAX_PREFETCH
 from .protocol import StompProtocol
 from .sender import require_destination
 
-
-def mailbox_limits(
-    mode: AckMode, prefetch: int, limits: MailboxLimits | None, default: MailboxLimits
-) -> MailboxLimits:
-    require_choice("ack", mode, "auto", "client", "client-individual")
-    require_count("prefetch", prefetch)
-    require_instance("limits", limits, MailboxLimits, optional=True)
-    if prefetch > MAX_PREFETCH:
-        raise ValueError(f"prefetch must be at most {MAX_PREFETCH}, not {prefetch}")
-    if mode == "auto":
-        return limits or default
-    if limits is not None:
-        raise ValueError("limits is for ack='auto': prefetch bounds a subscription that acks")
-    # Only a broker that ignores the prefetch can fill this.
-    return MailboxLimits(max_messages=2 * prefetch, max_bytes=sys.maxsize)
+FIRST_RECEIPT_PATIENCE = 30.0
+"""How long an entry with no timeout waits for an unknown broker that has never sent a receipt."""
 
 
 class Subscription(BaseSubscription[Message]):
@@ -47,7 +27,7 @@ class Subscription(BaseSubscription[Message]):
     it had accepted come first, unless it was unsubscribed. Then comes the end, or the error.
     """
 
-    __slots__ = ("_send",)
+    __slots__ = ("_forward",)
     _intake: Interest
 
     def __init__(
@@ -55,10 +35,10 @@ class Subscription(BaseSubscription[Message]):
         connection: Connection[StompProtocol],
         interest: Interest,
         timeout: float | None,
-        send: Callable[..., Awaitable[object]],
+        forward: Forward,
     ) -> None:
         super().__init__(connection, interest, timeout)
-        self._send = send
+        self._forward = forward
 
     @property
     def destination(self) -> str:
@@ -116,17 +96,26 @@ class Subscription(BaseSubscription[Message]):
                 "with ack='client', one job's ACK would cover others that are still running: "
                 "use ack='client-individual', or concurrency=1"
             )
+        dialect = self._connection.link.protocol.sender.dialect
+        if dead_letter is None and mode != "auto" and dialect.nack_discards:
+            raise ValueError(
+                f"{dialect.title} discards a rejected message, with no dead letter: "
+                "give the Worker a dead_letter= destination"
+            )
         if not self._opened and mode != "auto":
             self._intake.suggest_prefetch(min(concurrency, MAX_PREFETCH))
-        return SubscriptionJobs(self._connection, self, self._send, acknowledges=mode != "auto")
+        return SubscriptionJobs(self._connection, self, self._intake, self._forward)
 
     async def _install(self) -> None:
         connection, interest = self._connection, self._intake
         deadline = trio.current_time() + self._timeout
-        size = len(connection.link.protocol.sender.encode("SUBSCRIBE", interest.headers))
+        latest = connection.link.protocol.sender
+        size = len(latest.encode("SUBSCRIBE", interest.headers_for(latest.dialect)[0]))
         await trio.lowlevel.checkpoint_if_cancelled()
         link = await connection.wait_for_room(1, size, deadline, control=True)
         connection.work.refuse_if_draining()
+        if self._timeout == math.inf and link.protocol.may_never_answer:
+            deadline = trio.current_time() + FIRST_RECEIPT_PATIENCE
         installation = interest.install(link.protocol.routes, deadline, charge=True)
         connection.work.enter(interest)
         await installation.attend()

@@ -2,17 +2,17 @@
 
 A COMMIT's receipt is not enough for that: RabbitMQ sends it before the SENDs have been tried, and
 ActiveMQ commits what is left after a malformed one. So where the dialect says when the answers will
-come, each SEND asks for a receipt under the transaction's own name, and they are counted.
+come, each SEND asks for a receipt, all under one id, and they are counted.
 """
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Literal
+from typing import Literal, Unpack
 
 import trio
 
 from ..._common.content import HeadersLike, Payload
-from ..._common.errors import ClientClosed, Timeout, restate
+from ..._common.errors import ClientClosed, Timeout, restate, told
 from ..._common.outcome import Outcome
 from ..._engine.connection import Connection
 from .message import Message
@@ -20,6 +20,9 @@ from .parcels import Command, Send, SendTicket, Settlement
 from .protocol import StompProtocol
 from .receipts import TRANSACTION_PREFIX, Ledger
 from .sender import Sender, deadline_after
+from .spelling import SendOptions
+
+_BEGIN_BYTES = 64  # No name of ours makes the frame longer.
 
 
 class _Part(Send):
@@ -30,22 +33,25 @@ class _Part(Send):
 class Transaction:
     """Sends and acknowledgements that take effect together. See `Client.transaction`."""
 
-    def __init__(self, sender: Sender, name: str) -> None:
+    def __init__(self, sender: Sender, id: str) -> None:
         self._sender = sender
-        self._name = name
-        self._header = (("transaction", name),)
+        is_answered = sender.dialect.gives_receipts and sender.dialect.transaction_receipts
+        self._receipt = id if is_answered else None
+        self._name = sender.spare_transaction_names.pop() if sender.spare_transaction_names else id
+        self._header = (("transaction", self._name),)
         self._ledger = Ledger()
         self._acknowledged: list[Message] = []
 
     async def send(
         self,
         destination: str,
-        body: Payload,
+        body: Payload | str,
         *,
         headers: HeadersLike | None = None,
         persistent: bool = False,
         receipt: Literal[False] = False,
         timeout: float = 5.0,
+        **options: Unpack[SendOptions],
     ) -> SendTicket:
         """Send a message that consumers see only after the commit.
 
@@ -60,10 +66,17 @@ class Transaction:
         deadline, sender = deadline_after(timeout), self._sender
         if (telemetry := sender.reports.telemetry) and (traced := telemetry.intercept(self.send)):
             return await traced(
-                destination, body, headers=headers, persistent=persistent, timeout=timeout
+                destination,
+                body,
+                headers=headers,
+                persistent=persistent,
+                timeout=timeout,
+                **options,
             )
-        name = self._name if sender.dialect.transaction_receipts else None
-        frame = sender.encode_send(destination, body, headers, persistent, name, self._header)
+        name = self._receipt
+        frame = sender.encode_send(
+            destination, body, headers, persistent, options, name, self._header
+        )
         parcel = _Part(frame, None, deadline)
         sender.outbox.home.require()
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -80,10 +93,15 @@ class Transaction:
         """Acknowledge a message at the commit. After an abort it can be settled again.
 
         A cancelled call has done nothing. It raises what `Message.ack` does, and `ValueError` for a
-        message that has been settled outside this transaction.
+        message that has been settled outside this transaction, or on Artemis.
         """
         if not isinstance(message, Message):
             raise TypeError(f"ack takes the received Message itself, not {type(message).__name__}")
+        if not (dialect := self._sender.dialect).acks_in_transactions:
+            raise ValueError(
+                f"{dialect.title} acts on an ACK at once, even if its transaction then aborts: "
+                "call message.ack() after the transaction's block"
+            )
         deadline, origin = deadline_after(timeout), message._origin
         self._sender.outbox.home.require()
         await trio.lowlevel.checkpoint()
@@ -100,16 +118,14 @@ class Transaction:
 
     async def _commit(self, deadline: float) -> None:
         sender = self._sender
-        name = sender.new_id()
-        frame = sender.encode("COMMIT", (*self._header, ("receipt", name)))
-        commit = Settlement(frame, name, deadline)
+        commit = Settlement(*sender.confirmed("COMMIT", self._header), deadline)
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             if sender.dialect.transaction_receipts == "before commit":
                 await self._wait_for_answers(deadline, Outcome.NOT_SENT)
             sender.require_accepting()
             if self._ledger.failure is not None:
-                raise self._ledger.failure
+                raise told(self._ledger.failure)
             if not all(message._origin.is_open for message in self._acknowledged):
                 raise ClientClosed(
                     "the transaction was aborted, as it acknowledges a message whose "
@@ -126,9 +142,10 @@ class Transaction:
             else:
                 for message in self._acknowledged:
                     message._origin.forget([message])
+        self._spare_name()
         await self._wait_for_answers(deadline, Outcome.WRITTEN)
         if self._ledger.failure is not None:
-            raise restate(self._ledger.failure, Outcome.WRITTEN)
+            raise told(restate(self._ledger.failure, Outcome.WRITTEN))
 
     async def _wait_for_answers(self, deadline: float, outcome: Outcome) -> None:
         ledger = self._ledger
@@ -145,7 +162,12 @@ class Transaction:
 
     def _abort(self) -> None:
         self._sender.post("ABORT", self._header)
+        self._spare_name()
         self._reopen_messages()
+
+    def _spare_name(self) -> None:
+        if self._sender.dialect.keeps_transaction_names:
+            self._sender.spare_transaction_names.append(self._name)
 
     def _reopen_messages(self) -> None:
         for message in self._acknowledged:
@@ -157,15 +179,14 @@ async def open_transaction(
     connection: Connection[StompProtocol], timeout: float
 ) -> AsyncIterator[Transaction]:
     connection.home.require()
-    latest = connection.link.protocol.sender
-    deadline, name = deadline_after(timeout), latest.new_id(TRANSACTION_PREFIX)
-    begin = Command(latest.encode("BEGIN", {"transaction": name}), None)
+    deadline = deadline_after(timeout)
     await trio.lowlevel.checkpoint()
-    link = await connection.wait_for_room(1, begin.size, deadline, control=True)
-    link.outbox.put(begin)
+    link = await connection.wait_for_room(1, _BEGIN_BYTES, deadline, control=True)
     sender = link.protocol.sender
-    transaction = Transaction(sender, name)
-    sender.receipts.transactions[name] = transaction._ledger
+    id = sender.new_id(TRANSACTION_PREFIX)
+    transaction = Transaction(sender, id)
+    link.outbox.put(Command(sender.encode("BEGIN", transaction._header), None))
+    sender.receipts.transactions[id] = transaction._ledger
     try:
         try:
             yield transaction
@@ -176,4 +197,4 @@ async def open_transaction(
             transaction._ledger.is_open = False
         await transaction._commit(deadline_after(timeout))
     finally:
-        del sender.receipts.transactions[name]
+        del sender.receipts.transactions[id]

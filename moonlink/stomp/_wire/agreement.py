@@ -31,6 +31,10 @@ class Session:
     """The longest that the client may stay silent, in seconds. Zero is no limit."""
     receive_interval: float
     """The same for the broker."""
+    dialect: str = "unknown"
+    """What a client takes the broker for: ``"activemq"``, ``"rabbitmq"``, ``"artemis"``,
+    ``"unknown"``, or ``"peer"`` for a plain `moonlink.testing.stomp_peer`.
+    """
 
     @classmethod
     def agree(cls, connected: Frame, *, send: float, receive: float) -> Self:

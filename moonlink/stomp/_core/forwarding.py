@@ -1,0 +1,50 @@
+"""What of a received message is the user's, and so goes with it when it is sent on."""
+
+import re
+from contextlib import suppress
+
+from ..._common.content import HeadersLike, header_pairs, printable
+from ..._workers.jobs import DEAD_PREFIX
+from .dialects import Dialect, is_the_brokers
+from .message import Message
+from .spelling import TEXT_MESSAGE, Pairs, SendOptions, encode_text
+
+_UNSENDABLE = re.compile(r"[\0\r]")
+
+
+def is_persistent(message: Message) -> bool:
+    return message.headers.get("persistent") == "true"
+
+
+def forwarded(
+    message: Message, to: Dialect, changes: HeadersLike | None, options: SendOptions
+) -> tuple[bytes, Pairs]:
+    """Return the body, and the user's headers with these in place of any of the same name."""
+    changed = header_pairs(changes)
+    replaced = {name for name, _ in changed} | {TEXT_MESSAGE[0]}
+    replaced.update(
+        name.replace("_", "-")
+        for name, value in options.items()
+        if value is not None and name in ("priority", "content_type")
+    )
+    if any(name.startswith(DEAD_PREFIX) for name in replaced):  # They tell one story, whole.
+        replaced.update(name for name in message.headers if name.startswith(DEAD_PREFIX))
+    kept = tuple(
+        (_sendable(name), _sendable(value))
+        for name, value in message.headers.items()
+        if name and name not in replaced and not is_the_brokers(name)
+    )
+    body, source = message.body, message._origin.sender.dialect
+    is_text = TEXT_MESSAGE in message.headers.items() or (
+        source.text is not None and "content-length" not in message.headers
+    )
+    if options.get("text"):  # The send will encode it.
+        return message.text.encode(), (*changed, *kept)
+    if is_text and source.text != to.text:
+        with suppress(UnicodeError):  # Whatever was received can be sent on.
+            body = encode_text(to, message.text)
+    return body, (*changed, *kept, *([TEXT_MESSAGE] if is_text and 0 not in body else []))
+
+
+def _sendable(text: str) -> str:
+    return _UNSENDABLE.sub(lambda found: printable(found[0]), text)

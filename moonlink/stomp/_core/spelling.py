@@ -1,0 +1,138 @@
+"""What a caller asks of a message, in the headers and the encoding that its broker understands."""
+
+import math
+import re
+import time
+from typing import TypeAlias, TypedDict
+
+from ..._common.content import Payload, snapshot
+from ..._common.options import require_count, require_flag, require_instance, require_seconds
+from .dialects import Dialect
+
+Pairs: TypeAlias = tuple[tuple[str, str], ...]
+
+TEXT_MESSAGE = ("amq-msg-type", "text")
+"""ActiveMQ makes a JMS TextMessage of a SEND with this header, or without a content-length."""
+
+_ROUTING_TYPES = {"/queue/": "ANYCAST", "/topic/": "MULTICAST"}
+_LONGEST_SECONDS = 10 * 365 * 86400  # RabbitMQ's limit for a ttl.
+_BEYOND_16_BITS = re.compile("[\U00010000-\U0010ffff]")
+
+
+class SendOptions(TypedDict, total=False):
+    """Keywords of every sending call. One that the broker would ignore is a `ValueError`."""
+
+    ttl: float | None
+    """Seconds until the message expires, counted from when it is due."""
+    priority: int | None
+    """From 0 up to 9, or to 255 on RabbitMQ."""
+    delay: float | None
+    """Seconds until it is due. ActiveMQ needs ``connect(scheduler=True)``."""
+    content_type: str | None
+    """Its MIME type."""
+    text: bool
+    """Whether the body, a `str` or UTF-8, is to be a JMS text message."""
+
+
+def spell(
+    dialect: Dialect, destination: str, body: Payload | str, custom: Pairs, options: SendOptions
+) -> tuple[Pairs, bytes]:
+    """Return the headers that carry out the options, and the body."""
+    for unknown in options.keys() - SendOptions.__annotations__:
+        raise TypeError(f"a message has no option {unknown!r}")
+    ttl, priority, delay = options.get("ttl"), options.get("priority"), options.get("delay")
+    content_type, text = options.get("content_type"), options.get("text", False)
+    require_flag("text", text)
+    require_instance("content_type", content_type, str, optional=True)
+    own: Pairs = ()
+    wait = 0 if delay is None or (delay == 0 and delay is not False) else _millis("delay", delay)
+    if wait:
+        own += (_delay(dialect, wait),)
+    if ttl is not None:
+        own += (_expiry(dialect, _millis("ttl", ttl) + wait * dialect.delay_uses_up_ttl),)
+    if priority is not None:
+        own += (_priority(dialect, priority, destination, custom),)
+    if content_type is not None:
+        own += (("content-type", content_type),)
+    elif text and dialect.text is None and "content-type" not in dict(custom):
+        own += (("content-type", "text/plain;charset=utf-8"),)
+    if text:
+        return own, encode_text(dialect, body if isinstance(body, str) else str(body, "utf-8"))
+    if isinstance(body, str):
+        raise TypeError("a body must be bytes-like, not str: encode it, or pass text=True")
+    return own, snapshot(body)
+
+
+def routing(header: str, destination: str, custom: Pairs) -> Pairs:
+    """Say in a header what the destination's prefix says, unless the caller has."""
+    routing_type = _ROUTING_TYPES.get(destination[:7])
+    return () if routing_type is None or header in dict(custom) else ((header, routing_type),)
+
+
+def encode_text(dialect: Dialect, text: str) -> bytes:
+    encoded = text.encode()
+    if dialect.text != "java":
+        return encoded
+    # Java encodes each half of a surrogate pair by itself, and never writes a NUL.
+    halves = _BEYOND_16_BITS.sub(lambda found: _surrogates(ord(found[0]) - 0x10000), text)
+    return halves.encode(errors="surrogatepass").replace(b"\0", b"\xc0\x80")
+
+
+def decode_text(dialect: Dialect, body: bytes) -> str:
+    if dialect.text != "java":
+        return body.decode()
+    halves = body.replace(b"\xc0\x80", b"\0").decode(errors="surrogatepass")
+    return halves.encode("utf-16", "surrogatepass").decode("utf-16")
+
+
+def _surrogates(offset: int) -> str:
+    return chr(0xD800 + (offset >> 10)) + chr(0xDC00 + (offset & 0x3FF))
+
+
+def _millis(option: str, seconds: float) -> int:
+    require_seconds(option, seconds)
+    if seconds > _LONGEST_SECONDS:
+        raise ValueError(f"{option} must be at most ten years, not {seconds!r} seconds")
+    return math.ceil(seconds * 1000)
+
+
+def _delay(dialect: Dialect, millis: int) -> tuple[str, str]:
+    if dialect.scheduler is None:
+        raise _unsupported("delay", dialect)
+    if dialect.scheduler == "if declared":
+        raise ValueError(
+            f"{dialect.title} delivers a delayed message at once unless it runs with "
+            "schedulerSupport, which a client cannot see: if it does, say connect(scheduler=True)"
+        )
+    return "AMQ_SCHEDULED_DELAY", str(millis)
+
+
+def _expiry(dialect: Dialect, millis: int) -> tuple[str, str]:
+    if dialect.expiry_header is None:
+        raise _unsupported("ttl", dialect)
+    since = round(time.time() * 1000) if dialect.expiry_header == "expires" else 0
+    return dialect.expiry_header, str(since + millis)
+
+
+def _priority(dialect: Dialect, priority: int, destination: str, custom: Pairs) -> tuple[str, str]:
+    require_count("priority", priority, minimum=0)
+    if dialect.highest_priority is None:
+        raise _unsupported("priority", dialect)
+    if priority > dialect.highest_priority:
+        raise ValueError(f"{dialect.title}'s highest priority is {dialect.highest_priority}")
+    is_declared = dialect.declares_queues and destination.startswith("/queue/")
+    if is_declared and not dict(custom).keys() & {"x-max-priority", "x-queue-type"}:
+        raise ValueError(
+            f"{dialect.title} would declare {destination} with no priorities, and ignore this one: "
+            "add the header x-max-priority, or send to an existing queue under /amq/queue/"
+        )
+    return "priority", str(priority)
+
+
+def _unsupported(option: str, dialect: Dialect) -> ValueError:
+    if dialect.name != "unknown":
+        return ValueError(f"{dialect.title} would ignore {option}=")
+    return ValueError(
+        f"there is no standard header for {option}=, and this broker's kind is not known: "
+        "name it with connect(dialect=...), or pass its own header in headers="
+    )

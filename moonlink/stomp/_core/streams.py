@@ -1,0 +1,81 @@
+"""A reader's place in a RabbitMQ stream, which the broker does not keep for it."""
+
+import re
+import time
+from collections.abc import Mapping
+
+from ..._common.content import HeadersLike
+from .message import Message
+from .routes import Route
+from .spelling import Pairs
+
+OFFSET = "x-stream-offset"
+
+_LARGEST_CHUNK = 2**16  # RabbitMQ 3 sends whole chunks, whatever the prefetch.
+_START = re.compile(r"(first|last|next|timestamp=[0-9]{1,18})|(?:offset=)?([0-9]{1,18})")
+_OFFSET_OF_A_MESSAGE = re.compile(rb"\nx-stream-offset:([0-9]{1,18})\r?\n")
+
+
+def with_offset_as_text(headers: HeadersLike | None) -> HeadersLike | None:
+    if isinstance(headers, Mapping) and type(headers.get(OFFSET)) is int:
+        return {**headers, OFFSET: str(headers[OFFSET])}
+    return headers
+
+
+def offset_of(message: Message) -> int | None:
+    found = _OFFSET_OF_A_MESSAGE.search(message._frame._block)
+    return None if found is None else int(found[1])
+
+
+class Bookmark:
+    """Where a subscription is to start on its next link, if it turns out to read a stream."""
+
+    def __init__(self, headers: Pairs) -> None:
+        given = dict(reversed(headers))
+        self.is_declared = OFFSET in given or given.get("x-queue-type") == "stream"
+        self.next_offset: int | None = None
+        self._given = given.get(OFFSET, "next")
+        self._began_at: int | None = None
+
+    def start(self, headers: Pairs) -> Pairs:
+        """Return the headers for one more SUBSCRIBE."""
+        if self.next_offset is not None:
+            start = f"offset={self.next_offset}"
+        elif not self.is_declared:
+            return headers
+        else:
+            start = _spelt(self._given)
+            if self._began_at is None:
+                self._began_at = int(time.time())
+            elif start in ("next", "last"):  # They would skip the outage, and no offset is known.
+                start = f"timestamp={self._began_at}"
+        return (*(pair for pair in headers if pair[0] != OFFSET), (OFFSET, start))
+
+    def note_arrived(self, route: Route, message: Message) -> bool:
+        """Return whether this is a stream's message. A queue's may only bear a copied offset."""
+        offset, expected = offset_of(message), self.next_offset
+        is_in_order = offset is not None and offset >= (expected or 0)
+        if offset is None or not (is_in_order or self.is_declared):
+            self.next_offset, route.is_stream = None, False
+            return False
+        if not route.is_stream:
+            route.is_stream = True
+            route.mailbox.widen(2 * _LARGEST_CHUNK, 0)
+            if expected not in (None, offset):  # The stream has dropped them meanwhile.
+                route.mailbox.mark_gap()
+        self.next_offset = offset + 1
+        return True
+
+    def rewind_to(self, unread: Message) -> None:
+        if self.next_offset is not None:
+            self.next_offset = offset_of(unread)
+
+
+def _spelt(start: str) -> str:
+    """The broker takes anything else for ``next``, and says nothing."""
+    known = _START.fullmatch(start.replace(" ", "").lower())
+    if known is None:
+        raise ValueError(
+            f"{OFFSET} must be first, last, next, a number or timestamp=<seconds>, not {start!r}"
+        )
+    return known[1] or f"offset={known[2]}"
