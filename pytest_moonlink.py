@@ -7,7 +7,7 @@ package, and imports it only inside the fixtures, so that it costs nothing until
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -16,28 +16,39 @@ if TYPE_CHECKING:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers",
-        "nats_server(jetstream=False, config='', executable=None): "
-        "options for the nats_server fixture",
-    )
+    for fixture in ("nats_peer", "stomp_peer", "nats_server"):
+        config.addinivalue_line(
+            "markers",
+            f"{fixture}(**options): the {fixture} fixture's options, "
+            f"as for moonlink.testing.{fixture}()",
+        )
+
+
+def _options(request: pytest.FixtureRequest, marker: str) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    # The marks come nearest first, and the nearest has the last word.
+    for mark in reversed(list(request.node.iter_markers(marker))):
+        if mark.args:
+            raise TypeError(f"the {marker} marker takes only keyword arguments, not {mark.args}")
+        options |= mark.kwargs
+    return options
 
 
 @pytest.fixture
-async def nats_peer() -> AsyncIterator[NatsPeer]:
-    """An in-process Core NATS server."""
+async def nats_peer(request: pytest.FixtureRequest) -> AsyncIterator[NatsPeer]:
+    """An in-process NATS server, set up by ``@pytest.mark.nats_peer(...)``."""
     from moonlink import testing
 
-    async with testing.nats_peer() as peer:
+    async with testing.nats_peer(**_options(request, "nats_peer")) as peer:
         yield peer
 
 
 @pytest.fixture
-async def stomp_peer() -> AsyncIterator[StompPeer]:
-    """An in-process STOMP broker."""
+async def stomp_peer(request: pytest.FixtureRequest) -> AsyncIterator[StompPeer]:
+    """An in-process STOMP broker, set up by ``@pytest.mark.stomp_peer(...)``."""
     from moonlink import testing
 
-    async with testing.stomp_peer() as peer:
+    async with testing.stomp_peer(**_options(request, "stomp_peer")) as peer:
         yield peer
 
 
@@ -54,9 +65,7 @@ async def nats_server(
     """The real nats-server, set up by ``@pytest.mark.nats_server(jetstream=..., config=...)``."""
     from moonlink import testing
 
-    # The marks come nearest first, and the nearest has the last word.
-    marks = reversed(list(request.node.iter_markers("nats_server")))
-    options = {name: value for mark in marks for name, value in mark.kwargs.items()}
+    options = _options(request, "nats_server")
     options.setdefault("executable", nats_server_executable)
     async with testing.nats_server(**options) as server:
         yield server

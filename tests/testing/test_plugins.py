@@ -48,6 +48,37 @@ def test_another_project_gets_the_fixtures_with_no_set_up(run_pytest):
     result.assert_outcomes(passed=2)
 
 
+def test_markers_give_the_peers_their_options(run_pytest):
+    result = run_pytest(
+        """
+        import pytest
+
+        pytestmark = [
+            pytest.mark.trio,
+            pytest.mark.nats_peer(max_payload=10, buffer_size=20),
+            pytest.mark.stomp_peer(buffer_size=30),
+        ]
+
+        @pytest.mark.nats_peer(max_payload=40)
+        async def test_the_nearest_wins(nats_peer, stomp_peer):
+            assert (nats_peer._max_payload, nats_peer._buffer_size) == (40, 20)
+            assert stomp_peer._buffer_size == 30
+
+        @pytest.mark.stomp_peer(misspelt=True)
+        async def test_an_unknown_option(stomp_peer):
+            pass
+
+        @pytest.mark.stomp_peer("activemq")
+        async def test_an_option_with_no_name(stomp_peer):
+            pass
+        """
+    )
+    result.assert_outcomes(passed=1, failed=2)
+    result.stdout.fnmatch_lines(
+        ["*unexpected keyword argument 'misspelt'", "*marker takes only keyword arguments*"]
+    )
+
+
 def test_a_hung_test_fails_with_its_stack_and_is_unwound(run_pytest, request):
     as_it_was = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a shell's background job.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, as_it_was))
