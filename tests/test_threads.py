@@ -1,0 +1,47 @@
+"""What docs/threads.md says beside its programs, and the mistakes that it warns of."""
+
+import asyncio
+
+import pytest
+from anyio.from_thread import start_blocking_portal
+
+from moonlink import nats, testing
+
+
+@pytest.fixture
+def portal():
+    with start_blocking_portal("trio") as portal:
+        yield portal
+
+
+@pytest.fixture
+def nc(portal):
+    enter = portal.wrap_async_context_manager
+    with enter(testing.nats_peer()) as peer, enter(nats.connect(dial=peer.dial)) as nc:
+        yield nc
+
+
+def test_a_direct_call_is_refused_and_harms_nothing(portal, nc):
+    with portal.wrap_async_context_manager(nc.subscribe("rows")) as rows:
+        for mistake in (
+            lambda: nc.publish_nowait("rows", b"from a thread"),
+            lambda: asyncio.run(nc.publish("rows", b"from asyncio")),
+            lambda: asyncio.run(rows.receive()),
+        ):
+            with pytest.raises(RuntimeError, match="client's own trio thread"):
+                mistake()
+        portal.call(nc.publish, "rows", b"by the portal")
+        assert portal.call(rows.receive).data == b"by the portal"
+
+
+def test_cancelling_in_asyncio_cancels_the_call(portal, nc):
+    async def give_up(rows):
+        receiving = asyncio.wrap_future(portal.start_task_soon(rows.receive))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(receiving, 0.01)
+
+    with portal.wrap_async_context_manager(nc.subscribe("rows")) as rows:
+        asyncio.run(give_up(rows))
+        portal.call(nc.flush)
+        portal.call(nc.publish, "rows", b"for the next call")
+        assert portal.call(rows.receive).data == b"for the next call"
