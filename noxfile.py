@@ -86,7 +86,7 @@ def examples(session):
 
 @nox.session
 def package(session):
-    """Build the sdist and wheel, and run the examples on installs from the wheel and from git."""
+    """Build, run the examples on installs from the wheel and from git, and install each extra."""
     install_for_tests(session, "build", "twine")
     with tempfile.TemporaryDirectory() as directory:
         scratch = Path(directory)
@@ -99,6 +99,7 @@ def package(session):
             session.run("python", "-m", "venv", scratch / name)
             session.run(python, "-m", "pip", "install", "--quiet", source, external=True)
             session.run("python", "-m", "tests.support.run_examples", python)
+        session.run("python", "-m", "tests.support.install_extras", scratch / "wheel", wheel)
 
 
 @nox.session

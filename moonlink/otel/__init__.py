@@ -4,14 +4,9 @@
 `process` covers the handling of one received message. What is not covered carries no context.
 """
 
-from importlib import import_module as _import_module
+from .._common.extras import require_package as _require_package
 
-try:
-    _import_module("opentelemetry.trace")
-except ImportError as error:
-    raise ImportError(
-        "moonlink.otel needs opentelemetry-api: pip install 'moonlink[otel]'", name="opentelemetry"
-    ) from error
+_require_package("opentelemetry-api", "opentelemetry.trace", "moonlink.otel")
 
 from .._common.exports import adopt_exports as _adopt_exports
 from ._consumer import process

@@ -10,10 +10,10 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Self
 
+from ..._common.extras import require_package
 from ..._common.secrets import reveal
 
 SEED = re.compile(r"S[A-Z2-7]{57}")
@@ -125,12 +125,7 @@ def read_credentials(path: Path) -> Credentials:
 
 
 def require_nkeys(option: str) -> None:
-    try:
-        import_module("nkeys")
-    except ImportError as error:
-        raise ImportError(
-            f"{option} needs the nkeys package: pip install 'moonlink[nkeys]'", name="nkeys"
-        ) from error
+    require_package("nkeys", "nkeys", option)
 
 
 def _block(title: str, text: str) -> str:
