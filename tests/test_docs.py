@@ -184,8 +184,12 @@ def test_the_table_of_defaults_is_right_and_whole():
         if dataclasses.is_dataclass(value) and not isinstance(value, moonlink.SendBudget):
             assert value == type(value)() or key in documented, "it differs from its class's own"
     numbers = {key for key, value in real.items() if type(value) in (int, float) and value > 0}
-    # That one describes a server, and limits nothing.
-    assert numbers - documented.keys() <= {("nats.ServerInfo", "max_payload")}
+    # These describe a server or a message, and limit nothing.
+    assert numbers - documented.keys() <= {
+        ("nats.ServerInfo", "max_payload"),
+        ("testing.jetstream_message", "stream_seq"),
+        ("testing.jetstream_message", "num_delivered"),
+    }
 
 
 FIXED_LIMITS = {

@@ -16,14 +16,18 @@ class Home:
         if not trio.lowlevel.in_trio_task():
             raise RuntimeError(
                 "moonlink needs trio, and this is not a trio task: start the program with "
-                "trio.run(). To come from asyncio, see docs/migrating.md in the manual"
+                "trio.run(). To come from asyncio, see docs/threads.md in the manual"
             )
         self.thread = get_ident()
 
     def require(self) -> None:
         """Refuse another thread, which would take a task off its wait list and never wake it."""
         if get_ident() != self.thread:
-            raise RuntimeError(
-                "this call must be made in the client's own trio thread: from another, use "
-                "trio.from_thread.run() or trio.from_thread.run_sync()"
-            )
+            raise away_from_home()
+
+
+def away_from_home() -> RuntimeError:
+    return RuntimeError(
+        "this call must be made in the client's own trio thread: from another, use "
+        "trio.from_thread.run() or trio.from_thread.run_sync()"
+    )

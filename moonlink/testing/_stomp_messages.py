@@ -10,12 +10,12 @@ from moonlink._engine.pacing import Pacer
 from moonlink._engine.parcel import Parcel
 from moonlink._engine.reports import Reports
 from moonlink.stomp import Message, wire
+from moonlink.stomp._core.dialects import Dialect, DialectChoice
 from moonlink.stomp._core.message import AckMode, Origin
 from moonlink.stomp._core.receipts import Receipts
 from moonlink.stomp._core.sender import Sender, require_destination
 from moonlink.testing._answers import Answer, DeadEnd
 
-_SERVERS = {"activemq": "ActiveMQ", "rabbitmq": "RabbitMQ", "artemis": "ActiveMQ-Artemis"}
 _FRAMING = ("destination", "content-length", "receipt")
 
 
@@ -38,13 +38,14 @@ class _Recorder(DeadEnd):
         super().put(parcel)
 
 
-def _sender(outbox: DeadEnd, server: str) -> Sender:
+def _sender(outbox: DeadEnd, dialect: Dialect) -> Sender:
     numbers = count(1)
     return Sender(
         None,  # type: ignore[arg-type]  # No address, which is what a lost link reports too.
         outbox,
         Receipts(outbox, Reports()),
-        wire.Session(version="1.2", server=server, send_interval=0, receive_interval=0),
+        wire.Session(version="1.2", server="", send_interval=0, receive_interval=0),
+        dialect,
         Lifecycle(0),
         Pacer(outbox.home),
         lambda *_: str(next(numbers)),
@@ -68,8 +69,7 @@ def stomp_message(
     """
     require_destination(destination)
     require_choice("ack", ack, "auto", "client", "client-individual")
-    if dialect is not None:
-        require_choice("dialect", dialect, *_SERVERS)
+    choice = DialectChoice(dialect, receipts=True, scheduler=True)
     given = header_pairs(headers)
     usual = {
         "destination": destination,
@@ -81,5 +81,5 @@ def stomp_message(
     added = [(name, value) for name, value in usual.items() if value and name not in dict(given)]
     [frame] = wire.Decoder().feed(wire.encode("MESSAGE", [*added, *given], body))
     recorder = _Recorder()
-    sender = _sender(recorder, _SERVERS[dialect] if dialect else "")
+    sender = _sender(recorder, choice.given(""))
     return Message(frame, Origin(sender, ack)), recorder.answers

@@ -163,5 +163,5 @@ async def test_a_failed_upgrade_names_the_cause(answer, reason):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "wsproto", None)
-    with pytest.raises(ImportError, match=r"pip install 'moonlink\[websocket\]'"):
+    with pytest.raises(ImportError, match="pip install wsproto"):
         require_websocket()

@@ -356,7 +356,7 @@ async def test_a_function_must_return_text():
 @pytest.mark.parametrize("option", ["nkey_seed", "credentials"])
 def test_a_missing_extra_says_what_to_install(option, monkeypatch):
     monkeypatch.setitem(sys.modules, "nkeys", None)
-    with pytest.raises(ImportError, match=rf"{option} .* pip install 'moonlink\[nkeys\]'"):
+    with pytest.raises(ImportError, match=rf"{option} .* pip install nkeys"):
         nats.connect(**{option: "anything"})
 
 

@@ -161,5 +161,5 @@ async def test_a_refusal_that_comes_only_in_the_close_frame(nursery):
 
 def test_a_missing_extra_is_reported_before_dialling(monkeypatch):
     monkeypatch.setitem(sys.modules, "wsproto", None)
-    with pytest.raises(ImportError, match=r"pip install 'moonlink\[websocket\]'"):
+    with pytest.raises(ImportError, match="pip install wsproto"):
         nats.connect("nats://127.0.0.1, wss://127.0.0.1")

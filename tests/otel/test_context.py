@@ -221,4 +221,4 @@ def test_tracing_one_protocol_does_not_load_the_others_support(protocol, verb):
 
 def test_a_missing_extra_says_what_to_install():
     result = run("import sys; sys.modules['opentelemetry'] = None; import moonlink.otel")
-    assert result.stderr.strip().endswith("pip install 'moonlink[otel]'")
+    assert result.stderr.strip().endswith("pip install opentelemetry-api")

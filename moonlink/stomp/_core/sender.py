@@ -10,6 +10,7 @@ from ..._common.content import HeadersLike, Payload, header_pairs
 from ..._common.errors import Disconnected, MessageTooLarge, Timeout, restate
 from ..._common.options import require_seconds
 from ..._common.outcome import Outcome
+from ..._engine.home import away_from_home
 from ..._engine.lifecycle import Lifecycle
 from ..._engine.outbox import Outbox
 from ..._engine.pacing import Pacer
@@ -32,7 +33,10 @@ _LONGEST_OPENING_KEPT = 256
 def deadline_after(timeout: float) -> float:
     if type(timeout) is not float or not timeout > 0:  # The usual case needs no call.
         require_seconds("timeout", timeout)
-    return trio.current_time() + timeout
+    try:
+        return trio.current_time() + timeout
+    except RuntimeError:
+        raise away_from_home() from None
 
 
 def require_destination(destination: object) -> None:
