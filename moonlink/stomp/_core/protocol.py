@@ -130,9 +130,11 @@ class StompProtocol(LinkProtocol):
 
     async def goodbye(self) -> None:
         self._pulse.stop_beating()
-        await self.sender.exchange(Marker(*self.sender.confirmed("DISCONNECT", ())))
-        if not self.sender.dialect.gives_receipts:
+        frame, receipt = self.sender.confirmed("DISCONNECT", ())
+        if receipt is None:
             self._receipts.presume_read()
+        await self.sender.exchange(Marker(frame, receipt))
+        if receipt is None:
             # To hang up first, with input unread, would reset the socket and lose what was written.
             with trio.move_on_after(GRACE):
                 await self._closed.wait()

@@ -92,7 +92,7 @@ class Receipts:
             self.reports.refused(error)
 
     def presume_read(self) -> None:
-        """The client has taken leave in good order of a broker that never answers."""
+        """All is written, and the client is taking leave of a broker that never answers."""
         self._sends_read = self._sends
 
     def sends_in_doubt(self) -> int:
