@@ -18,6 +18,7 @@ from .._wire.encoder import header_block, publish_head
 from .api import Api
 from .errors import JetStreamError, NotSupported
 from .publishing import PubAck, acknowledgement, no_stream, publish_headers
+from .tracing import traceable
 
 _INCOMPLETE = 10176
 
@@ -49,6 +50,7 @@ class Batch:
         """The acknowledgement of the last message. `None` until committed, and if it was empty."""
         return self._ack
 
+    @traceable
     async def publish(
         self,
         subject: str,
@@ -66,17 +68,6 @@ class Batch:
         leaves the batch as it was. After any other error, or a cancellation, nothing of the batch
         is stored, and its block raises too.
         """
-        telemetry = self._api.reports.telemetry
-        if telemetry and (traced := telemetry.intercept(self.publish)):
-            return await traced(
-                subject,
-                data,
-                msg_id=msg_id,
-                headers=headers,
-                expected_stream=expected_stream,
-                expected_last_seq=expected_last_seq,
-                expected_last_subject_seq=expected_last_subject_seq,
-            )
         fields = publish_headers(
             headers,
             msg_id,

@@ -19,11 +19,13 @@ from .publishing import PubAck, publish_headers, require_ttl_kept, store
 from .schedules import schedule_headers
 from .source import DEFAULT_BYTES, DEFAULT_HEARTBEAT
 from .stored_many import MOST_SUBJECTS, get_many
+from .tracing import traceable
 
 
 class Streams(Management):
     """The part of `JetStream` that knows streams and consumers, and on which the stores stand."""
 
+    @traceable
     async def publish(
         self,
         subject: str,
@@ -57,25 +59,6 @@ class Streams(Management):
         with ``outcome_unknown``, the message may be stored: send it again under the same
         ``msg_id``.
         """
-        telemetry = self._api.reports.telemetry
-        if telemetry and (traced := telemetry.intercept(self.publish)):
-            return await traced(
-                subject,
-                data,
-                msg_id=msg_id,
-                headers=headers,
-                ttl=ttl,
-                expected_stream=expected_stream,
-                expected_last_seq=expected_last_seq,
-                expected_last_subject_seq=expected_last_subject_seq,
-                expected_last_msg_id=expected_last_msg_id,
-                schedule=schedule,
-                schedule_target=schedule_target,
-                schedule_source=schedule_source,
-                schedule_ttl=schedule_ttl,
-                schedule_time_zone=schedule_time_zone,
-                timeout=timeout,
-            )
         require_seconds("timeout", timeout)
         data = snapshot(data)
         fields = publish_headers(
@@ -97,6 +80,7 @@ class Streams(Management):
         await require_ttl_kept(self._api, ack.stream, ttl)
         return ack
 
+    @traceable
     async def increment(
         self, subject: str, by: int = 1, *, headers: HeadersLike | None = None, timeout: float = 5.0
     ) -> int:
@@ -105,9 +89,6 @@ class Streams(Management):
         ``by`` may be negative, and of any size. After a cancellation, or an error with
         ``outcome_unknown``, it may have been added. From server 2.12.
         """
-        telemetry = self._api.reports.telemetry
-        if telemetry and (traced := telemetry.intercept(self.increment)):
-            return await traced(subject, by, headers=headers, timeout=timeout)
         return await add_to_counter(self._api, subject, by, headers, timeout)
 
     def batch(self, *, timeout: float = 5.0) -> AbstractAsyncContextManager[Batch]:

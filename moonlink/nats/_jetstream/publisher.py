@@ -17,6 +17,7 @@ from .api import PARTING_WAIT, Api
 from .errors import JetStreamError, PublishFailed
 from .mapping import Json
 from .publishing import PubAck, no_stream, pub_ack, publish_headers, read_ack, require_ttl_kept
+from .tracing import traceable
 
 
 class PublishTicket(Ticket):
@@ -107,6 +108,7 @@ class Publisher:
         """How many messages await their acknowledgement."""
         return sum(not ticket.done for ticket in list(self._open))
 
+    @traceable
     async def publish(
         self,
         subject: str,
@@ -127,20 +129,6 @@ class Publisher:
         an earlier message, and never sends one twice, which would change their order. If it
         raises or is cancelled, the message was not sent.
         """
-        telemetry = self._api.reports.telemetry
-        if telemetry and (traced := telemetry.intercept(self.publish)):
-            return await traced(
-                subject,
-                data,
-                msg_id=msg_id,
-                headers=headers,
-                ttl=ttl,
-                expected_stream=expected_stream,
-                expected_last_seq=expected_last_seq,
-                expected_last_subject_seq=expected_last_subject_seq,
-                expected_last_msg_id=expected_last_msg_id,
-                timeout=timeout,
-            )
         fields = publish_headers(
             headers,
             msg_id,
