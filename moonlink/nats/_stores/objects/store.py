@@ -146,7 +146,8 @@ class ObjectStore:
 
         Raises `ObjectNotFound`, `AlreadyExists` if ``new_name`` is taken, and `ObjectReplaced` if
         somebody changes the object while it is being renamed. Links to the old name do not follow.
-        A cancelled call has changed nothing.
+        In a store with a ``ttl`` it raises `JetStreamError` for an object that has data, which
+        would expire before its new record. A cancelled call has changed nothing.
         """
         index = self._index
         if description is not None:
@@ -155,11 +156,18 @@ class ObjectStore:
             encode_name(new_name)
         new_headers = None if headers is None else Headers(headers)
         new_metadata = None if metadata is None else checked_metadata(metadata)
+        encode_name(name)
+        expires = bool((await self.status()).ttl)
 
         def revised(earlier: ObjectInfo | None) -> ObjectInfo:
             info = index.require(name, earlier)
             if info.malformed:
                 raise CorruptObject(f"the record of {name!r} of {self.bucket!r} cannot be read")
+            if expires and info.size:
+                raise JetStreamError(
+                    f"store {self.bucket!r} has a ttl, so an update would keep {name!r} listed "
+                    "after its data had expired: put it again instead"
+                )
             return replace(
                 info,
                 name=new_name or name,

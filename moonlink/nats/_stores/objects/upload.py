@@ -17,6 +17,7 @@ import trio
 
 from ...._common.content import Payload
 from ...._common.errors import Timeout
+from ...._common.outcome import Outcome
 from ..._jetstream.publisher import Publisher, PublishTicket
 from .errors import ChangeInDoubt
 from .index import Index
@@ -126,7 +127,7 @@ class Upload:
         self._progress = progress
         self._window = max(1, min(_WINDOW_BYTES // chunker.size, _WINDOW_CHUNKS))
         self._unconfirmed: deque[tuple[PublishTicket, int]] = deque()
-        self._began = self._is_stalled = False
+        self._has_stored = self._is_stalled = False
 
     async def run(self) -> ObjectInfo:
         try:
@@ -154,7 +155,11 @@ class Upload:
 
     async def _take_back(self, error: BaseException) -> None:
         patience = self._index.timeout / 4 if self._is_stalled else math.inf
-        if self._began and (left := await self._index.discard_chunks(self._draft, patience)):
+        has_chunks = self._has_stored or any(
+            ticket.outcome not in (Outcome.REJECTED, Outcome.NOT_SENT)
+            for ticket, _ in self._unconfirmed
+        )
+        if has_chunks and (left := await self._index.discard_chunks(self._draft, patience)):
             if isinstance(error, trio.Cancelled):  # which nobody gets to read
                 _logger.warning("storing object %r was cancelled, and %s", self._draft.name, left)
             else:
@@ -170,7 +175,7 @@ class Upload:
             with self._making_progress():
                 ticket = await publisher.publish(subject, chunk, timeout=timeout)
             digest.update(chunk)
-            size, chunks, self._began = size + len(chunk), chunks + 1, True
+            size, chunks = size + len(chunk), chunks + 1
             self._unconfirmed.append((ticket, size))
         await self._confirm_all_but(0)
         return replace(
@@ -187,6 +192,7 @@ class Upload:
             ticket, size = tickets[0]
             with self._making_progress():
                 await ticket.confirmed()
+            self._has_stored = True
             tickets.popleft()
             if self._progress is not None:
                 self._progress(size)
