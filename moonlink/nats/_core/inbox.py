@@ -16,7 +16,7 @@ from .session import NatsSession
 class Inbox(Interest):
     """Takes one subject or all under `prefix`, on one link. Its owner bounds what it keeps."""
 
-    __slots__ = ("_absorb", "_listeners", "on_end", "prefix")
+    __slots__ = ("_listeners", "absorb", "on_end", "prefix")
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Inbox(Interest):
             resubscribe=False,
         )
         self.mark_brief()
-        self._absorb = absorb
+        self.absorb = absorb
         self._listeners = WaitList()
 
     @property
@@ -62,7 +62,7 @@ class Inbox(Interest):
         self._listeners.wake_all()
 
     def _pass_on(self, message: Msg) -> bool:
-        self._absorb(message)
+        self.absorb(message)
         if self._listeners:
             self._listeners.wake_all()
         return True

@@ -100,6 +100,10 @@ class Api:
             self.nc, f"{self.prefix}.{path}", encode(fields), timeout=self.timeout
         )
 
+    def submit_nowait(self, path: str) -> ReplyTicket:
+        """The same for a call with no fields, but raise in place of waiting for room."""
+        return self.nc._submit_request_nowait(f"{self.prefix}.{path}", self.timeout)
+
     def answer(self, path: str, ticket: ReplyTicket) -> Json:
         """Return the result of a submitted call that is done."""
         if isinstance(ticket.error, NoResponders):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import trio
 
 from ..._common.errors import MoonlinkError
+from ..._common.outcome import Outcome
 from .._core.requests import ReplyTicket
 from .api import PARTING_WAIT, Api, endpoint
 from .config import ConsumerConfig
@@ -37,6 +38,11 @@ class Ephemeral:
         self._names: list[str] = []  # Of all that may exist on the server.
         self._tries: list[ReplyTicket] = []
         self._tried_at = 0.0
+        self._deletion: ReplyTicket | None = None
+
+    async def begin_creating(self) -> None:
+        """Send the request whose answer `create` will wait for."""
+        await self._try()
 
     async def create(self) -> ConsumerInfo:
         """Replace the consumer. After a cancellation, the next call takes up the same requests."""
@@ -94,6 +100,13 @@ class Ephemeral:
             del self._names[0]
         return last
 
+    def begin_removing(self) -> None:
+        """Send the request whose answer `remove` will wait for, if that can be done at once."""
+        if self._deletion is None and len(self._names) == 1 and not self._tries:
+            path = endpoint("CONSUMER.DELETE", self._stream, self._names[0])
+            with suppress(MoonlinkError):  # Then `remove` does it all.
+                self._deletion = self._api.submit_nowait(path)
+
     async def remove(self) -> None:
         """This finishes even under cancellation, and soon."""
         if self._tries:  # Or the deletion could overtake the creation.
@@ -104,6 +117,8 @@ class Ephemeral:
             suppress(MoonlinkError),
             self._api.nc._work.cleaning_up(),
         ):
+            if self._deletion is not None and await self._deletion.wait() is Outcome.CONFIRMED:
+                self._names.clear()
             if (last := await self._delete_all_but(0)) is not None:
                 await last.wait()
         self._names.clear()

@@ -132,14 +132,25 @@ def require_aware(name: str, value: object) -> None:
 
 def check_fields(config: "DataclassInstance") -> None:
     """Raise `ValueError` for a field that its annotation does not allow."""
-    for field in dataclasses.fields(config):
-        value = getattr(config, field.name)
-        if field.name == "extra" and value is not None:
+    for name, kind, is_optional in _rules(config.__class__):
+        value = getattr(config, name)
+        if (value is None and is_optional) or (type(value) is kind and kind in (str, int, bool)):
+            continue
+        if name == "extra":
             _check_extra(value, _known_names(config))
-        elif field.default is not None:
-            _check(field.name, value, field.type)
-        elif value is not None:
-            _check(field.name, value, get_args(field.type)[0])
+        else:
+            _check(name, value, kind)
+
+
+@functools.cache
+def _rules(config_class: Any) -> list[tuple[str, Any, bool]]:
+    """Return each field's name, its type, and whether it may be left out."""
+    return [
+        (field.name, get_args(field.type)[0], True)
+        if field.default is None
+        else (field.name, field.type, False)
+        for field in dataclasses.fields(config_class)
+    ]
 
 
 def require_json_object(name: str, value: object) -> None:

@@ -10,6 +10,7 @@ import math
 from contextlib import suppress
 
 from ..._common.errors import MoonlinkError
+from .._core.inbox import Inbox
 from .._core.message import Msg
 from .api import Api, encode
 from .info import ConsumerInfo
@@ -55,8 +56,11 @@ class Puller(Source):
 
     async def subscribe(self, timeout: float = math.inf, *, drains: bool = False) -> None:
         """Open a fresh inbox, which no earlier pull can reach."""
-        self.inbox = await self.api.nc._open_inbox(self.absorb, timeout, drains=drains)
-        self.inbox.on_end = lambda: self.api.allowance.release(self)
+        self.use(await self.api.nc._open_inbox(self.absorb, timeout, drains=drains))
+
+    def use(self, inbox: Inbox) -> None:
+        self.inbox, inbox.absorb = inbox, self.absorb
+        inbox.on_end = lambda: self.api.allowance.release(self)
 
     async def ask(
         self, batch: int, max_bytes: int | None, seconds: float = math.inf, wait: bool = True

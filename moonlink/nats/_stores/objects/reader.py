@@ -63,7 +63,8 @@ class ObjectReader(trio.abc.ReceiveStream):
             self._busy = False
         piece = self._rest[:max_bytes]
         self._rest = self._rest[len(piece) :]
-        return bytes(piece)
+        chunk = piece.obj  # A whole one needs no copy.
+        return chunk if type(chunk) is bytes and len(chunk) == len(piece) else bytes(piece)
 
     async def aclose(self) -> None:
         """Stop reading, as leaving the block does. This finishes even if it is cancelled."""
@@ -78,6 +79,7 @@ class ObjectReader(trio.abc.ReceiveStream):
 
     async def _fetch(self) -> None:
         assert self._chunks is not None
+        self._chunks._feed.let_go_if_complete()
         try:
             msg = await self._chunks._next_in_backlog()
         except StopAsyncIteration:
