@@ -2,9 +2,9 @@
 
 from .._core.message import Msg
 from .catching_up import CatchUp
-from .message import JetStreamMsg, ack_tokens
+from .message import ACK_PREFIX, JetStreamMsg, ack_tokens
 from .pulling import Puller
-from .pushing import Pusher, is_delivery
+from .pushing import Pusher
 from .source import Ending, Source
 
 
@@ -20,8 +20,8 @@ class InOrder(Source):
         if self.ending is Ending.INTERRUPTED:
             return
         catch_up = self.catch_up
-        if is_delivery(msg):
-            self._tokens = ack_tokens(msg.reply or "")
+        if msg.reply and msg.reply.startswith(ACK_PREFIX):
+            self._tokens = ack_tokens(msg.reply)
             is_unbroken = int(self._tokens[5]) == self.delivered + 1
         else:
             is_unbroken = msg.headers.get("Nats-Last-Consumer") in (None, str(self.delivered))

@@ -12,12 +12,13 @@ from .api import Api, endpoint
 from .errors import ConsumerNotFound, JetStreamError
 from .info import ConsumerInfo
 from .mapping import load
-from .message import JetStreamMsg, ack_tokens
+from .message import ACK_PREFIX, JetStreamMsg, ack_tokens
 from .source import Ending, Pull, Source
 
 _MOST_UNCONTROLLED = 65536
 _LOOKS_AT_BINDING = 10
 _PAUSE = 0.1
+_NO_SUBJECT = " "
 
 
 class Pusher(Source):
@@ -72,8 +73,8 @@ class Pusher(Source):
 
     def absorb(self, msg: Msg) -> None:
         self._has_heard = True
-        if is_delivery(msg):
-            self._admit(msg, msg.reply or "")
+        if (reply := msg.reply) and reply.startswith(ACK_PREFIX):
+            self._admit(msg, reply)
         elif msg.status == 100:
             # A heartbeat repeats a request that has not been answered.
             if request := msg.reply or msg.headers.get("Nats-Consumer-Stalled"):
@@ -90,6 +91,7 @@ class NamedPusher(Pusher):
 
     _is_checked = False
     _by_sequence: dict[str, JetStreamMsg] | None = None  # Made when a message comes again.
+    _first_attempt = _NO_SUBJECT  # How the ack subject of a message's first delivery starts.
 
     async def subscribe(self, timeout: float = math.inf, *, drains: bool = False) -> None:
         if not (self._is_checked or self.info.config.deliver_group):
@@ -139,19 +141,29 @@ class NamedPusher(Pusher):
         )
 
     def _hold(self, msg: JetStreamMsg) -> None:
+        if (
+            self._by_sequence is None and msg._reply.startswith(self._first_attempt)
+        ) or not self._replaces_unread(msg):
+            self.messages.append(msg)
+            self.held_bytes += msg._cost
+
+    def _replaces_unread(self, msg: JetStreamMsg) -> bool:
         """A repeat of a message that is still unread takes that one's place."""
         tokens = ack_tokens(msg._reply)
-        if tokens[3] != "1" and self._by_sequence is None:
+        if tokens[3] == "1":
+            self._first_attempt = msg._reply[: msg._reply.rindex(".".join(tokens[4:]))]
+        elif self._by_sequence is None:
             self._by_sequence = {ack_tokens(each._reply)[4]: each for each in self.messages}
         if self._by_sequence is not None:
             held = self._by_sequence.setdefault(tokens[4], msg)
             if held is not msg:
                 held._reply, held._metadata = msg._reply, None
-                return
-        super()._hold(msg)
+                return True
+        return False
 
     def take(self) -> JetStreamMsg:
-        msg = super().take()
+        msg = self.messages.popleft()
+        self.held_bytes -= msg._cost
         if self._by_sequence is not None:
             self._by_sequence.pop(ack_tokens(msg._reply)[4], None)
             self._by_sequence = self._by_sequence or None
@@ -172,8 +184,3 @@ class NamedPusher(Pusher):
             before.deliver_group,
         ):
             self.unsubscribe()
-
-
-def is_delivery(msg: Msg) -> bool:
-    """A stored message may bear a status line too. What marks it is its ack subject."""
-    return (msg.reply or "").startswith("$JS.ACK.")

@@ -1,6 +1,7 @@
 """Reading stored messages with no consumer: through the API, or directly from any replica."""
 
 import base64
+import re
 from datetime import datetime
 
 from ..._common.content import Headers
@@ -13,6 +14,11 @@ from .mapping import Json, load
 from .message import StoredMsg
 
 _DIRECT_HEADERS = ("Nats-Stream", "Nats-Subject", "Nats-Sequence", "Nats-Time-Stamp")
+_ONLY_THE_SERVERS = re.compile(
+    rb"NATS/1\.0\r\nNats-Stream: [!-~]+\r\nNats-Subject: ([!-~]+)\r\n"
+    rb"Nats-Sequence: ([0-9]{1,20})\r\nNats-Time-Stamp: ([!-~]+)\r\n\r\n"
+)
+_NO_HEADERS = Headers()
 
 
 def stored_message(reply: Json) -> StoredMsg:
@@ -29,11 +35,13 @@ def stored_message(reply: Json) -> StoredMsg:
 
 
 async def get_direct(api: Api, stream: str, query: Json) -> StoredMsg:
-    path = endpoint("DIRECT.GET", stream)
-    if "last_by_subj" in query and api.can_append(query["last_by_subj"]):
-        path, query = f"{path}.{query['last_by_subj']}", {}
+    path, subject = endpoint("DIRECT.GET", stream), query.get("last_by_subj")
+    if subject is not None and api.can_append(subject):
+        path, body = f"{path}.{subject}", b""
+    else:
+        body = encode(query)
     try:
-        reply = await api.request(f"{api.prefix}.{path}", encode(query), timeout=api.timeout)
+        reply = await api.request(f"{api.prefix}.{path}", body, timeout=api.timeout)
     except NoResponders as error:
         raise await why_unanswered(api, stream, path) from error
     return direct_message(path, reply)
@@ -47,6 +55,19 @@ async def why_unanswered(api: Api, stream: str, path: str) -> JetStreamError:
 
 
 def direct_message(path: str, reply: Msg, also_added: tuple[str, ...] = ()) -> StoredMsg:
+    # Most messages have no headers of their own, and one match is cheaper than parsing.
+    if not also_added and (usual := _ONLY_THE_SERVERS.fullmatch(reply._block)):
+        subject, seq, time = usual.groups()
+        try:
+            return StoredMsg(
+                subject=subject.decode(),
+                data=reply.data,
+                headers=_NO_HEADERS,
+                seq=int(seq),
+                time=datetime.fromisoformat(time.decode()),
+            )
+        except ValueError:
+            pass  # It is reported below.
     if "Nats-Sequence" not in reply.headers:
         text = f"{path}: {reply.status} {reply.description}"
         if reply.status == 404:

@@ -76,9 +76,9 @@ class Shelf:
         A ``consistent`` answer has every write that came before, if the user is permitted any way
         of asking for that. Any replica may give the other kind, which ``or_fail`` rules out.
         """
-        api, path = self.js._api, endpoint("STREAM.MSG.GET", self.stream)
-        fits = self._largest is not None and self._largest * 4 // 3 + 8192 < api.nc.max_payload
         if consistent or not self._is_direct:
+            api, path = self.js._api, endpoint("STREAM.MSG.GET", self.stream)
+            fits = self._largest is not None and self._largest * 4 // 3 + 8192 < api.nc.max_payload
             if (fits or not api.is_remote) and not api.is_denied(path):
                 with suppress(PermissionDenied):
                     return await self._get(subject, seq, direct=False)

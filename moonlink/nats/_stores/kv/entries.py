@@ -77,6 +77,8 @@ def has_value(msg: JetStreamMsg) -> bool:
 
 
 def operation_of(headers: Headers) -> KeyOperation:
+    if not headers:
+        return KeyOperation.PUT
     stated = headers.get(OPERATION_HEADER)
     if stated is None and (reason := headers.get("Nats-Marker-Reason")) is not None:
         return KeyOperation.DELETE if reason == "Remove" else KeyOperation.PURGE
