@@ -1,0 +1,60 @@
+"""Declaring while a cluster elects, resetting a consumer, and direct gets of the usual kind."""
+
+import pytest
+import trio
+
+from moonlink import nats
+from moonlink.nats import ConsumerConfig, StreamConfig
+from moonlink.nats._jetstream.stored import direct_message
+from moonlink.nats._wire.decoder import Msg
+from tests.jetstream.helpers import durable, newest, reaches, sequences, store
+from tests.support import nats_cluster
+
+
+@pytest.mark.timeout(120)
+async def test_declaring_outlasts_an_election():
+    def declarations(text):
+        return [
+            lambda: js.ensure_stream(StreamConfig(name="S", num_replicas=3, description=text)),
+            lambda: js.ensure_consumer("S", ConsumerConfig(durable_name="c", description=text)),
+            lambda: js.ensure_key_value("k", replicas=3, description=text),
+            lambda: js.ensure_object_store("o", replicas=3, description=text),
+        ]
+
+    async with nats_cluster(jetstream=True, series="2.15") as cluster:
+        async with nats.connect(cluster.urls) as nc:
+            js = nats.JetStream(nc)
+            for declare in declarations("old"):
+                await declare()
+            leader = cluster[int((await js.stream_info("S")).cluster.leader[1:])]
+        async with nats.connect([node.url for node in cluster if node is not leader]) as nc:
+            js = nats.JetStream(nc)
+            await leader.kill()
+            async with trio.open_nursery() as nursery:
+                for declare in declarations("new"):
+                    nursery.start_soon(declare)
+            found = [await js.stream_info(name) for name in ("S", "KV_k", "OBJ_o")]
+            found.append(await js.consumer_info("S", "c"))
+            assert [each.config.description for each in found] == ["new"] * 4
+
+
+@newest
+async def test_a_reset_with_no_sequence_starts_after_the_ack_floor(js):
+    await store(js, 4)
+    consumer = await durable(js)
+    first, _, third = await consumer.fetch(3)
+    await first.ack(confirm=True)
+    await third.ack(confirm=True)
+    await reaches(consumer, num_ack_pending=1)
+    info = await js.reset_consumer("S", "c")
+    assert (info.num_pending, info.num_ack_pending) == (3, 0)
+    assert sequences(await consumer.fetch(3)) == [2, 3, 4]
+
+
+def test_a_direct_answer_with_a_bad_time_is_not_jetstreams():
+    block = (
+        b"NATS/1.0\r\nNats-Stream: S\r\nNats-Subject: s\r\n"
+        b"Nats-Sequence: 1\r\nNats-Time-Stamp: noon\r\n\r\n"
+    )
+    with pytest.raises(nats.JetStreamError, match="not JetStream's"):
+        direct_message("DIRECT.GET.S", Msg("inbox", "1", None, block, b"", len(block)))
