@@ -16,6 +16,7 @@ from ..._jetstream.config import StreamConfig, least_ttl
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import JetStreamError, WrongLastSequence
 from ..._jetstream.message import JetStreamMsg
+from ..._jetstream.publishing import store_fields
 from ..buckets import ROLLUP, BucketStatus
 from ..shelf import Shelf
 from ..watcher import Watcher
@@ -345,13 +346,18 @@ class KeyValue:
                     f"the server would raise ttl={ttl:g} to the bucket's marker_ttl, "
                     f"{self._least_ttl:g}: lower that, or use a bucket with history=1"
                 )
+        api, subject = self._js._api, self._write_prefix + existing_key(key)
+        if headers is None and revision is None and ttl is None and not api.reports.telemetry:
+            # As `publish`, which has nothing to add to a plain put.
+            fields = await store_fields(api.request, subject, snapshot(value), None, api.timeout)
+            return int(fields["seq"])
         ack = await self._js.publish(
-            self._write_prefix + existing_key(key),
+            subject,
             value,
             headers=headers,
             ttl=ttl,
             expected_last_subject_seq=revision,
-            timeout=self._js._api.timeout,
+            timeout=api.timeout,
         )
         return ack.seq
 
