@@ -8,6 +8,7 @@ import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import is_typeddict
 
 import pytest
 
@@ -99,7 +100,8 @@ def touch_every_member():
             lines.append(f"def touch_{number}(it: {annotation}) -> None:")
             lines.append(f"    print({name if public_api.is_built_by_users(value) else ''})")
             every = [*public_api.attributes(value), *public_api.members(value)]
-            lines += [f"    print(it.{member})  # {name}" for member in every]
+            form = "it[{!r}]" if is_typeddict(value) else "it.{}"
+            lines += [f"    print({form.format(member)})  # {name}" for member in every]
         elif inspect.isfunction(value):
             lines.append(f"print({name})")
     return "\n".join(lines) + "\n"

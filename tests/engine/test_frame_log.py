@@ -41,8 +41,8 @@ async def test_an_error_that_quotes_the_login_is_hidden(lines):
 @pytest.mark.parametrize(
     "login", [{"user": "hunter1", "password": "hunter2"}, {"token": "hunter3"}]
 )
-async def test_nats_frames_are_shown_without_bodies_or_secrets(nats_peer, lines, login):
-    async with nats.connect(nats_peer.url, **login) as nc, nc.subscribe("a") as subscription:
+async def test_nats_frames_are_shown_without_bodies_or_secrets(nats_server, lines, login):
+    async with nats.connect(nats_server.url, **login) as nc, nc.subscribe("a") as subscription:
         await nc.publish("a", b"hunter4\r\nPUB b 0\r\n\r\n")
         await nc.publish("a", b"", headers={"X-Api-Key": "hunter5", "Note": "n"})
         await subscription.receive()

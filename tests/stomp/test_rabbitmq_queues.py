@@ -237,11 +237,12 @@ async def test_what_a_stream_would_get_wrong_is_refused(broker, queue):
 
 @on_rabbitmq
 async def test_a_close_with_no_error_lists_its_likely_causes(broker, queue):
-    full = {"x-max-length": "1", "x-overflow": "reject-publish"}
+    name, full = queue.removeprefix("/queue/"), '{"max-length":1,"overflow":"reject-publish"}'
+    await trio.to_thread.run_sync(rabbitmqctl, broker, "set_policy", name, name, full)
 
     async def overfill(client):
         for _ in range(3):
-            await client.send(queue, b"", headers=full, receipt=True)
+            await client.send(queue, b"", receipt=True)
 
     with suppress(Disconnected):
         async with connect(broker) as client:

@@ -16,7 +16,7 @@ _REVOKED = re.compile(r'\(sid "([0-9]+)"\)$')
 _ESCAPE = re.compile(rb'\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8}|[abfnrtv"\\])')
 # Whole texts: those of an -ERR, and the reasons of a WebSocket's close frame.
 _BAD_LOGIN = re.compile(
-    r"(the server closed the WebSocket with \d+ ')?(authorization violation"
+    r"(the server closed the WebSocket with \d+ ')?(authorization violation.*"
     r"|(user |account )?authentication (expired|revoked|failure))'?",
     re.I,
 )
