@@ -6,7 +6,7 @@ from typing import Generic
 import trio
 
 from .._common.blocks import async_block
-from .._common.errors import MoonlinkError
+from .._common.errors import MoonlinkError, told
 from .._common.events import Event, State, Statistics
 from .._common.options import require_instance
 from .block import close_after_drain, close_now
@@ -111,7 +111,11 @@ class BaseClient(Generic[ProtocolT]):
         await trio.lowlevel.checkpoint_if_cancelled()
         link = await self._connection.wait_for_link()
         started = trio.current_time()
-        await link.protocol.round_trip()
+        try:
+            await link.protocol.round_trip()
+        except MoonlinkError as error:
+            told(error)
+            raise
         return trio.current_time() - started
 
     async def flush(self) -> None:

@@ -191,7 +191,9 @@ class Shift(Generic[JobT]):
                     f"The dead letter for {destination!r} was not stored, so the job {fate}."
                 )
                 await self._report(message, failure)
-                may_pass = isinstance(failure, Disconnected) and not jobs.intake.is_stopped
+                may_pass = (
+                    isinstance(failure, Disconnected | Timeout) and not jobs.intake.is_stopped
+                )
             # After its last delivery the broker would never bring it again.
             if attempt < (jobs.max_attempts or math.inf) and jobs.postpone(message, _BURIAL_PAUSE):
                 self._unburied[jobs.identity(message)] = notes

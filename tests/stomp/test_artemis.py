@@ -199,3 +199,17 @@ async def test_an_unknown_broker_is_treated_as_if_it_might_be_artemis(script, cl
         with pytest.raises(Timeout):
             await client.request(Q, b"")
     assert script.line.of("SUBSCRIBE")[0].headers["consumer-window-size"] == "-1"
+
+
+async def test_a_refused_subscribe_spoils_no_send_and_is_asked_for_again(script, clock):
+    script.reactions["SUBSCRIBE"] = lambda _: script.line.say("ERROR", {"message": "AMQ229213"})
+    async with script.connect() as client:
+        script.ignored = {"SEND"}
+        await client.send(Q, b"with no receipt")
+        ticket = await client.submit(Q, b"", receipt=True)
+        for _ in range(2):
+            with pytest.raises(PermissionDenied):
+                await client.request(Q, b"")
+        script.line.confirm(script.line.of("SEND")[1])
+        await ticket.confirmed()
+    assert len(script.line.of("SUBSCRIBE")) == 2

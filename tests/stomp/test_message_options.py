@@ -225,3 +225,15 @@ async def test_a_refused_private_queue_is_not_unsubscribed(script, clock):
         with pytest.raises(PermissionDenied, match="queue for replies"):
             await client.request("/queue/a", b"", private_reply=True)
     assert script.line.of("UNSUBSCRIBE") == []
+
+
+async def test_a_private_request_that_never_left_leaves_nothing_queued(script, clock):
+    async with script.connect(server="RabbitMQ/4") as client:
+        script.line.allow(0)
+        await client.submit("/queue/a", b"", timeout=1000)
+        await trio.sleep(1)
+        for _ in range(3):
+            with pytest.raises(Timeout):
+                await client.request("/queue/a", b"", private_reply=True)
+        script.line.allow()
+    assert script.line.of("SUBSCRIBE") + script.line.of("UNSUBSCRIBE") == []

@@ -8,6 +8,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from moonlink import (
     ClientClosed,
+    Disconnected,
     Outcome,
     PermissionDenied,
     Reconnect,
@@ -47,7 +48,7 @@ async def test_what_was_not_confirmed_goes_again_in_order_and_says_so(script, cl
     assert (publisher.repeated, script.line.of("SEND")[0].headers["persistent"]) == (2, "true")
 
 
-async def test_the_window_and_the_budget_bound_what_is_out(script, clock):
+async def test_the_window_bounds_what_is_out_whatever_the_budget(script, clock):
     script.ignored = {"SEND"}
     budget = SendBudget(max_items=1, when_full="reject")
     async with script.connect(budget=budget) as client, client.publisher(window=3) as publisher:
@@ -104,6 +105,36 @@ async def test_a_message_that_ends_every_link_is_given_up(script, clock):
         error, outcomes = await failure_of(client, b"poison")
     assert (outcomes, "5 links in a row" in str(error)) == (["WRITTEN"], True)
     assert sum(len(line.bodies) for line in script.lines) == 5
+
+
+async def test_receipts_that_overtake_it_do_not_keep_it_going(script, clock):
+    async def publish(client):
+        async with client.publisher() as publisher:
+            await publisher.send(Q, b"poison")
+            while True:
+                await publisher.send(Q, b"")
+                await trio.sleep(1)
+
+    def react(frame):
+        if not frame.body:
+            script.line.confirm(frame)
+            script.line.hang_up()
+
+    script.reactions["SEND"] = react
+    async with script.connect(reconnect=Reconnect()) as client:
+        with pytest.raises(Disconnected, match="5 links in a row"):
+            await publish(client)
+
+
+async def test_the_clients_flush_and_drain_cover_its_messages(script, clock):
+    async with script.connect() as client, client.publisher() as publisher:
+        first = await publisher.send(Q, b"")
+        await client.flush()
+        assert first.outcome is Outcome.CONFIRMED
+        for _ in range(200):
+            await publisher.send(Q, b"")
+        await client.drain()
+    assert len(script.line.bodies) == 201
 
 
 async def test_it_waits_for_a_receipt_no_longer_than_its_timeout(script, clock):

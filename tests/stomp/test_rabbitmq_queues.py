@@ -11,6 +11,7 @@ from moonlink import (
     MoonlinkError,
     Outcome,
     Reconnect,
+    Reject,
     State,
     Worker,
     testing,
@@ -217,6 +218,44 @@ async def test_a_worker_sees_a_streams_job_through_though_the_link_is_lost(broke
     ):
         await worker.serve(client.subscribe(stream, headers={"x-stream-offset": "first"}))
     assert runs == [b"0", b"0", b"1", b"2"]
+
+
+@on_rabbitmq
+async def test_a_worker_gives_up_on_a_streams_job_and_goes_on(broker, queue):
+    stream = await declare(broker, queue, "stream")
+    await fill(broker, stream, 3)
+
+    async def handle(message):
+        if message.body != b"2":
+            raise Reject("no")
+        await worker.stop()
+
+    worker = Worker(handle, concurrency=1, on_error=lambda *_: None)
+    async with connect(broker) as client:
+        await worker.serve(client.subscribe(stream, headers={"x-stream-offset": "first"}))
+    assert (worker.statistics().dead, worker.statistics().done) == (2, 1)
+
+
+async def test_a_streams_dead_letter_outlasts_a_long_outage(script, clock):
+    async def handle(message):
+        script.reactions["CONNECT"] = lambda _: script.line.hang_up()
+        script.line.hang_up()
+        await client.wait_state(State.RECONNECTING)
+        raise Reject("no")
+
+    worker = Worker(handle, dead_letter="/queue/dead", on_error=lambda *_: None)
+    async with (
+        script.connect(server="RabbitMQ/4", reconnect=Reconnect()) as client,
+        client.subscribe("/amq/queue/a") as stream,
+        trio.open_nursery() as nursery,
+    ):
+        await nursery.start(worker.serve, stream)
+        script.line.deliver(stream, b"job", **{"x-stream-offset": "0"})
+        await trio.sleep(60)
+        script.reactions.clear()
+        await trio.sleep(60)
+        await worker.stop()
+    assert script.line.bodies == [b"job"]
 
 
 @on_rabbitmq

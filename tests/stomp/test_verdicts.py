@@ -1,6 +1,7 @@
 """An error is judged by the broker's fixed words, and each failure is reported once."""
 
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import trio
@@ -15,6 +16,7 @@ from moonlink import (
     State,
     SubscriptionClosed,
     Unconfirmed,
+    nats,
     testing,
 )
 from moonlink.nats._core.complaints import refuses_login
@@ -181,3 +183,58 @@ async def test_a_late_ack_gives_the_true_reason(script, clock):
         await trio.sleep(10)
         with pytest.raises(SubscriptionClosed, match="passed its limit"):
             await (await subscription.receive()).ack()
+
+
+async def test_an_error_that_proves_to_be_an_earlier_messages_is_still_reported(script, clock):
+    async def produce():
+        async with script.connect(server="RabbitMQ/4") as client:
+            await client.send("/nowhere", b"")
+            with pytest.raises(BrokerError):
+                await send(client, None)
+
+    script.reactions["SEND"] = lambda frame: (
+        "receipt" in frame.headers and (script.line.say("ERROR"), script.line.confirm(frame))
+    )
+    with pytest.raises(BrokerError, match="one of 1 earlier"):
+        await produce()
+
+
+async def test_what_rtt_has_raised_is_not_raised_again(script, clock):
+    async with script.connect() as client:
+        script.reactions["ABORT"] = lambda _: script.line.say("ERROR", {"message": "once"})
+        with pytest.raises(BrokerError, match="once"):
+            await client.rtt()
+        script.reactions.clear()
+
+
+async def test_noise_that_names_a_receipt_goes_to_its_call(script, clock):
+    script.reactions["UNSUBSCRIBE"] = lambda frame: script.line.refuse(
+        frame, "No subscription found"
+    )
+    async with script.connect() as client, client.subscribe(Q) as subscription:
+        with pytest.raises(BrokerError, match="No subscription"):
+            await subscription.unsubscribe(delete_durable=True)
+
+
+async def test_a_senders_headers_make_no_stream_and_no_suspect_of_a_message(script, clock):
+    copied = {"x-stream-offset": "7", "x-delivery-count": "21"}
+    async with script.connect(server="RabbitMQ/4") as client, client.subscribe(Q) as subscription:
+        script.line.deliver(subscription, b"1", b"2", **copied)
+        message = await subscription.receive()
+        await message.nack(requeue=True)
+    assert message.body == b"1"
+
+
+@pytest.mark.nats_server(
+    config='authorization { users: [{user: a, password: a, permissions: {publish: {deny: "no"}}}] }'
+)
+@pytest.mark.parametrize("count", [1, 2])
+async def test_a_nats_denial_is_raised_on_leaving_only_for_untold_messages(nats_server, count):
+    async def produce():
+        async with nats.connect(nats_server.url, user="a", password="a") as nc:
+            tickets = [nc.publish_nowait("no", b"") for _ in range(count)]
+            with pytest.raises(PermissionDenied):
+                await tickets[0].confirmed()
+
+    with pytest.raises(PermissionDenied) if count > 1 else nullcontext():
+        await produce()

@@ -28,6 +28,7 @@ class Dialect:
 
     name: str = "unknown"
     title: str = "this broker"
+    is_known: bool = True
 
     # Sending.
 
@@ -87,6 +88,8 @@ class Dialect:
     """The specification says no, but most do."""
     idle_limit: float | None = None
     """After how many silent seconds it drops a client that offered no heart-beats."""
+    errors_name_receipts: bool = False
+    """Whether the ERROR for any frame but a SUBSCRIBE names the receipt that it asked for."""
     denial: re.Pattern[str] | None = None
     """How the ``message`` or the body of an ERROR begins when a permission is lacking."""
     noise: tuple[str, ...] = _RABBITMQ_NOISE + _ARTEMIS_NOISE
@@ -110,6 +113,7 @@ _ACTIVEMQ = Dialect(
     nack_is_cumulative=False,
     cumulative_ack_is_safe=True,
     transaction_receipts="before commit",
+    errors_name_receipts=True,
     denial=re.compile(r"(java\.lang\.SecurityException: )?(User .* is )?not authorized\b"),
     noise=(),
 )
@@ -153,6 +157,7 @@ _ARTEMIS = Dialect(
     keeps_transaction_names=True,
     unescapes_connect=False,
     idle_limit=60.0,
+    errors_name_receipts=True,
     denial=re.compile(r"AMQ229(032|213)\b"),
     noise=_ARTEMIS_NOISE,
     # A subscription is dead, and the frame does not say which.
@@ -168,7 +173,7 @@ _PEER = Dialect(
     transaction_receipts="before commit",
     noise=(),
 )
-_UNKNOWN = Dialect()
+_UNKNOWN = Dialect(is_known=False)
 
 _BY_NAME = {each.name: each for each in (_ACTIVEMQ, _RABBITMQ, _ARTEMIS, _UNKNOWN)}
 _BY_SERVER = {

@@ -70,7 +70,7 @@ class Interest(BaseInterest[Message]):
         self.id = id
         self.mode = mode
         self._extra = custom_headers(with_offset_as_text(headers), _SET_BY_THE_CLIENT)
-        self._bookmark = Bookmark(self._extra)
+        self._bookmark = Bookmark(mailbox.subject, self._extra)
         self._prefetch = prefetch
         self._live = live
         self._is_installed = False
@@ -85,7 +85,7 @@ class Interest(BaseInterest[Message]):
     def headers_for(self, dialect: Dialect) -> tuple[Pairs, int]:
         """Return those of its SUBSCRIBE, and how many unread messages the broker may then send."""
         mode = self.mode
-        if mode == "auto" and dialect.has_logs and self._bookmark.is_declared:
+        if mode == "auto" and dialect.has_logs and dialect.is_known and self._bookmark.is_declared:
             raise ValueError("a stream cannot be read with ack='auto': its ACKs set the pace")
         if mode == "client" and not dialect.cumulative_ack_is_safe:
             mode = "client-individual"
@@ -107,7 +107,7 @@ class Interest(BaseInterest[Message]):
         headers, most_unread = self.headers_for(sender.dialect)
         may_be_a_log = sender.dialect.has_logs and self.mode != "auto"
         if may_be_a_log:
-            headers = self._bookmark.start(headers)
+            headers = self._bookmark.start(headers, is_strict=sender.dialect.is_known)
         if self._live.setdefault(self.id, self) is not self:
             raise ValueError(f"a subscription with id={self.id!r} is already open")
         self.mailbox.widen(most_unread, 0)

@@ -45,7 +45,7 @@ def spell_prefetch(dialect: Dialect, mode: AckMode, count: int, custom: Pairs) -
         # Artemis gives credit back only for an ACK. An unknown broker may be Artemis.
         if in_bytes and window not in (None, "-1"):
             raise ValueError(f"with ack='auto', {dialect.title} stalls once a {_WINDOW} is spent")
-        lifted = (_NO_WINDOW,) if window is None and (in_bytes or dialect.name == "unknown") else ()
+        lifted = (_NO_WINDOW,) if window is None and (in_bytes or not dialect.is_known) else ()
         return lifted if in_bytes else counted + lifted, 0
     if not in_bytes:
         return counted, 2 * count

@@ -53,9 +53,7 @@ class StompProtocol(LinkProtocol):
     @property
     def may_never_answer(self) -> bool:
         dialect = self.sender.dialect
-        return (
-            dialect.name == "unknown" and dialect.gives_receipts and not self._receipts.have_come()
-        )
+        return not dialect.is_known and dialect.gives_receipts and not self._receipts.have_come()
 
     def begin(self) -> None:
         self._pulse.start()
@@ -147,15 +145,15 @@ class StompProtocol(LinkProtocol):
             raise ProtocolError(f"a broker may not send {frame.command} on an open connection")
         dialect = self.sender.dialect
         error = error_of(frame, dialect)
-        if str(error).startswith(dialect.noise):
+        receipt = frame.headers.get("receipt-id")
+        if str(error).startswith(dialect.noise) and receipt not in self._receipts.pending:
             return
         if str(error).startswith(dialect.fatal):
             raise Disconnected(f"{self.sender.address} has ended a subscription: {error}")
         self._last_error = trio.current_time(), error
         self._reports.announce(BrokerComplaint(error))
-        receipt = frame.headers.get("receipt-id")
         route = self.routes.by_id.get(frame.headers.get("subscription", "").encode())
         if route is not None:
             route.subscriber.refuse(error)
         if route is None or receipt in self._receipts.pending:
-            self._receipts.on_error(receipt, error)
+            self._receipts.on_error(receipt, error, are_named=dialect.errors_name_receipts)

@@ -1,8 +1,8 @@
 """What one link still expects from the broker, and whom an ERROR is meant for.
 
 Receipts are matched by id, since RabbitMQ answers out of order. An ERROR that names a receipt goes
-to that call alone. One that names nothing could be about any frame on its way, so it leaves all
-of them in doubt, and is kept for the next flush.
+to that call alone. One that names nothing leaves in doubt every frame that it could be about, and
+is kept for the next flush.
 """
 
 from collections import OrderedDict
@@ -56,6 +56,7 @@ class Receipts:
         self._sends = 0  # Offered without a receipt and outside any transaction.
         self._sends_written = 0
         self._sends_read = 0  # How many came before a frame that has been answered.
+        self._accused: dict[str | None, MoonlinkError] = {}  # Given the last anonymous ERROR.
         self._has_come = trio.Event()  # Parcels ask this, and must not keep the link alive.
         self.have_come = self._has_come.is_set
         """Whether the broker has ever answered a frame."""
@@ -79,10 +80,14 @@ class Receipts:
             parcel.on_receipt()
         elif receipt in self.transactions:
             self.transactions[receipt].count(-1)
+        elif receipt in self._accused:
+            error = self._accused.pop(receipt)
+            if not self._accused:  # So it was about a message whose sender has not been told.
+                self.reports.refused(restate(error))
 
-    def on_error(self, receipt: str | None, error: MoonlinkError) -> None:
+    def on_error(self, receipt: str | None, error: MoonlinkError, *, are_named: bool) -> None:
         if receipt is None:
-            self._on_anonymous_error(error)
+            self._on_anonymous_error(error, are_named)
         elif (parcel := self._answered(receipt)) is not None:
             parcel.reject(error)
         elif receipt in self.transactions:
@@ -122,9 +127,14 @@ class Receipts:
                 self._has_come.set()
         return parcel
 
-    def _on_anonymous_error(self, error: MoonlinkError) -> None:
+    def _on_anonymous_error(self, error: MoonlinkError, others_are_named: bool) -> None:
+        victims = [
+            parcel
+            for parcel in self.pending.values()
+            if isinstance(parcel, Subscribe) or not others_are_named
+        ]
         # Frames are taken in order, so with no SEND unaccounted for ahead, it is the likely cause.
-        oldest = next(iter(self.pending.values()), None)
+        oldest = victims[0] if victims else None
         if isinstance(oldest, Subscribe) and oldest.sends_before <= self._sends_read:
             oldest.blame(error)
             return
@@ -134,10 +144,11 @@ class Receipts:
                 f"The ERROR names no frame. It may be about one of {unanswered} earlier "
                 "message(s) that asked for no receipt."
             )
+            self._accused = {p.receipt: error for p in victims if isinstance(p, Send)}
         self.reports.refused(error, is_shared=unanswered > 0)
         for transaction in self.transactions.values():
             transaction.doom(restate(error, Outcome.NOT_SENT))
-        for parcel in list(self.pending.values()):
+        for parcel in victims:
             # A client that is leaving must still wait, or closing could lose the later writes.
             if self._outbox.accepting or not isinstance(parcel, Marker):
                 # The ERROR may not be about it, so a write under way keeps the time that it had.

@@ -24,7 +24,7 @@ class ReplyQueue:
     id: str
     """The subscription that its messages bear."""
     reply_to: str
-    subscribe: Pairs | None
+    subscribe: Pairs
     """The headers that make it, unless naming it in ``reply-to`` does."""
     is_private: bool
 
@@ -39,7 +39,7 @@ def _reply_queue(dialect: Dialect, name: str, *, is_private: bool) -> ReplyQueue
         brief = (("durable", "false"), ("exclusive", "true"), ("auto-delete", "true"))
         return ReplyQueue(name, name, (("destination", f"/queue/{name}"), *brief), is_private)
     path = f"/temp-queue/{name}"
-    subscribe = None if dialect.replies == "implicit queue" else (("destination", path),)
+    subscribe = () if dialect.replies == "implicit queue" else (("destination", path),)
     return ReplyQueue(path, path, subscribe, is_private)
 
 
@@ -85,7 +85,8 @@ class Replies:
         self._origin = Origin(sender, "auto")
         self._shared = _reply_queue(sender.dialect, sender.token, is_private=False)
         self._has_shared = False
-        self._private: set[str] = set()  # Those that the broker has, or is being asked for.
+        self._private: dict[str, Subscribe] = {}  # Those that the broker has or is being asked for.
+        self._keeps_queues = sender.dialect.replies == "temporary queue"
         self._lasting_queues = 0
 
     def name_request(self, *, is_private: bool) -> tuple[str, ReplyQueue]:
@@ -109,12 +110,12 @@ class Replies:
     def send(self, request: Request) -> None:
         """Put a request in the outbox, which has room for it."""
         if request.queue.is_private:
-            self._lasting_queues += self._sender.dialect.replies == "temporary queue"
-            self._private.add(request.queue.id)
-            self._subscribe(request.queue)
+            self._lasting_queues += self._keeps_queues
+            self._private[request.queue.id] = self._subscribe(request.queue)
         elif not self._has_shared:
             self._has_shared = True
-            self._subscribe(request.queue)
+            if request.queue.subscribe:
+                self._subscribe(request.queue)
         self.pending[request.key] = request
         request.on_settled(self._forget)
         self._sender.outbox.put(request)
@@ -127,27 +128,26 @@ class Replies:
         if request is not None and request.queue.id == queue and request.stage != QUEUED:
             request.on_reply(Message(frame, self._origin))
 
-    def _subscribe(self, queue: ReplyQueue) -> None:
-        if queue.subscribe is not None:
-            frame, receipt = self._sender.confirmed(
-                "SUBSCRIBE", (("id", queue.id), *queue.subscribe)
-            )
-            parcel = Subscribe(frame, receipt)
-            parcel.on_settled(partial(self._fail_if_refused, queue))
-            self._sender.outbox.put(parcel, charge=False)
+    def _subscribe(self, queue: ReplyQueue) -> Subscribe:
+        parcel = Subscribe(
+            *self._sender.confirmed("SUBSCRIBE", (("id", queue.id), *queue.subscribe))
+        )
+        parcel.on_settled(partial(self._fail_if_refused, queue))
+        self._sender.outbox.put(parcel, charge=False)
+        return parcel
 
     def _fail_if_refused(self, queue: ReplyQueue, subscribe: Subscribe) -> None:
-        """No reply can come then. The next request asks for a queue again."""
+        """No reply is certain to come then. The next request asks for a queue again."""
         refusal, sender = subscribe.error, self._sender
-        if refusal is None or subscribe.outcome is not Outcome.REJECTED:
+        if refusal is None or sender.outbox.cause is not None:
             return
-        cause = restate(refusal)
-        is_unknown = sender.dialect.name == "unknown"
-        hint = " (if its kind is known, name it with connect(dialect=...))" if is_unknown else ""
-        cause.args = (f"the broker refused the queue for replies: {refusal}{hint}",)
-        self._private.discard(queue.id)
+        cause, is_rejected = restate(refusal), subscribe.outcome is Outcome.REJECTED
+        if is_rejected:
+            hint = "" if sender.dialect.is_known else " (name its kind with connect(dialect=...))"
+            cause.args = (f"the broker refused the queue for replies: {refusal}{hint}",)
+            self._private.pop(queue.id, None)
         if queue is self._shared:
-            # Under a new name, as the refusal may only have been taken for this frame's.
+            # Under a new name, as the ERROR may only have been taken for this frame's.
             name = sender.new_id(f"{sender.token}-")
             self._shared = _reply_queue(sender.dialect, name, is_private=False)
             self._has_shared = False
@@ -157,6 +157,9 @@ class Replies:
 
     def _forget(self, request: Request) -> None:
         del self.pending[request.key]
-        if request.queue.id in self._private:
-            self._private.remove(request.queue.id)
+        subscribe = self._private.pop(request.queue.id, None)
+        if subscribe is not None and subscribe.stage == QUEUED:  # Or they would pile up.
+            self._lasting_queues -= self._keeps_queues
+            subscribe.abandon()
+        elif subscribe is not None:
             self._sender.post("UNSUBSCRIBE", {"id": request.queue.id})

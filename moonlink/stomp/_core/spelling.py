@@ -130,7 +130,7 @@ def _priority(dialect: Dialect, priority: int, destination: str, custom: Pairs) 
 
 
 def _unsupported(option: str, dialect: Dialect) -> ValueError:
-    if dialect.name != "unknown":
+    if dialect.is_known:
         return ValueError(f"{dialect.title} would ignore {option}=")
     return ValueError(
         f"there is no standard header for {option}=, and this broker's kind is not known: "

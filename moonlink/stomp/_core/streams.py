@@ -30,21 +30,23 @@ def offset_of(message: Message) -> int | None:
 class Bookmark:
     """Where a subscription is to start on its next link, if it turns out to read a stream."""
 
-    def __init__(self, headers: Pairs) -> None:
+    def __init__(self, destination: str, headers: Pairs) -> None:
         given = dict(reversed(headers))
         self.is_declared = OFFSET in given or given.get("x-queue-type") == "stream"
+        # Any other destination declares its queue, and would have had to say what kind that is.
+        self._may_be_one = self.is_declared or destination.startswith("/amq/queue/")
         self.next_offset: int | None = None
         self._given = given.get(OFFSET, "next")
         self._began_at: int | None = None
 
-    def start(self, headers: Pairs) -> Pairs:
+    def start(self, headers: Pairs, *, is_strict: bool) -> Pairs:
         """Return the headers for one more SUBSCRIBE."""
         if self.next_offset is not None:
             start = f"offset={self.next_offset}"
         elif not self.is_declared:
             return headers
         else:
-            start = _spelt(self._given)
+            start = _spelt(self._given, is_strict)
             if self._began_at is None:
                 self._began_at = int(time.time())
             elif start in ("next", "last"):  # They would skip the outage, and no offset is known.
@@ -53,7 +55,7 @@ class Bookmark:
 
     def note_arrived(self, route: Route, message: Message) -> bool:
         """Return whether this is a stream's message. A queue's may only bear a copied offset."""
-        offset, expected = offset_of(message), self.next_offset
+        offset, expected = offset_of(message) if self._may_be_one else None, self.next_offset
         is_in_order = offset is not None and offset >= (expected or 0)
         if offset is None or not (is_in_order or self.is_declared):
             self.next_offset, route.is_stream = None, False
@@ -71,9 +73,11 @@ class Bookmark:
             self.next_offset = offset_of(unread)
 
 
-def _spelt(start: str) -> str:
-    """The broker takes anything else for ``next``, and says nothing."""
+def _spelt(start: str, is_strict: bool) -> str:
+    """RabbitMQ takes anything else for ``next``, and says nothing."""
     known = _START.fullmatch(start.replace(" ", "").lower())
+    if known is None and not is_strict:
+        return start
     if known is None:
         raise ValueError(
             f"{OFFSET} must be first, last, next, a number or timestamp=<seconds>, not {start!r}"

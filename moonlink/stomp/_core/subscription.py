@@ -4,7 +4,7 @@ import math
 
 import trio
 
-from ..._common.errors import Disconnected
+from ..._common.errors import Disconnected, MoonlinkError, told
 from ..._common.outcome import Outcome
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
@@ -85,7 +85,11 @@ class Subscription(BaseSubscription[Message]):
         link = self._connection.link
         await super().drain()
         if self._intake.mode != "auto" and link.outbox.accepting:
-            await link.protocol.round_trip()  # The broker has then read the acknowledgements.
+            try:
+                await link.protocol.round_trip()  # The broker has then read the acknowledgements.
+            except MoonlinkError as error:
+                told(error)
+                raise
 
     def _jobs(self, concurrency: int, dead_letter: str | None) -> Jobs[Message]:
         mode = self._intake.mode

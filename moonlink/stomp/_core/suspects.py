@@ -34,6 +34,8 @@ class Suspects:
         # One more each time, so that a second culprit is passed too.
         if self._is_over or found is None or int(found[1]) - SUSPECT_AFTER < len(self._held):
             return False
+        if message.headers.get("redelivered") != "true":  # The count is a sender's copy.
+            return False
         if not self._held:
             self._timers.after(_HOLD, self._release)
             self._route.sender.reports.log(
