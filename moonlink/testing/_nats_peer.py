@@ -1,12 +1,13 @@
-"""A small Core NATS server in the test's own process."""
+"""A small NATS server in the test's own process."""
 
 import json
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from moonlink._common.options import require_count
+from moonlink._common.options import require_count, require_instance, require_seconds
 from moonlink.testing._nats_parser import (
     Connect,
     Operation,
@@ -18,6 +19,9 @@ from moonlink.testing._nats_parser import (
     Violation,
 )
 from moonlink.testing._peer import DEFAULT_BUFFER_SIZE, Connection, Peer
+
+if TYPE_CHECKING:
+    from moonlink.testing._jetstream.server import JetStream
 
 _CREDENTIALS = ("auth_token", "user", "pass", "nkey", "jwt")
 _NO_AUTHENTICATION = (
@@ -31,7 +35,8 @@ _NO_JETSTREAM = json.dumps(
         "error": {
             "code": 503,
             "err_code": 10076,
-            "description": "nats_peer() has no JetStream; use nats_server(jetstream=True)",
+            "description": "this peer has no JetStream; use nats_peer(jetstream=True) "
+            "or nats_server(jetstream=True)",
         }
     }
 ).encode()
@@ -43,6 +48,9 @@ class _Client:
     connection: Connection
     options: dict[str, object] = field(default_factory=dict)
     subscriptions: dict[bytes, "_Subscription"] = field(default_factory=dict)
+
+    def complain(self, text: object) -> None:
+        self.connection.send(f"-ERR '{text}'\r\n".encode())
 
 
 @dataclass(eq=False, slots=True)
@@ -91,6 +99,40 @@ class NatsPeer(Peer):
         self._literals: dict[bytes, list[_Subscription]] = {}
         self._wildcards: dict[bytes, list[_Subscription]] = {}
         self._turn = 0
+        self._jetstream: JetStream | None = None
+
+    def restart(self) -> None:
+        """Crash and come back at once: `cut`, and forget the streams and consumers in memory.
+
+        Those in files are kept. For some time down, call `refuse` first and `resume` later.
+        """
+        self.cut()
+        if self._jetstream:
+            self._jetstream.restart()
+
+    def hold_election(self, seconds: float) -> None:
+        """Leave JetStream without a leader for so long, from now. Connections stay up.
+
+        API calls fail with a 503, nothing is delivered, and publishes, pulls and acks find no
+        responder. Direct gets are still answered, as a cluster's replicas answer them.
+        """
+        require_seconds("seconds", seconds)
+        if self._jetstream is None:
+            raise RuntimeError("an election needs nats_peer(jetstream=True)")
+        self._jetstream.hold_election(seconds)
+
+    @contextmanager
+    def _running_jetstream(self) -> Iterator[None]:
+        # Imported here, so that only those who use it pay for it.
+        from moonlink.testing._jetstream.bus import Bus
+        from moonlink.testing._jetstream.server import JetStream
+
+        self._jetstream = JetStream(Bus(self._route, self._groups_on))
+        self._nursery.start_soon(self._jetstream.clock.run)
+        try:
+            yield
+        finally:
+            self._jetstream.clock.stop()
 
     def _greeting(self) -> bytes:
         info = {
@@ -102,6 +144,7 @@ class NatsPeer(Peer):
             "max_payload": self._max_payload,
             # A client that holds a key then offers it, and is told why that cannot work.
             "nonce": "unused",
+            **(self._jetstream.greeting if self._jetstream else {}),
         }
         return b"INFO %b \r\n" % json.dumps(info).encode()
 
@@ -114,7 +157,7 @@ class NatsPeer(Peer):
                 for operation in parser.feed(data):
                     self._perform(client, operation)
         except Violation as violation:
-            connection.send(f"-ERR '{violation}'\r\n".encode())
+            client.complain(violation)
         finally:
             for subscription in list(client.subscriptions.values()):
                 self._remove(subscription)
@@ -150,13 +193,20 @@ class NatsPeer(Peer):
     def _subscribe(self, client: _Client, request: Subscribe) -> None:
         tokens = request.subject.split(b".")
         if b"" in tokens or b">" in tokens[:-1]:
-            client.connection.send(b"-ERR 'Invalid Subject'\r\n")
+            client.complain("Invalid Subject")
+            return
+        if self._jetstream and (reason := self._jetstream.refusal_of_subscription(request.subject)):
+            # The only words with which a server refuses one subscription by its name.
+            subject = json.dumps(request.subject.decode(errors="replace"), ensure_ascii=False)
+            client.complain(f"Permissions Violation for Subscription to {subject}, as {reason}")
             return
         self._acknowledge(client)
         if request.sid not in client.subscriptions:
             subscription = _Subscription(client, request.sid, request.subject, request.queue)
             client.subscriptions[request.sid] = subscription
             self._index_for(request.subject).setdefault(request.subject, []).append(subscription)
+            if self._jetstream:
+                self._jetstream.note_interest()
 
     def _remove(self, subscription: _Subscription) -> None:
         del subscription.client.subscriptions[subscription.sid]
@@ -164,6 +214,8 @@ class NatsPeer(Peer):
         index[subscription.subject].remove(subscription)
         if not index[subscription.subject]:
             del index[subscription.subject]
+        if self._jetstream:
+            self._jetstream.note_interest()
 
     def _remove_if_spent(self, subscription: _Subscription) -> None:
         limit = subscription.max_messages
@@ -180,12 +232,23 @@ class NatsPeer(Peer):
                 found += subscriptions
         return found
 
+    def _groups_on(self, subject: bytes) -> list[bytes | None]:
+        return [subscription.queue for subscription in self._interested_in(subject)]
+
     def _publish(self, sender: _Client, message: Publish) -> None:
         echo = sender.options.get("echo", True)
+        is_heard = self._route(message.subject, message, None if echo else sender)
+        if self._jetstream and self._jetstream.receive(message, sender.complain):
+            return
+        if message.reply and not is_heard:
+            self._answer_for_nobody(sender, message.subject, message.reply)
+
+    def _route(self, subject: bytes, message: Publish, but: _Client | None = None) -> bool:
+        """Give a message to the subscribers of ``subject``, and return whether there were any."""
         receivers: list[_Subscription] = []
         groups: dict[bytes, list[_Subscription]] = {}
-        for subscription in self._interested_in(message.subject):
-            if subscription.client is sender and not echo:
+        for subscription in self._interested_in(subject):
+            if subscription.client is but:
                 continue
             if subscription.queue is None:
                 receivers.append(subscription)
@@ -199,11 +262,10 @@ class NatsPeer(Peer):
             subscription.delivered += 1
             subscription.last_turn = self._turn
             self._remove_if_spent(subscription)
-        if message.reply and not receivers:
-            self._answer_for_nobody(sender, message.subject, message.reply)
+        return bool(receivers)
 
     def _answer_for_nobody(self, sender: _Client, subject: bytes, reply: bytes) -> None:
-        if _JETSTREAM_API.match(subject):
+        if self._jetstream is None and _JETSTREAM_API.match(subject):
             answer = Publish(reply, None, b"", _NO_JETSTREAM)
         elif sender.options.get("no_responders"):
             answer = Publish(reply, None, _NO_RESPONDERS, b"")
@@ -217,14 +279,17 @@ class NatsPeer(Peer):
 
 @asynccontextmanager
 async def nats_peer(
-    *, max_payload: int = 2**20, buffer_size: int = DEFAULT_BUFFER_SIZE
+    *, jetstream: bool = False, max_payload: int = 2**20, buffer_size: int = DEFAULT_BUFFER_SIZE
 ) -> AsyncIterator[NatsPeer]:
-    """Run a small Core NATS server in this process.
+    """Run a small NATS server in this process.
 
-    It has wildcards, queue groups, headers and no-responders. It answers JetStream calls and
-    credentials with an error that points to `nats_server`. ``buffer_size`` is how many unread
+    It has wildcards, queue groups, headers and no-responders, and with ``jetstream`` a model of
+    nats-server 2.15's JetStream that runs on trio's clock. It answers credentials, and whatever it
+    does not model, with an error that points to `nats_server`. ``buffer_size`` is how many unread
     bytes a dialled connection holds in each direction. Leaving the block, also by cancellation,
     closes the port and every connection.
     """
+    require_instance("jetstream", jetstream, bool)
     async with NatsPeer(max_payload=max_payload, buffer_size=buffer_size)._running() as peer:
-        yield peer
+        with peer._running_jetstream() if jetstream else nullcontext():
+            yield peer
