@@ -1,10 +1,13 @@
 import pytest
 
 from moonlink.nats import ConsumerConfig
+from tests.jetstream.peer import PEER
 from tests.support import eventually
 
 SERIES = ["2.10", "2.15"]
 newest = pytest.mark.parametrize("series", ["2.15"])
+newest_and_peer = pytest.mark.parametrize("series", ["2.15", PEER])
+not_on_peer = pytest.mark.parametrize("series", SERIES)
 oldest = pytest.mark.parametrize("series", ["2.10"])
 
 

@@ -7,7 +7,14 @@ import trio
 import moonlink
 from moonlink import MessageTooLarge, Outcome, nats
 from moonlink.nats import ConsumerConfig, JetStreamError, StreamConfig
-from tests.jetstream.helpers import durable, newest, oldest, sequences, store
+from tests.jetstream.helpers import (
+    durable,
+    newest,
+    newest_and_peer,
+    oldest,
+    sequences,
+    store,
+)
 from tests.support import real_nats_server
 
 
@@ -152,7 +159,7 @@ async def test_schedules(js):
             await js.publish("s.u", schedule=schedule, **options)
 
 
-@newest
+@newest_and_peer
 async def test_getting_many(js):
     async def seqs(call):
         return [msg.seq for msg in await call]
@@ -255,7 +262,7 @@ async def test_replies_end_when_they_stall(nats_peer, autojump_clock, nursery):
                 await replies.receive()
 
 
-@newest
+@newest_and_peer
 async def test_a_broken_answer_is_no_short_list(js, nc, nursery):
     async def answer(requests):
         for previous in ("0", "4"):

@@ -7,7 +7,17 @@ import trio
 import moonlink
 from moonlink import nats
 from moonlink.nats import JetStream, StreamConfig
-from tests.jetstream.helpers import durable, newest, reaches, read, sequences, span, store
+from tests.jetstream.helpers import (
+    durable,
+    newest,
+    newest_and_peer,
+    reaches,
+    read,
+    sequences,
+    span,
+    store,
+)
+from tests.jetstream.peer import connect_to
 from tests.support import eventually, real_nats_server
 
 
@@ -127,7 +137,7 @@ async def test_deletion_is_raised_after_what_had_arrived(js, error, waiting):
 async def test_it_carries_on_across_a_restart(js, server, when_down):
     await durable(js)
     await store(js, 2)
-    async with nats.connect(server.url, reconnect=moonlink.Reconnect(when_down=when_down)) as nc:
+    async with connect_to(server, reconnect=moonlink.Reconnect(when_down=when_down)) as nc:
         consumer = await JetStream(nc).consumer("S", "c")
         async with consumer.consume(heartbeat=1000) as messages, trio.open_nursery() as nursery:
             for _ in range(2):
@@ -141,7 +151,7 @@ async def test_it_carries_on_across_a_restart(js, server, when_down):
             assert await read(messages, 2) == [3, 4]
 
 
-@newest
+@newest_and_peer
 async def test_a_pull_that_vanishes_is_made_again(js, nursery):
     consumer = await durable(js, max_waiting=1)
     async with consumer.consume(heartbeat=0.05) as second:
@@ -156,18 +166,18 @@ async def test_a_pull_that_vanishes_is_made_again(js, nursery):
         assert await read(second, 1) == [1]
 
 
-@newest
+@newest_and_peer
 async def test_a_link_lost_for_good_is_raised(js, proxy):
     await durable(js)
     with pytest.raises(moonlink.Disconnected):  # noqa: PT012
-        async with nats.connect(proxy.url, reconnect=None, close_timeout=1000) as nc:
+        async with connect_to(proxy, reconnect=None, close_timeout=1000) as nc:
             consumer = await JetStream(nc).consumer("S", "c")
             async with consumer.consume() as messages:
                 proxy.cut()
                 await messages.receive()
 
 
-@newest
+@newest_and_peer
 @pytest.mark.parametrize("ending", ["drain", "aclose"])
 async def test_closing_the_client_ends_the_iteration(js, nc, ending):
     consumer = await durable(js)
@@ -306,7 +316,7 @@ async def test_with_limited_attempts_one_message_is_fetched_for_each_receiver(js
     assert (await consumer.info()).delivered.consumer_seq == 6
 
 
-@newest
+@newest_and_peer
 async def test_closing_gives_waiting_workers_what_is_on_its_way(js):
     async def work(messages):
         async for msg in messages:
@@ -326,7 +336,7 @@ async def test_closing_gives_waiting_workers_what_is_on_its_way(js):
     assert sequences(seen) == span(1, (await consumer.info()).delivered.stream_seq)
 
 
-@newest
+@newest_and_peer
 @pytest.mark.parametrize("leaving", ["normally", "after aclose", "by exception", "cancelled"])
 async def test_stranding_messages_on_their_last_attempt_is_loud(js, leaving, caplog):
     async def read_one():
@@ -354,7 +364,7 @@ async def test_stranding_messages_on_their_last_attempt_is_loud(js, leaving, cap
     assert sequences(await consumer.fetch(2)) == [2, 3]
 
 
-@newest
+@newest_and_peer
 async def test_a_link_lost_on_entry_is_waited_out(js, proxy, proxied, nursery):
     async def cut():
         await trio.testing.wait_all_tasks_blocked()

@@ -6,6 +6,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from moonlink import ClientClosed, State, nats
 from tests.jetstream.helpers import durable, reaches, sequences, span, store
+from tests.jetstream.peer import connect_to
 from tests.support import eventually
 
 
@@ -26,7 +27,7 @@ async def test_jobs_finish_with_any_call_and_the_rest_are_handed_back(server, js
     await (await js.create_key_value("b")).put("k", b"v")
     consumer = await durable(js, filter_subject="s.a", ack_wait=3600)
     begun, all_busy = [], trio.Event()
-    async with nats.connect(server.url, close_timeout=2) as nc:
+    async with connect_to(server, close_timeout=2) as nc:
         own = nats.JetStream(nc)
         kv = await own.key_value("b")
         async with (
@@ -77,7 +78,7 @@ async def test_a_task_that_has_settled_or_only_fetched_is_not_waited_for(server,
 
     await store(js, 1)
     await durable(js)
-    async with nats.connect(server.url, close_timeout=0.5) as nc, trio.open_nursery() as nursery:
+    async with connect_to(server, close_timeout=0.5) as nc, trio.open_nursery() as nursery:
         await nursery.start(work)
         await nc.drain()
         assert len(nursery.child_tasks) == 1
@@ -109,7 +110,7 @@ async def test_idle_readers_end_and_leave_no_consumer(server, js):
             pass
 
     await js.create_key_value("b")
-    async with nats.connect(server.url) as nc:
+    async with connect_to(server) as nc:
         own = nats.JetStream(nc)
         kv = await own.key_value("b")
         async with kv.watch() as watcher, own.ordered("S"), trio.open_nursery() as nursery:
@@ -135,7 +136,7 @@ async def test_another_thread_may_look_at_a_reader_and_not_read(js):
 
 async def test_what_was_fetched_for_a_task_that_gave_up_is_handed_back(server, js):
     consumer = await durable(js, max_deliver=5, ack_wait=3600)
-    async with nats.connect(server.url) as nc:
+    async with connect_to(server) as nc:
         own = await nats.JetStream(nc).consumer("S", "c")
         async with own.consume() as messages:
             async with trio.open_nursery() as nursery:

@@ -8,7 +8,17 @@ import trio
 import moonlink
 from moonlink import nats
 from moonlink.nats import JetStream, StreamConfig
-from tests.jetstream.helpers import durable, newest, reaches, sequences, span, store
+from tests.jetstream.helpers import (
+    durable,
+    newest,
+    newest_and_peer,
+    not_on_peer,
+    reaches,
+    sequences,
+    span,
+    store,
+)
+from tests.jetstream.peer import connect_to
 from tests.support import eventually, port_of, real_nats_server
 
 
@@ -133,7 +143,7 @@ async def test_a_push_consumer_is_refused(js, nc):
         await (await js.consumer("S", "p")).fetch()
 
 
-@newest
+@newest_and_peer
 async def test_a_pull_that_gets_no_answer_ends(js):
     consumer = await durable(js, max_ack_pending=1)
     await store(js, 2)
@@ -144,7 +154,7 @@ async def test_a_pull_that_gets_no_answer_ends(js):
     assert (second.metadata.stream_seq, second.metadata.num_delivered) == (2, 1)
 
 
-@newest
+@newest_and_peer
 async def test_a_lost_link_ends_the_batch_early(js, proxy, proxied):
     observer = await durable(js)
     consumer = await proxied.consumer("S", "c")
@@ -161,7 +171,7 @@ async def test_a_lost_link_ends_the_batch_early(js, proxy, proxied):
     assert sequences(await consumer.fetch()) == [1]
 
 
-@newest
+@newest_and_peer
 async def test_a_busy_consumer_is_asked_again(js, nc, nursery):
     async def publish_once_refused(inquiries):
         await inquiries.receive()
@@ -183,6 +193,7 @@ async def test_a_stored_status_line_is_data(js, server):
         assert sequences(await (await durable(js)).fetch(2)) == [1, 2]
 
 
+@not_on_peer
 async def test_acknowledgements(js, nc):
     consumer = await durable(js)
     await js.publish("s.a", b"x", headers={"A": "b"})
@@ -231,14 +242,14 @@ async def test_the_longer_ack_subject(series, tmp_path):
         assert (meta.domain, meta.stream, meta.consumer, meta.num_pending) == ("hub", "S", "c", 1)
 
 
-@newest
+@newest_and_peer
 async def test_a_link_lost_for_good_is_not_an_empty_batch(js, proxy, nursery):
     async def cut():
         await reaches(observer, num_waiting=1)
         proxy.cut()
 
     observer = await durable(js)
-    async with nats.connect(proxy.url, reconnect=None) as nc:
+    async with connect_to(proxy, reconnect=None) as nc:
         consumer = await JetStream(nc).consumer("S", "c")
         nursery.start_soon(cut)
         with pytest.raises(moonlink.Disconnected):
@@ -246,11 +257,11 @@ async def test_a_link_lost_for_good_is_not_an_empty_batch(js, proxy, nursery):
         await nc.aclose()
 
 
-@newest
+@newest_and_peer
 async def test_an_ack_that_is_cut_off_is_reported_by_flush(js, proxy):
     await durable(js)
     await store(js, 1)
-    async with nats.connect(proxy.url) as nc:
+    async with connect_to(proxy) as nc:
         [msg] = await (await JetStream(nc).consumer("S", "c")).fetch()
         with pytest.raises(ValueError, match="delay"):
             await msg.nak(delay=math.inf)

@@ -13,7 +13,16 @@ from moonlink.nats import (
     StreamSource,
     SubjectTransform,
 )
-from tests.jetstream.helpers import durable, newest, oldest, read, sequences, store
+from tests.jetstream.helpers import (
+    durable,
+    newest,
+    newest_and_peer,
+    not_on_peer,
+    oldest,
+    read,
+    sequences,
+    store,
+)
 from tests.support import eventually, real_nats_server
 
 
@@ -72,7 +81,7 @@ async def test_what_an_old_server_ignores_is_an_error(js):
     await js.create_stream(StreamConfig(name="U", allow_msg_ttl=False, persist_mode="default"))
 
 
-@newest
+@newest_and_peer
 async def test_listings_go_past_one_page(js):
     names = [f"c{number:03}" for number in range(260)]
     for name in names:
@@ -127,6 +136,7 @@ async def test_direct_get_says_when_the_stream_does_not_allow_it(js):
         await js.get_message("S", 1, direct=True)
 
 
+@not_on_peer
 async def test_mirrors_sources_and_transforms(js, nc):
     renaming = SubjectTransform(src="s.*", dest="copy.{{wildcard(1)}}")
     source = StreamSource(name="S", subject_transforms=[renaming])
@@ -172,10 +182,10 @@ async def test_a_consumers_life(js):
     assert await js.consumer_names("S") == [unnamed.name]
 
 
-@newest
+@newest_and_peer
 async def test_pause_and_resume(js):
     consumer = await durable(js)
-    await js.pause_consumer("S", "c", until=datetime.now(UTC) + timedelta(hours=1))
+    await js.pause_consumer("S", "c", until=(await consumer.info()).created + timedelta(minutes=59))
     await store(js, 1)
     info = await consumer.info()
     assert info.paused
@@ -196,7 +206,7 @@ async def test_without_jetstream(series):
                 pass
 
 
-@newest
+@newest_and_peer
 async def test_an_answer_that_is_not_jetstreams(nc, nursery):
     async def answer(requests):
         await (await requests.receive()).respond(b"hello")

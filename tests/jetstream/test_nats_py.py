@@ -11,8 +11,10 @@ from tests.jetstream.helpers import reaches
 
 
 async def with_nats_py(server, use):
+    url = server.url
+
     async def main():
-        nc = await nats_py.connect(server.url)
+        nc = await nats_py.connect(url)
         try:
             return await use(nc.jetstream())
         finally:

@@ -4,7 +4,13 @@ import trio
 import moonlink
 from moonlink import nats
 from moonlink.nats import ConsumerLimits, JetStream, StreamConfig
-from tests.jetstream.helpers import newest, read, sequences, span, store
+from tests.jetstream.helpers import (
+    newest_and_peer,
+    read,
+    sequences,
+    span,
+    store,
+)
 from tests.support import eventually
 
 
@@ -156,7 +162,7 @@ async def test_a_streams_limit_on_inactivity_is_accepted(js):
         assert await read(messages, 1) == [1]
 
 
-@newest
+@newest_and_peer
 async def test_cancellation_at_any_step_leaves_nothing_behind(js, nc, server):
     async def read_on():
         async with JetStream(nc).ordered("S") as messages:

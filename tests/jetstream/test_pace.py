@@ -7,10 +7,18 @@ import trio
 
 from moonlink import State, nats
 from moonlink.nats._jetstream.window import WIDEST, Pace
-from tests.jetstream.helpers import durable, newest, reaches, read, span, store
+from tests.jetstream.helpers import (
+    durable,
+    newest_and_peer,
+    reaches,
+    read,
+    span,
+    store,
+)
+from tests.jetstream.peer import connect_to
 from tests.support import eventually
 
-pytestmark = newest
+pytestmark = newest_and_peer
 
 
 async def work(consumer, runs, *, tasks, seconds, until):
@@ -59,7 +67,7 @@ async def test_a_second_client_that_joins_gets_its_share(js, server):
     async def run(consumer, runs):
         await work(consumer, runs, tasks=4, seconds=lambda _: 0.1, until=until)
 
-    async with nats.connect(server.url) as nc, trio.open_nursery() as nursery:
+    async with connect_to(server) as nc, trio.open_nursery() as nursery:
         same = await nats.JetStream(nc).consumer("S", "c")
         nursery.start_soon(run, consumer, first)
         await eventually(lambda: len(first) >= 8)
@@ -85,7 +93,7 @@ async def test_only_a_whole_number_is_a_count(js, value):
 async def test_a_lost_in_progress_fails_no_flush_and_no_exit(js, proxy):
     await durable(js)
     await store(js, 1)
-    async with nats.connect(proxy.url) as nc:
+    async with connect_to(proxy) as nc:
         [message] = await (await nats.JetStream(nc).consumer("S", "c")).fetch()
         proxy.pause()
         await message.in_progress()

@@ -7,7 +7,7 @@ from trio.testing import wait_all_tasks_blocked
 import moonlink
 from moonlink import Outcome, nats, testing
 from moonlink.nats import JetStream, PubAck, StreamConfig
-from tests.jetstream.helpers import newest
+from tests.jetstream.helpers import newest_and_peer
 
 ACK = b'{"stream": "S", "seq": 7}'
 
@@ -48,7 +48,7 @@ async def test_expectations(js):
     assert (await js.publish("s.a", expected_last_subject_seq=1)).seq == 3
 
 
-@newest
+@newest_and_peer
 async def test_ttl(js):
     await js.update_stream(StreamConfig(name="S", allow_msg_ttl=True, subject_delete_marker_ttl=1))
     await js.publish("s.kept", ttl=math.inf)

@@ -7,13 +7,24 @@ import pytest
 import trio
 
 from moonlink import Worker, nats
-from tests.jetstream.helpers import durable, newest, reaches, read, sequences, span, store
+from tests.jetstream.helpers import (
+    durable,
+    newest_and_peer,
+    not_on_peer,
+    reaches,
+    read,
+    sequences,
+    span,
+    store,
+)
 from tests.support import eventually
 
 
 async def made_by_nats_py(js, server, **options):
+    url = server.url
+
     async def subscribe_and_leave():
-        async with await nats_py.connect(server.url) as nc:
+        async with await nats_py.connect(url) as nc:
             await nc.jetstream().subscribe("s.>", durable="c", **options)
 
     await trio.to_thread.run_sync(asyncio.run, subscribe_and_leave())
@@ -35,7 +46,7 @@ async def test_a_consumer_that_nats_py_made_is_read(js, server, options):
         await consumer.fetch()
 
 
-@newest
+@newest_and_peer
 async def test_flow_control_is_answered_only_as_messages_are_read(js, nc):
     await store(js, 20_000, size=4096)
     consumer = await pushing(js, ack_policy="none", flow_control=True, idle_heartbeat=0.2)
@@ -60,7 +71,7 @@ async def test_a_repeat_of_an_unread_message_is_left_out(js):
         assert (await messages.receive()).metadata.num_delivered > 1
 
 
-@newest
+@newest_and_peer
 async def test_a_consumer_that_is_made_again_for_another_subject_is_followed(js):
     async with (await pushing(js)).consume(heartbeat=0.1) as messages:
         await js.delete_consumer("S", "c")
@@ -106,7 +117,7 @@ async def test_reading_carries_on_across_a_cut(js, proxy, proxied):
         assert sorted(await read(messages, 3)) == [1, 2, 3]
 
 
-@newest
+@newest_and_peer
 async def test_readers_share_a_group_and_a_second_one_without_is_refused(js):
     shared = await js.create_consumer(
         "S", nats.ConsumerConfig(name="shared", deliver_subject="to.all", deliver_group="g")
@@ -122,7 +133,7 @@ async def test_readers_share_a_group_and_a_second_one_without_is_refused(js):
             await single.consume().__aenter__()
 
 
-@newest
+@newest_and_peer
 async def test_a_reader_that_nothing_protects_is_told_when_it_falls_behind(js, monkeypatch):
     monkeypatch.setattr("moonlink.nats._jetstream.pushing._MOST_UNCONTROLLED", 10)
     consumer = await pushing(js, ack_policy="none")
@@ -134,6 +145,7 @@ async def test_a_reader_that_nothing_protects_is_told_when_it_falls_behind(js, m
             await messages.receive()
 
 
+@not_on_peer
 async def test_a_push_consumer_is_declared_with_a_field_that_moonlink_does_not_know(js):
     fields = {"durable_name": "c", "deliver_subject": "out", "extra": {"rate_limit_bps": 2**30}}
     await js.ensure_consumer("S", nats.ConsumerConfig(**fields))

@@ -1,9 +1,9 @@
 import pytest
 
 from moonlink import nats
-from tests.jetstream.conftest import nc, proxy, series, server
+from tests.jetstream.conftest import nc, proxy, pytest_generate_tests, series, server
 
-__all__ = ["nc", "proxy", "series", "server"]
+__all__ = ["nc", "proxy", "pytest_generate_tests", "series", "server"]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import trio
 from moonlink import nats
 from moonlink.nats import KeyOperation
 from moonlink.testing._ports import reserved_port
-from tests.jetstream.helpers import newest, oldest
+from tests.jetstream.helpers import newest, newest_and_peer, not_on_peer, oldest
 from tests.stores.helpers import initial, pairs
 from tests.support import eventually, nats_cluster, real_nats_server
 
@@ -136,7 +136,7 @@ async def test_a_bucket_ttl_expires_keys(js):
     assert await kv.keys() == []
 
 
-@newest
+@newest_and_peer
 async def test_keys_and_purges_have_ttls_of_their_own(js):
     kv = await js.create_key_value("config", marker_ttl=60)
     assert (await kv.status()).marker_ttl == 60
@@ -176,6 +176,7 @@ async def test_limits_refuse_a_write_and_lose_nothing(js):
     assert await kv.keys() == ["a"]
 
 
+@not_on_peer
 async def test_a_mirror_is_read_and_its_origin_written(js, kv):
     origin = nats.StreamSource(name="KV_config")
     await js.create_stream(nats.StreamConfig(name="KV_copy", mirror=origin, max_msgs_per_subject=1))
@@ -240,7 +241,7 @@ async def test_replicated_buckets_lose_no_update(series):
         assert (await store.status()).stream_info.state.messages == 3 + 1
 
 
-@newest
+@newest_and_peer
 async def test_mistakes_are_refused_before_any_io(js, kv, nc):
     sent = nc.statistics().messages_sent
     for key in ("", ".a", "a.", "a..b", "a b", "a.*", ">", "a\n", None):
@@ -276,7 +277,7 @@ async def test_updating_revision_0_expects_no_entry(kv):
         await kv.update("a", b"2", 0)
 
 
-@newest
+@newest_and_peer
 async def test_a_missing_bucket_is_called_a_bucket(js):
     for call in (js.key_value, js.delete_key_value, js.object_store, js.delete_object_store):
         with pytest.raises(nats.StreamNotFound, match="bucket 'no'") as caught:

@@ -7,7 +7,8 @@ import pytest
 import trio
 
 from moonlink import nats
-from tests.jetstream.helpers import newest
+from tests.jetstream.helpers import newest_and_peer
+from tests.jetstream.peer import connect_to, use_real_time
 from tests.support import eventually, nats_cluster
 
 
@@ -47,7 +48,7 @@ async def test_a_release_hands_over_at_once_and_the_token_rises(kv):
 
 async def test_it_is_renewed_and_a_waiter_does_not_poll(kv, server):
     holders = Holders()
-    async with nats.connect(server.url) as nc, trio.open_nursery() as nursery:
+    async with connect_to(server) as nc, trio.open_nursery() as nursery:
         same = await nats.JetStream(nc).key_value("config")
         await nursery.start(holders.hold, kv, 1, lambda: trio.sleep(2.5))
         nursery.start_soon(holders.hold, same, 1, trio.lowlevel.checkpoint)
@@ -60,7 +61,7 @@ async def test_it_is_renewed_and_a_waiter_does_not_poll(kv, server):
 
 async def test_on_a_silent_network_the_body_ends_before_a_waiter_takes_over(kv, proxy):
     holders = Holders()
-    async with nats.connect(proxy.url) as nc:
+    async with connect_to(proxy) as nc:
         async with trio.open_nursery() as nursery:
             cut_off = await nats.JetStream(nc).key_value("config")
             await nursery.start(holders.hold, cut_off, 1, trio.sleep_forever)
@@ -73,7 +74,7 @@ async def test_on_a_silent_network_the_body_ends_before_a_waiter_takes_over(kv, 
 
 
 async def test_a_cut_link_does_not_cost_the_lease(kv, proxy):
-    async with nats.connect(proxy.url) as nc:
+    async with connect_to(proxy) as nc:
         same = await nats.JetStream(nc).key_value("config")
         async with same.lease("a", ttl=1.5) as lease:
             proxy.cut()
@@ -81,8 +82,9 @@ async def test_a_cut_link_does_not_cost_the_lease(kv, proxy):
             assert (await kv.get("a")).revision > lease.revision
 
 
-@newest
+@newest_and_peer
 async def test_after_a_stalled_loop_the_first_checkpoint_cancels_the_body(kv):
+    use_real_time()
     reached = []
     with pytest.raises(nats.LeaseLost, match="'a'"):  # noqa: PT012
         async with kv.lease("a", ttl=0.5):
@@ -92,7 +94,7 @@ async def test_after_a_stalled_loop_the_first_checkpoint_cancels_the_body(kv):
     assert not reached
 
 
-@newest
+@newest_and_peer
 async def test_a_key_that_somebody_overwrites_is_lost_and_left_as_it_is(kv):
     with pytest.raises(nats.LeaseLost, match="changed or removed"):  # noqa: PT012
         async with kv.lease("a", ttl=0.9):
@@ -105,7 +107,7 @@ async def test_a_key_that_somebody_overwrites_is_lost_and_left_as_it_is(kv):
     assert (await kv.get("a")).value == b"mine"
 
 
-@newest
+@newest_and_peer
 async def test_an_exception_or_a_cancellation_releases_it(kv):
     with pytest.raises(KeyError):
         async with kv.lease("a", ttl=600):
@@ -117,7 +119,7 @@ async def test_an_exception_or_a_cancellation_releases_it(kv):
     assert await kv.keys() == []
 
 
-@newest
+@newest_and_peer
 @pytest.mark.parametrize(
     ("options", "setting"), [({"ttl": 5}, "max_age"), ({"storage": "memory"}, "storage='file'")]
 )
@@ -128,7 +130,7 @@ async def test_a_bucket_that_cannot_be_safe_is_refused(js, options, setting):
             pass
 
 
-@newest
+@newest_and_peer
 async def test_update_takes_a_ttl(js):
     kv = await js.create_key_value("brief", marker_ttl=1)
     await kv.update("a", b"2", await kv.put("a", b"1"), ttl=1)

@@ -13,7 +13,8 @@ import trio
 from trio.testing import memory_stream_one_way_pair
 
 from moonlink import Disconnected, MessageTooLarge, Outcome, State, Timeout, nats
-from tests.jetstream.helpers import newest
+from tests.jetstream.helpers import newest, newest_and_peer
+from tests.jetstream.peer import connect_to
 from tests.stores.helpers import initial, noise, stored_chunks, take
 from tests.support import eventually, real_nats_server
 
@@ -84,7 +85,7 @@ async def test_info_has_what_was_put(store):
     assert await store.list() == [info]
 
 
-@newest
+@newest_and_peer
 async def test_every_kind_of_source(store, tmp_path):
     data = noise(2 * CHUNK + 5)
     (tmp_path / "file").write_bytes(data)
@@ -116,7 +117,7 @@ async def test_every_kind_of_source(store, tmp_path):
             assert await store.get("a") == data
 
 
-@newest
+@newest_and_peer
 async def test_a_failed_put_lets_go_of_its_source(store):
     with pytest.raises(ZeroDivisionError), mmap.mmap(-1, 8 * MIB) as mapped:
         await store.put("a", mapped, progress=lambda size: 1 / 0)
@@ -144,7 +145,7 @@ async def test_streaming_holds_a_window_and_not_the_object(store):
     assert peak < 32 * MIB
 
 
-@newest
+@newest_and_peer
 async def test_a_reader_is_a_receive_stream(store):
     await store.put("a", b"0123456789", chunk_size=4)
     reader = store.open("a")
@@ -164,7 +165,7 @@ async def test_a_reader_is_a_receive_stream(store):
         await reader.__aenter__()
 
 
-@newest
+@newest_and_peer
 async def test_a_waiting_read_is_exclusive_and_ends_on_close(js, store):
     info = await store.put("a", b"x")
     await js.purge_stream("OBJ_files", subject=f"$O.files.C.{info.nuid}")
@@ -240,7 +241,7 @@ async def test_a_put_that_is_cut_off_removes_its_chunks_over_the_next_link(js, s
         source.finale = cut
         return bytes(CHUNK)
 
-    async with nats.connect(proxy.url) as nc, trio.open_nursery() as nursery:
+    async with connect_to(proxy) as nc, trio.open_nursery() as nursery:
 
         async def heal():
             await nc.wait_state(State.RECONNECTING)
@@ -324,7 +325,7 @@ class Unlucky(nats.JetStream):
         raise Timeout("no acknowledgement", outcome=Outcome.WRITTEN)
 
 
-@newest
+@newest_and_peer
 @pytest.mark.parametrize("fate", ["lost", "ack lost"])
 async def test_a_record_in_doubt_is_settled(js, nc, store, fate):
     await store.put("a", b"earlier")
@@ -335,7 +336,7 @@ async def test_a_record_in_doubt_is_settled(js, nc, store, fate):
     assert await stored_chunks(js) == {info.nuid: 1}
 
 
-@newest
+@newest_and_peer
 @pytest.mark.parametrize(
     ("fates", "survivor"),
     [(["lost", "lost"], b"earlier"), (["lost", "ack lost"], b"later"), (["overtaken"], b"rival")],
@@ -368,14 +369,14 @@ async def unpurgeable(nc, losses):
     return await js.object_store("files")
 
 
-@newest
+@newest_and_peer
 async def test_a_purge_that_is_lost_with_its_link_is_repeated(js, nc, store):
     await store.put("a", b"earlier")
     info = await (await unpurgeable(nc, 1)).put("a", b"later")
     assert await stored_chunks(js) == {info.nuid: 1}
 
 
-@newest
+@newest_and_peer
 async def test_a_failed_put_names_the_chunks_that_it_could_not_remove(js, nc, store, caplog):
     with pytest.raises(ZeroDivisionError) as caught:
         await (await unpurgeable(nc, 99)).put("a", b"x", progress=lambda size: 1 / 0)
@@ -385,7 +386,7 @@ async def test_a_failed_put_names_the_chunks_that_it_could_not_remove(js, nc, st
     assert not caplog.records
 
 
-@newest
+@newest_and_peer
 async def test_a_delete_raises_if_the_contents_stay(nc, store):
     info = await store.put("a", b"x")
     with pytest.raises(nats.JetStreamError, match=f"is deleted.*C.{info.nuid}") as caught:
@@ -394,7 +395,7 @@ async def test_a_delete_raises_if_the_contents_stay(nc, store):
     assert await store.list() == []
 
 
-@newest
+@newest_and_peer
 async def test_a_put_with_no_error_to_raise_warns_of_chunks_that_stay(js, nc, store, caplog):
     theirs = await unpurgeable(nc, 99)
     await store.put("a", b"earlier")
@@ -441,7 +442,7 @@ class Overwriting(nats.JetStream):
         return stored
 
 
-@newest
+@newest_and_peer
 async def test_get_starts_again_when_overwritten_but_not_for_ever(nc, store):
     await store.put("a", b"first")
     js = Overwriting(nc)
@@ -511,7 +512,7 @@ def bad_record(**fields):
     return json.dumps({"name": "bad", "bucket": "files"} | fields).encode()
 
 
-@newest
+@newest_and_peer
 async def test_a_broken_record_spoils_only_itself(js, store, caplog):
     await store.put("good", b"1")
     for record in [
@@ -534,7 +535,7 @@ async def test_a_broken_record_spoils_only_itself(js, store, caplog):
     assert not caplog.records
 
 
-@newest
+@newest_and_peer
 async def test_a_broken_record_can_be_deleted(js, store):
     await js.publish(record_subject("bad"), b"junk")
     await js.publish("$O.files.M.not-base64!", b"junk")
@@ -553,7 +554,7 @@ async def test_chunks_fit_a_small_max_payload(series):
         assert await store.get("a") == noise(10_000)
 
 
-@newest
+@newest_and_peer
 async def test_mistakes_store_nothing(js, store):
     for source in ("text", io.BytesIO(b"x"), None):
         with pytest.raises(TypeError, match="source"):

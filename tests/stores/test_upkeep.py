@@ -6,6 +6,8 @@ import trio
 from moonlink import PermissionDenied, nats
 from moonlink.nats import ConsumerConfig, StreamConfig, StreamSource
 from tests.deployments.places import documented_permissions, leaf, narrow
+from tests.jetstream.helpers import not_on_peer
+from tests.jetstream.peer import connect_to
 from tests.services.nats_py import nats_py
 from tests.stores.helpers import initial, noise, pairs
 from tests.support import eventually
@@ -19,6 +21,7 @@ async def declare(js, text):
     await js.ensure_object_store("o", description=text)
 
 
+@not_on_peer
 async def test_ten_declare_at_once_and_then_nothing_is_written(nc, js, kv):
     for text in ("created", "updated"):
         async with trio.open_nursery() as nursery:
@@ -83,6 +86,7 @@ async def test_purging_markers_spares_a_value_written_meanwhile(js, storage, mon
         assert pairs(await initial(watcher)) == [("c", b"old"), ("a", b"new")]
 
 
+@not_on_peer
 async def test_a_consistent_get_passes_a_mirror_by(js, kv):
     await kv.put("a", b"1")
     await kv.put("b", b"2")
@@ -103,6 +107,7 @@ async def test_a_consistent_get_that_is_not_permitted_raises(series):
                 await kv.get("a", consistent=True)
 
 
+@not_on_peer
 async def test_nats_py_reads_copied_keys_and_a_renamed_object(server, js, kv, store):
     await kv.put("eu.a", b"1")
     source = StreamSource(name="config", filter_subject="$KV.config.*.a")
@@ -166,7 +171,7 @@ async def test_a_download_is_whole_or_absent(js, store, tmp_path):
 
 async def test_a_rename_that_loses_its_client_says_how_to_mend_it(server, js, store, monkeypatch):
     await store.put("a", b"data")
-    async with nats.connect(server.url) as nc:
+    async with connect_to(server) as nc:
         far = await nats.JetStream(nc, timeout=0.5).object_store("files")
         change = far._index.change
 
@@ -195,6 +200,7 @@ async def test_a_mirror_reaches_its_origin_in_a_domain(series):
             await second.get("a", consistent=True)
 
 
+@not_on_peer
 async def test_origins_are_checked_and_own_transforms_are_kept(js):
     origin = StreamSource(name="a", filter_subject="key")
     for options, cause in [

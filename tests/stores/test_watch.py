@@ -3,6 +3,7 @@ import trio
 
 from moonlink import Reconnect, SubscriptionClosed, nats
 from moonlink.nats import KeyOperation
+from tests.jetstream.peer import connect_to
 from tests.stores.helpers import fill, initial, names, pairs, take
 from tests.support import eventually
 
@@ -109,7 +110,7 @@ async def test_a_superseded_entry_does_not_stand_for_its_key(js, proxy):
     await kv.delete("revived")
     await fill(js, [f"more.{key}" for key in keys])
     await fill(js, ["revived", "last"])
-    async with nats.connect(proxy.url) as nc:
+    async with connect_to(proxy) as nc:
         theirs = await nats.JetStream(nc).key_value("config")
         async with theirs.watch() as watcher:
             await take(watcher, 1)
@@ -210,13 +211,13 @@ async def test_a_watch_misses_no_change_across_a_restart(
     server, proxy, js, kv, there, read, options
 ):
     await fill(js, names(there))
-    async with nats.connect(proxy.url) as nc:
+    async with connect_to(proxy) as nc:
         theirs = await nats.JetStream(nc).key_value("config")
         async with theirs.watch(**options) as watcher:
             entries = await take(watcher, read)
             proxy.refuse()
             await server.restart()
-            async with nats.connect(server.url) as writer:
+            async with connect_to(server) as writer:
                 bucket = await nats.JetStream(writer).key_value("config")
                 await bucket.put("a", b"1")
                 await bucket.put("a", b"2")
@@ -231,7 +232,7 @@ async def test_a_watch_misses_no_change_across_a_restart(
 
 async def test_initial_waits_out_an_outage(js, kv, proxy):
     await fill(js, names(MORE_THAN_IS_FETCHED_AHEAD))
-    async with nats.connect(proxy.url, reconnect=Reconnect(when_down="reject")) as nc:
+    async with connect_to(proxy, reconnect=Reconnect(when_down="reject")) as nc:
         theirs = await nats.JetStream(nc).key_value("config")
         async with theirs.watch() as watcher:
             proxy.refuse()
@@ -261,7 +262,7 @@ async def test_a_bucket_that_is_created_again_is_not_mistaken_for_the_old(
     js, kv, proxy, in_an_outage
 ):
     await fill(js, "abc")
-    async with nats.connect(proxy.url) as nc:
+    async with connect_to(proxy) as nc:
         watched = await nats.JetStream(nc).key_value("config")
         async with watched.watch() as watcher:
             await initial(watcher)

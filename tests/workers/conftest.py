@@ -3,19 +3,24 @@
 import pytest
 
 from tests.jetstream.conftest import js, nc, proxy, series, server
+from tests.jetstream.conftest import pytest_generate_tests as add_the_peer
+from tests.jetstream.peer import PEER
 from tests.stomp import brokers
 from tests.workers.rigs import KINDS, open_rig
 
 __all__ = ["js", "nc", "proxy", "series", "server"]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
+    add_the_peer(metafunc)
     if "rig" in metafunc.fixturenames:
-        groups = {name: pytest.mark.xdist_group(name) for name in brokers.LAUNCHERS}
+        marks = {name: pytest.mark.xdist_group(name) for name in brokers.LAUNCHERS}
+        marks["jetstream-peer"] = PEER.marks
         chosen = getattr(metafunc.function, "brokers", KINDS)
         metafunc.parametrize(
             "kind",
-            [pytest.param(name, marks=groups.get(name, ())) for name in chosen],
+            [pytest.param(name, marks=marks.get(name, ())) for name in chosen],
             indirect=True,
         )
 

@@ -7,13 +7,15 @@ import trio
 
 from moonlink import Reconnect, nats, stomp, testing
 from tests.jetstream.helpers import reaches
+from tests.jetstream.peer import connect_to, peer_as_server, proxy_for
 from tests.stomp import brokers
 from tests.stomp.helpers import connect, leftovers, on
 from tests.support import real_nats_server
 
 STOMP = ("peer", "activemq", "rabbitmq")
-KINDS = ("core", "jetstream", *STOMP)
-on_acknowledging = on("jetstream", *STOMP)
+JETSTREAM = ("jetstream", "jetstream-peer")
+KINDS = ("core", *JETSTREAM, *STOMP)
+on_acknowledging = on(*JETSTREAM, *STOMP)
 QUICKLY = Reconnect(min_delay=0.02, max_delay=0.05)
 
 
@@ -21,14 +23,15 @@ class CoreRig:
     origin, dead_letter = "jobs.a", "dead.a"
 
     async def open(self, stack, kind):
-        server = await stack.enter_async_context(real_nats_server(jetstream=True))
-        self.proxy = await stack.enter_async_context(testing.fault_proxy(server.url))
-        self.nc = await stack.enter_async_context(nats.connect(server.url))
+        block = peer_as_server() if kind == "jetstream-peer" else real_nats_server(jetstream=True)
+        server = await stack.enter_async_context(block)
+        self.proxy = await stack.enter_async_context(proxy_for(server))
+        self.nc = await stack.enter_async_context(connect_to(server))
         self._dead = await stack.enter_async_context(self.nc.subscribe(self.dead_letter))
         await self.nc.flush()
 
     def connect(self):
-        return nats.connect(self.proxy.url, reconnect=QUICKLY)
+        return connect_to(self.proxy, reconnect=QUICKLY)
 
     async def source(self, client):
         return client.subscribe(self.origin)
@@ -102,7 +105,7 @@ class StompRig:
 
 @asynccontextmanager
 async def open_rig(kind):
-    rig = {"core": CoreRig, "jetstream": JetStreamRig}.get(kind, StompRig)()
+    rig = {"core": CoreRig, **dict.fromkeys(JETSTREAM, JetStreamRig)}.get(kind, StompRig)()
     async with AsyncExitStack() as stack:
         await rig.open(stack, kind)
         yield rig

@@ -8,7 +8,7 @@ import trio
 from moonlink import Reject, State, Timeout, Worker, WorkerStatistics
 from tests.stomp.helpers import on
 from tests.support import eventually
-from tests.workers.rigs import STOMP, ignore, on_acknowledging, working
+from tests.workers.rigs import JETSTREAM, STOMP, ignore, on_acknowledging, working
 
 
 def counts(**given):
@@ -186,7 +186,7 @@ async def test_what_cannot_be_given_back_is_run_first(rig, how):
     assert worker.statistics() == counts(done=20)
 
 
-@on("jetstream", "core")
+@on(*JETSTREAM, "core")
 @pytest.mark.parametrize("moment", ["under the job", "under the ack"])
 async def test_on_nats_a_cut_link_repeats_no_job(rig, moment):
     runs = []

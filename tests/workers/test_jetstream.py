@@ -4,7 +4,8 @@ import pytest
 import trio
 
 from moonlink import NoResponders, PermissionDenied, Reject, State, Worker, nats
-from tests.jetstream.helpers import durable, newest, reaches, store
+from tests.jetstream.helpers import durable, newest, newest_and_peer, reaches, store
+from tests.jetstream.peer import connect_to
 from tests.support import eventually, nats_cluster, real_nats_server
 from tests.workers.rigs import QUICKLY, ignore
 
@@ -33,7 +34,7 @@ async def test_a_job_that_outlasts_ack_wait_is_not_delivered_again(js, proxy, ou
     observer = await durable(js, ack_wait=1.2)
     await store(js, 1)
     worker = Worker(handle)
-    async with nats.connect(proxy.url, reconnect=QUICKLY) as nc, trio.open_nursery() as nursery:
+    async with connect_to(proxy, reconnect=QUICKLY) as nc, trio.open_nursery() as nursery:
         await nursery.start(worker.serve, await nats.JetStream(nc).consumer("S", "c"))
         await eventually(lambda: worker.statistics().done)
         await worker.stop()
@@ -51,7 +52,7 @@ async def test_stopping_costs_the_waiting_jobs_no_attempt(js, server, how):
     observer = await durable(js, max_deliver=2)
     await store(js, 50)
     worker = Worker(handle, concurrency=4)
-    async with nats.connect(server.url) as nc, trio.open_nursery() as nursery:
+    async with connect_to(server) as nc, trio.open_nursery() as nursery:
         await nursery.start(worker.serve, await nats.JetStream(nc).consumer("S", "c"))
         await eventually(lambda: worker.statistics().running == 4)
         nursery.start_soon(worker.stop if how == "stop" else nc.drain)
@@ -140,7 +141,7 @@ async def test_a_dead_letter_that_is_denied_is_told_of():
     assert errors == [Reject, PermissionDenied]
 
 
-@newest
+@newest_and_peer
 async def test_a_deleted_consumer_ends_the_worker_with_its_error(js):
     consumer = await durable(js)
     async with trio.open_nursery() as nursery:
@@ -154,13 +155,13 @@ async def test_a_deleted_consumer_ends_the_worker_with_its_error(js):
         await js.delete_consumer("S", "c")
 
 
-@newest
+@newest_and_peer
 async def test_a_cumulative_ack_is_refused(js):
     with pytest.raises(ValueError, match="ack_policy='explicit'"):
         await Worker(nothing).serve(await durable(js, ack_policy="all"))
 
 
-@newest
+@newest_and_peer
 async def test_it_stops_in_an_outage_and_says_what_may_come_again(js, proxy, caplog):
     async def handle(message):
         proxy.refuse()
@@ -171,7 +172,7 @@ async def test_it_stops_in_an_outage_and_says_what_may_come_again(js, proxy, cap
     await durable(js, ack_wait=0.3)
     await store(js, 1)
     worker = Worker(handle)
-    async with nats.connect(proxy.url) as nc:
+    async with connect_to(proxy) as nc:
         await worker.serve(await nats.JetStream(nc).consumer("S", "c"))
     assert "1 finished job(s) were not settled" in caplog.text
 
@@ -204,7 +205,7 @@ async def test_killing_the_consumers_leader_loses_no_job():
     assert done == set(range(40))
 
 
-@newest
+@newest_and_peer
 @pytest.mark.parametrize("max_deliver", [None, 1])
 async def test_only_the_storing_of_a_dead_letter_is_tried_again(js, monkeypatch, max_deliver):
     async def on_error(message, error):
@@ -236,7 +237,7 @@ async def test_a_consumers_backoff_does_not_stretch_the_delays(js):
     assert worker.statistics().retried == 3
 
 
-@newest
+@newest_and_peer
 async def test_retries_that_fill_max_ack_pending_are_told_of(js, caplog):
     async def handle(message):
         raise KeyError
@@ -250,7 +251,7 @@ async def test_retries_that_fill_max_ack_pending_are_told_of(js, caplog):
     assert worker.statistics().retried == 3
 
 
-@newest
+@newest_and_peer
 async def test_a_core_dead_letter_that_a_stream_refuses_is_told_of(js, nc):
     await js.create_stream(nats.StreamConfig(name="DEAD", subjects=["dead"], max_msg_size=10))
     errors = []
@@ -273,7 +274,7 @@ async def test_a_nak_in_doubt_is_not_repeated_onto_the_next_delivery(js, nc, pro
     runs, worker = [], Worker(handle, retry=[600], on_error=ignore)
     await durable(js)
     await store(js, 1)
-    async with nats.connect(proxy.url) as theirs, trio.open_nursery() as nursery:
+    async with connect_to(proxy) as theirs, trio.open_nursery() as nursery:
         await nursery.start(worker.serve, await nats.JetStream(theirs).consumer("S", "c"))
         await eventually(lambda: worker.statistics().retried)
         await trio.testing.wait_all_tasks_blocked()

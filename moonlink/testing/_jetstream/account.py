@@ -55,6 +55,14 @@ class Account:
         stream = self.stream(config["name"])
         stream_config.complete_update(stream.config, config)
         self._require_own_subjects(config)
+        beyond = ", ".join(
+            name
+            for name, consumer in self.consumers[stream.name].items()
+            if any(
+                0 < most < consumer.config[key] for key, most in config["consumer_limits"].items()
+            )
+        )
+        forbid(beyond, 10069, f"change to limits violates consumers: {beyond}", 500)
         stream.update(config)
         return stream
 

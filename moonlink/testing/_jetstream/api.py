@@ -24,6 +24,14 @@ _CREATION: Schema = {
 _MISMATCH = 10056, "stream name in subject does not match request"
 _SEALED = 10109, "invalid operation on sealed stream"
 _NAMES_PER_PAGE, _INFOS_PER_PAGE, _SUBJECTS_PER_PAGE = 1024, 256, 100_000
+_NO_PAGE = {"total": 0, "offset": 0, "limit": 0}
+_EVEN_IN_ERRORS: dict[str, Json] = {
+    "stream_info": _NO_PAGE,
+    "stream_purge": {"purged": 0},
+    "consumer_names": {**_NO_PAGE, "consumers": []},
+    "consumer_list": {**_NO_PAGE, "consumers": []},
+    "consumer_pause": {"paused": False, "pause_until": format_date(None)},
+}
 
 _Handler = Callable[..., Json]
 _ENDPOINTS: list[tuple[re.Pattern[str], str, Schema, _Handler]] = []
@@ -55,7 +63,8 @@ class Api:
         try:
             for pattern, kind, schema, handler in _ENDPOINTS:
                 if match := pattern.fullmatch(path):
-                    answer["type"] = f"io.nats.jetstream.api.v1.{kind}_response"
+                    answer = {"type": f"io.nats.jetstream.api.v1.{kind}_response"}
+                    answer |= _EVEN_IN_ERRORS.get(kind, {})
                     return answer | handler(self, parse(body, schema), *match.groups(""))
             raise NotModelled(f"the call {path!a}")
         except ApiError as error:

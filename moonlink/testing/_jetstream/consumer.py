@@ -15,6 +15,8 @@ from .ledger import Ledger, Mark
 from .log import Stored
 from .stream import Stream
 
+_WAKING = ("max_ack_pending", "inactive_threshold", "deliver_subject", "deliver_group")
+
 
 @dataclass(frozen=True, slots=True)
 class Delivery:
@@ -84,13 +86,18 @@ class Consumer(ABC):
             self._cursor.filters = filters
             self.release_unneeded()
             self._cursor.recount()
-        self._clock.call_soon(self._check_pending)
-        self.wake()
+        if self._is_leading:
+            self._clock.call_soon(self._check_pending)
+        if any(config[name] != old[name] for name in _WAKING):
+            self.wake()
 
     def release_unneeded(self) -> None:
-        if self.stream.config["retention"] == "interest":
-            unsettled = self.stream.log.scan(self._ledger.floor.stream_seq)
-            self.stream.release([message.seq for message in unsettled])
+        if self.stream.config["retention"] != "interest":
+            return
+        if not self.stream.followers:
+            self.stream.purge("")
+        else:
+            self.stream.release(list(self.stream.log.messages))
 
     def wake(self) -> None:
         if self._is_leading:
@@ -115,12 +122,16 @@ class Consumer(ABC):
 
         ledger, remaining = self._ledger, self.pause_remaining()
         self._cursor.correct()
+        in_memory = self.config["mem_storage"] or not self.stream.log.in_file
+        is_unsaved = in_memory and not any(ledger.delivered)
         return {
             "stream_name": self.stream.name,
             "name": self.name,
             "created": format_date(self._created),
             "config": consumer_config.report(self.config),
-            "delivered": mark(ledger.delivered, self._last_delivery),
+            "delivered": mark(
+                ledger.reached if is_unsaved else ledger.delivered, self._last_delivery
+            ),
             "ack_floor": mark(ledger.saved_floor, self._last_ack),
             "num_ack_pending": len(ledger.pending),
             "num_redelivered": 0 if self.config["max_deliver"] == 1 else len(ledger.repeats),
@@ -167,7 +178,6 @@ class Consumer(ABC):
         elif self.wants(pattern):
             gone = [seq for seq in self._ledger.pending if seq not in log.messages]
             self._ledger.purge(log.first_seq, gone)
-        self.wake()
 
     # Delivering.
 
@@ -241,6 +251,7 @@ class Consumer(ABC):
         policy, seq = self.config["ack_policy"], mark.stream_seq
         if policy == "none" or seq >= self._cursor.next_seq:
             return
+        was_full, count = self._is_full, len(self._ledger.pending)
         if policy == "all":
             settled = self._ledger.acknowledge_up_to(mark)
         else:
@@ -248,7 +259,8 @@ class Consumer(ABC):
             settled = [seq]
         self._last_ack = self._clock.now()
         self.stream.release(settled)
-        self.wake()
+        if was_full and len(self._ledger.pending) < count:
+            self.wake()
 
     def _write_off(self, seq: int) -> None:
         """The server terminates a delivery whose message is gone."""

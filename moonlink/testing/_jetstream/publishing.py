@@ -32,6 +32,9 @@ def publish(stream: Stream, subject: str, headers: bytes, body: bytes) -> Json:
             raise NotModelled(f"the header {name!a}")
     fields = {name: value for name, value in fields.items() if value}
     forbid(config["sealed"], 10109, "invalid operation on sealed stream")
+    is_too_large = 0 < config["max_msg_size"] < len(headers) + len(body)
+    forbid(is_too_large, 10054, "message size exceeds maximum allowed")
+    forbid(len(headers) >= 2**16, 10097, "header size exceeds maximum allowed of 64k")
     expected = fields.get("Nats-Expected-Stream", stream.name)
     forbid(expected != stream.name, 10060, "expected stream does not match")
     ttl = _ttl(fields["Nats-TTL"]) if "Nats-TTL" in fields else 0
@@ -45,9 +48,6 @@ def publish(stream: Stream, subject: str, headers: bytes, body: bytes) -> Json:
     if rollup := fields.get("Nats-Rollup", "").lower():
         forbid(not config["allow_rollup_hdrs"], 10111, "rollup not permitted", 500)
         forbid(rollup not in ("sub", "all"), 10111, f'rollup value invalid: "{rollup}"', 500)
-    is_too_large = 0 < config["max_msg_size"] < len(headers) + len(body)
-    forbid(is_too_large, 10054, "message size exceeds maximum allowed")
-    forbid(len(headers) >= 2**16, 10097, "header size exceeds maximum allowed of 64k")
     forbid(ttl is None and stream.keeps(subject), 10165, "invalid per-message TTL")
     least = config["subject_delete_marker_ttl"] // SECOND
     if ttl and 0 < ttl < least and config["max_msgs_per_subject"] != 1:

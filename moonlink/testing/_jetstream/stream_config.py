@@ -107,8 +107,6 @@ def complete_update(old: Json, new: Json) -> None:
         "allow_msg_ttl": "message TTL status can not be disabled",
     }.items():
         forbid_config(old[name] and not new[name], description)
-    if new["consumer_limits"] != old["consumer_limits"]:
-        raise NotModelled("a change of consumer_limits")
     if new["sealed"]:
         new.update(max_age=0, discard="new", deny_delete=True, deny_purge=True)
         new["allow_rollup_hdrs"] = False

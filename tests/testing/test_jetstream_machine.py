@@ -1,0 +1,204 @@
+"""Random operations on the peer and on nats-server, with every answer compared.
+
+Nothing here waits for time to pass: test_jetstream_twins.py has those cases.
+"""
+
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from moonlink.testing._jetstream.stream import Stream
+from tests.testing.twins import Difference, both_brokers, open_twins
+
+HOUR = 3600 * 10**9
+one_of = st.sampled_from
+subjects = one_of(["s.a", "s.b", "s.c.d"])
+patterns = one_of(["s.a", "s.b", "s.*", "s.>", "s.c.*"])
+sequences = st.integers(0, 8)
+names = one_of(["c", "d"])
+
+
+def some(**fields):
+    """Each field is there in about one case out of three."""
+    rarely = {name: st.tuples(st.integers(0, 2), values) for name, values in fields.items()}
+    return st.fixed_dictionaries(rarely).map(
+        lambda drawn: {name: value for name, (lot, value) in drawn.items() if lot == 2}
+    )
+
+
+limits = some(
+    max_msgs=st.integers(1, 6),
+    max_bytes=one_of([100, 250, 600]),
+    max_msgs_per_subject=st.integers(1, 3),
+    max_msg_size=one_of([60, 1000]),
+    discard=st.just("new"),
+)
+streams = st.fixed_dictionaries(
+    {
+        "retention": one_of(["limits", "interest", "workqueue"]),
+        "storage": one_of(["file", "memory"]),
+        "allow_rollup_hdrs": one_of([True, True, False]),
+        "allow_msg_ttl": st.booleans(),
+    }
+)
+changeable = some(
+    max_deliver=st.integers(1, 3),
+    max_ack_pending=st.integers(1, 3),
+    headers_only=st.just(True),
+    max_batch=st.just(3),
+)
+filters = one_of([{}, {"filter_subjects": ["s.a", "s.c.*"]}]) | st.fixed_dictionaries(
+    {"filter_subject": patterns}
+)
+starts = one_of(["all", "all", "all", "last", "new", "last_per_subject"]).map(
+    lambda policy: {"deliver_policy": policy}
+) | st.builds(dict, deliver_policy=st.just("by_start_sequence"), opt_start_seq=sequences)
+ack_policies = one_of(["explicit", "explicit", "explicit", "all", "none"])
+headers = st.lists(
+    st.one_of(
+        st.tuples(st.just("Nats-Msg-Id"), one_of("xyz")),
+        st.tuples(st.just("Nats-Rollup"), one_of(["sub", "all", "what"])),
+        st.tuples(st.just("Nats-Expected-Last-Sequence"), sequences),
+        st.tuples(st.just("Nats-Expected-Last-Subject-Sequence"), sequences),
+        st.tuples(st.just("Nats-Expected-Last-Subject-Sequence-Subject"), patterns),
+        st.tuples(st.just("Nats-Expected-Last-Msg-Id"), one_of("xyz")),
+        st.tuples(st.just("Nats-Expected-Stream"), one_of("ST")),
+        st.tuples(st.just("Nats-TTL"), one_of(["1h", "3600", "never", "1ms", "soon"])),
+    ),
+    max_size=2,
+).map(dict)
+queries = some(seq=sequences, last_by_subj=patterns, next_by_subj=patterns)
+verdicts = one_of(["+ACK", "-NAK", "-NAK", f'-NAK {{"delay":{HOUR}}}', "+TERM", "+WPI"])
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, urls, patience):
+        super().__init__()
+        self.stack = ExitStack()
+        self.twins = self.stack.enter_context(open_twins(urls, patience))
+        self.consumers = {}
+        self.inboxes = []
+        self.deliveries = []
+
+    def teardown(self):
+        self.stack.close()
+
+    @initialize(kind=streams, limits=limits, filters=filters, more=changeable)
+    def create_stream(self, kind, limits, filters, more):
+        self.config = {"name": "S", "subjects": ["s.>"], "allow_direct": True, **kind}
+        self.twins.api("STREAM.CREATE.S", self.config | limits)
+        self.put_consumer("c", {"ack_policy": "explicit", **filters, **more}, "create")
+
+    @rule(limits=limits, per_subject=st.booleans())
+    def update_stream(self, limits, per_subject):
+        config = self.config | limits | {"discard_new_per_subject": per_subject}
+        self.twins.api("STREAM.UPDATE.S", config)
+
+    @rule(subjects=st.lists(subjects, min_size=1, max_size=4))
+    def publish_plainly(self, subjects):
+        for subject in subjects:
+            self.twins.ask(subject, "plain")
+            self.both_agree()
+
+    @rule(subject=subjects, headers=headers, size=one_of([0, 5, 50]))
+    def publish(self, subject, headers, size):
+        self.twins.ask(subject, "x" * size, headers)
+
+    @rule(request=some(filter=patterns, seq=sequences, keep=st.integers(1, 2)))
+    def purge(self, request):
+        self.twins.api("STREAM.PURGE.S", request or "")
+
+    @rule(seq=st.integers(1, 8))
+    def delete_message(self, seq):
+        self.twins.api("STREAM.MSG.DELETE.S", {"seq": seq, "no_erase": True})
+
+    @rule(
+        query=queries, batch=st.integers(1, 3), several=st.lists(patterns, min_size=1, max_size=2)
+    )
+    def get(self, query, batch, several):
+        self.twins.api("STREAM.MSG.GET.S", query)
+        self.twins.api("DIRECT.GET.S", query)
+        self.twins.api(f"DIRECT.GET.S.{several[0]}")
+        self.twins.api("DIRECT.GET.S", query | {"batch": batch})
+        self.twins.api("DIRECT.GET.S", {"multi_last": several, "up_to_seq": query.get("seq", 0)})
+
+    def put_consumer(self, name, config, action):
+        config = {"durable_name": name, "ack_wait": HOUR, **config}
+        request = {"stream_name": "S", "config": config, "action": action}
+        if "error" not in self.twins.api(f"CONSUMER.CREATE.S.{name}", request):
+            self.consumers[name] = config
+
+    @rule(name=names, start=starts, filters=filters, policy=ack_policies, more=changeable)
+    def create_consumer(self, name, start, filters, policy, more):
+        self.put_consumer(name, {"ack_policy": policy, **start, **filters, **more}, "create")
+
+    @rule(name=names, more=changeable)
+    def update_consumer(self, name, more):
+        self.put_consumer(name, self.consumers.get(name, {}) | more, "update")
+
+    @rule(name=names)
+    def delete_consumer(self, name):
+        self.twins.api(f"CONSUMER.DELETE.S.{name}")
+        self.consumers.pop(name, None)
+
+    @precondition(lambda self: self.consumers)
+    @rule(
+        lot=st.integers(0, 1),
+        batch=st.integers(1, 4),
+        patience=one_of([{"no_wait": True}, {"expires": HOUR}]),
+        more=some(max_bytes=one_of([20, 150, 1000])),
+    )
+    def pull(self, lot, batch, patience, more):
+        name = sorted(self.consumers)[lot % len(self.consumers)]
+        self.inboxes.append(inbox := self.twins.listen())
+        request = {"batch": batch, **patience, **more}
+        self.twins.send(f"$JS.API.CONSUMER.MSG.NEXT.S.{name}", inbox, request)
+
+    @precondition(lambda self: self.deliveries)
+    @rule(choices=st.lists(st.tuples(st.integers(1, 5), verdicts), min_size=1, max_size=3))
+    def answer(self, choices):
+        for age, verdict in choices:
+            self.twins.ask(self.deliveries[-age % len(self.deliveries)], verdict)
+            self.both_agree()
+
+    @invariant()
+    def both_agree(self):
+        received = [message for inbox in self.inboxes for message in self.twins.compare(inbox)]
+        self.deliveries = [message["reply"] for message in received if message["reply"]]
+        for name in self.consumers:
+            self.twins.settle(f"CONSUMER.INFO.S.{name}")
+        self.twins.settle("STREAM.INFO.S", {"subjects_filter": ">"})
+
+
+@pytest.fixture(scope="module")
+def urls():
+    with both_brokers() as urls:
+        yield urls
+
+
+def run(urls, patience, **options):
+    chosen = settings(max_examples=settings().max_examples // 2, stateful_step_count=30, **options)
+    run_state_machine_as_test(lambda: Machine(urls, patience), settings=chosen)
+
+
+def test_the_peer_answers_as_the_server_does(urls):
+    run(urls, patience=10)
+
+
+def test_a_planted_difference_is_found(urls, monkeypatch):
+    purge = Stream.purge
+    monkeypatch.setattr(
+        Stream, "purge", lambda self, pattern, **options: purge(self, "", **options)
+    )
+    with pytest.raises(Difference, match="the peer said"):
+        run(urls, patience=0.5, phases=[Phase.generate], report_multiple_bugs=False)
