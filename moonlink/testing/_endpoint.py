@@ -9,6 +9,7 @@ from typing import Self
 import trio
 from trio_util import AsyncValue
 
+from moonlink.testing._memory import MemoryStream
 from moonlink.testing._ports import LOOPBACK, reserved_port
 
 _CHUNK_BYTES = 64 * 1024
@@ -46,6 +47,13 @@ class Line:
         for start in range(0, len(data), _CHUNK_BYTES):
             await self.wait_unpaused()
             await self.stream.send_all(data[start : start + _CHUNK_BYTES])
+
+    def send_nowait(self, data: bytes) -> bool:
+        """Send all of it if that takes no waiting, or else nothing."""
+        stream = self.stream
+        return (
+            isinstance(stream, MemoryStream) and not self._paused.value and stream.send_nowait(data)
+        )
 
     def cut(self) -> None:
         self.scope.cancel()

@@ -69,6 +69,14 @@ class MemoryStream(trio.abc.Stream):
                 sent += room
             await trio.lowlevel.cancel_shielded_checkpoint()
 
+    def send_nowait(self, data: bytes) -> bool:
+        """Send all of it if there is room, or else nothing."""
+        pipe = self._outgoing
+        if fits := pipe.open and len(pipe.data) + len(data) <= pipe.capacity:
+            pipe.data += data
+            pipe.changed.unpark_all()
+        return fits
+
     async def wait_send_all_might_not_block(self) -> None:
         with self._alone("sending"):
             await trio.lowlevel.checkpoint()
@@ -80,13 +88,15 @@ class MemoryStream(trio.abc.Stream):
         pipe = self._incoming
         with self._alone("receiving"):
             await trio.lowlevel.checkpoint_if_cancelled()
+            is_ready = bool(pipe.data) or not pipe.open
             while pipe.open and not pipe.data:
                 await pipe.changed.park()
             self._require_open()
             data = bytes(pipe.data[:max_bytes])
             del pipe.data[:max_bytes]
             pipe.changed.unpark_all()
-            await trio.lowlevel.cancel_shielded_checkpoint()
+            if is_ready:  # Otherwise it has yielded already.
+                await trio.lowlevel.cancel_shielded_checkpoint()
             return data
 
     def close(self) -> None:

@@ -150,6 +150,7 @@ class NatsPeer(Peer):
 
     async def _serve(self, connection: Connection) -> None:
         client = _Client(connection)
+        connection.is_eager = self._jetstream is not None
         parser = Parser(self._max_payload)
         connection.send(self._greeting())
         try:

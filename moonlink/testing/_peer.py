@@ -26,6 +26,8 @@ class Connection:
     """One client, as a broker sees it. Sending never waits, so no client holds up another."""
 
     def __init__(self, line: Line) -> None:
+        self.is_eager = False
+        """Whether to skip the writer where that can be done. Hours of heartbeats are cheaper so."""
         self._line = line
         self._backlog = bytearray()
         self._finished = False
@@ -43,6 +45,8 @@ class Connection:
         if len(self._backlog) > _MAX_BACKLOG_BYTES:
             self._line.cut()
         elif not self._finished:
+            if self.is_eager and self._wake_writer and self._line.send_nowait(data):
+                return
             self._backlog += data
             self._wake_writer.unpark()
 

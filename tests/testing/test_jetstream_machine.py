@@ -89,6 +89,7 @@ class Machine(RuleBasedStateMachine):
         self.consumers = {}
         self.inboxes = []
         self.deliveries = []
+        self.unacknowledged = self.removed = 0
 
     def teardown(self):
         self.stack.close()
@@ -103,19 +104,39 @@ class Machine(RuleBasedStateMachine):
     def update_stream(self, limits, per_subject):
         config = self.config | limits | {"discard_new_per_subject": per_subject}
         self.twins.api("STREAM.UPDATE.S", config)
+        self.note_evictions()
+
+    def count_removed(self):
+        state = self.twins.settle("STREAM.INFO.S", {"subjects_filter": ">"})["state"]
+        return state["last_seq"] - state["messages"]
+
+    def note_evictions(self):
+        """The server writes off evicted deliveries in threads, whose order decides the floor."""
+        if self.unacknowledged and self.count_removed() > self.removed:
+            self.twins.ignored.add("ack_floor")
 
     @rule(subjects=st.lists(subjects, min_size=1, max_size=4))
     def publish_plainly(self, subjects):
         for subject in subjects:
-            self.twins.ask(subject, "plain")
-            self.both_agree()
+            self.publish(subject, {}, 5)
 
     @rule(subject=subjects, headers=headers, size=one_of([0, 5, 50]))
     def publish(self, subject, headers, size):
-        self.twins.ask(subject, "x" * size, headers)
+        if self.unacknowledged:
+            headers.pop("Nats-Rollup", None)  # See purge.
+        with self.twins.ignoring_counts():
+            self.twins.ask(subject, "x" * size, headers)
+            self.note_evictions()
+            self.both_agree()
 
     @rule(request=some(filter=patterns, seq=sequences, keep=st.integers(1, 2)))
     def purge(self, request):
+        # The server writes off a lone purged delivery in a thread that races the purge itself.
+        if self.unacknowledged and request.keys() & {"filter", "keep"}:
+            request.pop("seq", None)
+            info = self.twins.api("STREAM.INFO.S", {"subjects_filter": request.get("filter", ">")})
+            if sum(info["state"].get("subjects", {}).values()) - request.get("keep", 0) == 1:
+                return
         self.twins.api("STREAM.PURGE.S", request or "")
 
     @rule(seq=st.integers(1, 8))
@@ -123,7 +144,9 @@ class Machine(RuleBasedStateMachine):
         self.twins.api("STREAM.MSG.DELETE.S", {"seq": seq, "no_erase": True})
 
     @rule(
-        query=queries, batch=st.integers(1, 3), several=st.lists(patterns, min_size=1, max_size=2)
+        query=queries,
+        batch=st.integers(1, 3),
+        several=st.lists(patterns, min_size=1, max_size=2),
     )
     def get(self, query, batch, several):
         self.twins.api("STREAM.MSG.GET.S", query)
@@ -175,9 +198,9 @@ class Machine(RuleBasedStateMachine):
     def both_agree(self):
         received = [message for inbox in self.inboxes for message in self.twins.compare(inbox)]
         self.deliveries = [message["reply"] for message in received if message["reply"]]
-        for name in self.consumers:
-            self.twins.settle(f"CONSUMER.INFO.S.{name}")
-        self.twins.settle("STREAM.INFO.S", {"subjects_filter": ">"})
+        infos = [self.twins.settle(f"CONSUMER.INFO.S.{name}") for name in self.consumers]
+        self.unacknowledged = sum(info["num_ack_pending"] for info in infos)
+        self.removed = self.count_removed()
 
 
 @pytest.fixture(scope="module")

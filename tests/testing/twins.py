@@ -25,11 +25,11 @@ class Difference(AssertionError):
     pass
 
 
-def comparable(value):
+def comparable(value, ignored):
     if isinstance(value, dict):
-        return {name: comparable(item) for name, item in value.items() if name not in _UNLIKE}
+        return {key: comparable(item, ignored) for key, item in value.items() if key not in ignored}
     if isinstance(value, list):
-        return [comparable(item) for item in value]
+        return [comparable(item, ignored) for item in value]
     return _ACK_STAMP.sub(".STAMP.", _DATE.sub("DATE", value)) if isinstance(value, str) else value
 
 
@@ -40,6 +40,7 @@ class Wire:
         self._socket = socket.create_connection(("127.0.0.1", port_of(url)), timeout=patience)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._input = self._socket.makefile("rb")
+        self.keeps_counts = True
         self.received = defaultdict(list)
         self.send('CONNECT {"verbose":false,"pedantic":false,"headers":true,"no_responders":true}')
 
@@ -71,12 +72,12 @@ class Wire:
         elif verb in ("MSG", "HMSG"):
             content = self._input.read(int(fields.pop()) + 2)[:-2].decode()
             split = int(fields.pop()) if verb == "HMSG" else 0
-            subject, sid, *reply = fields
+            subject, sid, reply = [*fields, ""][:3]
             headers, body = content[:split], content[split:]
             self.received[sid].append(
                 {
                     "subject": subject,
-                    "reply": "".join(reply),
+                    "reply": reply if self.keeps_counts else re.sub(r"\d+$", "0", reply),
                     "headers": "503" if headers.startswith("NATS/1.0 503") else headers,
                     "body": json.loads(body) if body.startswith("{") else body,
                 }
@@ -90,7 +91,17 @@ class Twins:
     def __init__(self, peer, server, patience):
         self.peer, self.server = self._both = peer, server
         self._patience = patience
+        self.ignored = set(_UNLIKE)
         self._numbers = itertools.count()
+
+    @contextmanager
+    def ignoring_counts(self):
+        """The server counts a new message in one thread, while another may be delivering."""
+        for wire in self._both:
+            wire.keeps_counts = False
+        yield
+        for wire in self._both:
+            wire.keeps_counts = True
 
     def listen(self, inbox=None, group=""):
         inbox = inbox or f"inbox.{next(self._numbers):06}"
@@ -117,7 +128,7 @@ class Twins:
         ours, theirs = self.peer.received[inbox][:count], self.server.received[inbox]
         with suppress(TimeoutError):  # The comparison shows what is missing.
             self.server.read_until(lambda: len(theirs) >= len(ours))
-        _require_alike(ours, theirs[:count])
+        _require_alike(comparable(ours, self.ignored), comparable(theirs[:count], self.ignored))
         return ours
 
     def ask(self, subject, body="", headers=None):
@@ -131,20 +142,21 @@ class Twins:
     def api(self, path, body=""):
         return self.ask(f"$JS.API.{path}", body)
 
-    def settle(self, path, body=""):
+    def settle(self, path, body="", until=lambda answer: True):
         """Ask what changes nothing, until the server has caught up."""
         deadline = time.monotonic() + self._patience
-        while True:
-            try:
-                return self.api(path, body)
-            except Difference:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.002)
+        while time.monotonic() < deadline:
+            with suppress(Difference):
+                if until(answer := self.api(path, body)):
+                    return answer
+            time.sleep(0.002)
+        answer = self.api(path, body)
+        assert until(answer)
+        return answer
 
 
 def _require_alike(ours, theirs):
-    if (ours := comparable(ours)) != (theirs := comparable(theirs)):
+    if ours != theirs:
         raise Difference("\n".join(_differences(ours, theirs, "answers")))
 
 

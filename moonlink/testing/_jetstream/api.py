@@ -52,6 +52,13 @@ def _page(items: list[Any], request: Json, limit: int) -> tuple[list[Any], Json]
     return items[offset : offset + limit], {"total": len(items), "offset": offset, "limit": limit}
 
 
+def _as_listed(info: Json) -> Json:
+    """A list does not say which server it is from."""
+    metadata = dict(info["config"]["metadata"])
+    del metadata["_nats.level"], metadata["_nats.ver"]
+    return info | {"config": info["config"] | {"metadata": metadata}}
+
+
 class Api:
     def __init__(self, account: Account) -> None:
         self._account = account
@@ -132,7 +139,8 @@ class Api:
     @_endpoint(r"STREAM\.LIST", "stream_list", _STREAM_PAGE)
     def _list_streams(self, request: Json) -> Json:
         names, paging = self._stream_page(request, _INFOS_PER_PAGE)
-        return paging | {"streams": [self._describe(self._account.stream(name)) for name in names]}
+        infos = [self._describe(self._account.stream(name)) for name in names]
+        return paging | {"streams": [_as_listed(info) for info in infos]}
 
     @_endpoint(rf"STREAM\.DELETE{_NAME}", "stream_delete", {})
     def _delete_stream(self, request: Json, name: str) -> Json:
@@ -166,7 +174,7 @@ class Api:
         forbid(log.in_file and seq > log.last_seq, 10057, "stream store EOF", 500)
         forbid(log.in_file and seq < max(log.first_seq, 1), 10057, "no message found", 500)
         forbid(seq not in log.messages, 10043, f"sequence {seq} not found")
-        stream.remove([log.messages[seq]])
+        stream.remove(log.messages[seq])
         return {"success": True}
 
     @_endpoint(rf"CONSUMER\.DURABLE\.CREATE{_NAME}{_NAME}()", "consumer_create", _CREATION)
@@ -221,9 +229,8 @@ class Api:
     @_endpoint(rf"CONSUMER\.LIST{_NAME}", "consumer_list", _PAGE)
     def _list_consumers(self, request: Json, stream: str) -> Json:
         names, paging = self._consumer_page(request, stream, _INFOS_PER_PAGE)
-        return paging | {
-            "consumers": [self._account.consumer(stream, each).info() for each in names]
-        }
+        infos = [self._account.consumer(stream, name).info() for name in names]
+        return paging | {"consumers": [_as_listed(info) for info in infos]}
 
     @_endpoint(rf"CONSUMER\.DELETE{_NAME}{_NAME}", "consumer_delete", {})
     def _delete_consumer(self, request: Json, stream: str, name: str) -> Json:

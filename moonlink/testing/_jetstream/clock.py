@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import trio
 
@@ -23,6 +24,7 @@ class Clock:
         self._ready: dict[Callback, None] = {}
         self._timers: dict[Callback, int] = {}
         self._earliest = math.inf
+        self._is_busy = False
         self._sleep = trio.CancelScope()
         # Like the peer's connections, it goes on while a cancelled client cleans up.
         self._running = trio.CancelScope(shield=True)
@@ -38,23 +40,33 @@ class Clock:
     def call_soon(self, callback: Callback) -> None:
         """Call it once the present operation is complete."""
         self._ready[callback] = None
-        self._sleep.deadline = -math.inf
+        self._set_alarm()
 
     def call_by(self, due: int, callback: Callback) -> None:
         """Call it once: at ``due``, or at an earlier time that it is already set for."""
         due = -(-due // _TICK) * _TICK
         self._timers[callback] = min(due, self._timers.get(callback, due))
-        if due < self._earliest:
-            self._earliest = due
-            self._set_alarm()
+        self._earliest = min(self._earliest, due)
+        self._set_alarm()
 
     def cancel(self, *callbacks: Callback) -> None:
         for callback in callbacks:
             self._ready.pop(callback, None)
             self._timers.pop(callback, None)
 
-    def catch_up(self) -> None:
-        """Make every call that is due."""
+    @contextmanager
+    def operation(self) -> Iterator[None]:
+        """Make the calls that are due before it, and then those that it brings about."""
+        self._is_busy = True
+        try:
+            self._catch_up()
+            yield
+        finally:
+            self._catch_up()
+            self._is_busy = False
+            self._set_alarm()
+
+    def _catch_up(self) -> None:
         while self._ready or self._earliest <= self.now():
             if self._ready:
                 callback = next(iter(self._ready))
@@ -67,18 +79,23 @@ class Clock:
                 del self._timers[callback]
                 self._ready[callback] = None
             self._earliest = min(self._timers.values(), default=math.inf)
-        self._set_alarm()
 
     def _set_alarm(self) -> None:
         due = -math.inf if self._ready else self._earliest
-        self._sleep.deadline = self._started + (due - self._epoch) / SECOND
+        deadline = self._started + (due - self._epoch) / SECOND
+        if not self._is_busy and deadline != self._sleep.deadline:
+            self._sleep.deadline = deadline
 
     async def run(self) -> None:
         """Sleep from one timer to the next, until `stop`."""
         with self._running:
             while True:
-                with trio.CancelScope() as self._sleep:
-                    self.catch_up()
+                self._is_busy = True
+                self._catch_up()
+                self._is_busy = False
+                self._sleep = trio.CancelScope()
+                self._set_alarm()
+                with self._sleep:
                     await trio.sleep_forever()
 
     def stop(self) -> None:

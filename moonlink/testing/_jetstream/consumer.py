@@ -114,7 +114,8 @@ class Consumer(ABC):
                 self._clock.call_by(end, self._run)
 
     def pause_remaining(self) -> int:
-        return max((self.config["pause_until"] or 0) - self._clock.now(), 0)
+        until = self.config["pause_until"]
+        return max(until - self._clock.now(), 0) if until else 0
 
     def info(self) -> Json:
         def mark(mark: Mark, at: int | None) -> Json:
@@ -158,24 +159,25 @@ class Consumer(ABC):
             self._cursor.note_stored(message)
             self.wake()
 
-    def note_removed(self, messages: list[Stored]) -> None:
-        if len(messages) > 1:
-            self._cursor.recount()
-            self._ledger.forget_repeats_before(self.stream.log.first_seq)
-        elif self.wants((message := messages[0]).subject):
+    def note_removed(self, message: Stored) -> None:
+        if self.wants(message.subject):
             self._cursor.note_removed(message)
             if message.seq in self._ledger.pending:
                 self._write_off(message.seq)
             self._ledger.repeats.pop(message.seq, None)
 
+    def note_many_removed(self) -> None:
+        self._cursor.recount()
+        self._ledger.forget_repeats_before(self.stream.log.first_seq)
+
     def note_purged(self, pattern: str) -> None:
-        log = self.stream.log
+        log, filters = self.stream.log, self._cursor.filters or [">"]
         if not pattern:
             self._ledger.purge(log.first_seq or 1, [])
-        elif any(subjects.covers(pattern, own) for own in self._cursor.filters):
+        elif self._cursor.filters and all(subjects.covers(pattern, own) for own in filters):
             kept = log.matching([pattern])
             self._ledger.purge(kept[0].seq if kept else log.last_seq + 1, [])
-        elif self.wants(pattern):
+        elif any(subjects.collide(pattern, own) for own in filters):
             gone = [seq for seq in self._ledger.pending if seq not in log.messages]
             self._ledger.purge(log.first_seq, gone)
 
@@ -249,7 +251,7 @@ class Consumer(ABC):
 
     def _acknowledge(self, mark: Mark) -> None:
         policy, seq = self.config["ack_policy"], mark.stream_seq
-        if policy == "none" or seq >= self._cursor.next_seq:
+        if seq >= self._cursor.next_seq:
             return
         was_full, count = self._is_full, len(self._ledger.pending)
         if policy == "all":

@@ -7,6 +7,7 @@ from . import subjects
 from .clock import MILLISECOND, SECOND
 from .errors import forbid, forbid_config
 from .fields import UNMODELLED, Count, Json, Schema, echo, note_level
+from .formats import format_duration
 
 _STARTS = ("all", "last", "new", "by_start_sequence", "by_start_time", "last_per_subject")
 _ZERO_IF_NEGATIVE = (
@@ -74,8 +75,11 @@ def complete(config: Json, stream: Json) -> None:
         "max deliver is required to be > length of backoff values",
     )
     (_check_push if config["deliver_subject"] else _check_pull)(config, stream)
-    for name, err_code in (("max_ack_pending", 10121), ("inactive_threshold", 10153)):
-        text = f"consumer {name.replace('_', ' ')} exceeds system limit of {limits[name]}"
+    for name, err_code, show in (
+        ("max_ack_pending", 10121, str),
+        ("inactive_threshold", 10153, format_duration),
+    ):
+        text = f"consumer {name.replace('_', ' ')} exceeds system limit of {show(limits[name])}"
         forbid(0 < limits[name] < config[name], err_code, text)
     _check_filters(config)
     _check_start(config)

@@ -81,7 +81,8 @@ def _last_of_each(stream: Stream, query: Json) -> list[Reply]:
     up_to = query["up_to_seq"] or log.last_seq
     if query["up_to_time"]:
         up_to = log.seq_at(query["up_to_time"]) - 1
-    found = log.last_of_each(query["multi_last"], up_to) if up_to else []
+    is_out_of_range = not up_to or (log.in_file and up_to > log.last_seq)
+    found = [] if is_out_of_range else log.last_of_each(query["multi_last"], up_to)
     if not found:
         return [(status("404 No Results"), b"")]
     if len(found) > _MOST_SUBJECTS:

@@ -36,12 +36,10 @@ class JetStream:
         self._elected_at: int | None = None  # Set for as long as there is no leader.
 
     def restart(self) -> None:
-        self.clock.catch_up()
         self._account.restart()
         self._take_the_lead()
 
     def hold_election(self, seconds: float) -> None:
-        self.clock.catch_up()
         for consumer in self._account.all_consumers():
             consumer.stop("Leadership Change")
         self._elected_at = self.clock.now() + round(seconds * SECOND)
@@ -68,25 +66,25 @@ class JetStream:
 
         ``complain`` is told of what is not modelled, where no reply can say so.
         """
-        self.clock.catch_up()
+        subject, reply = to_text(message.subject), to_text(message.reply or b"")
         try:
-            return self._dispatch(to_text(message.subject), to_text(message.reply or b""), message)
+            with self.clock.operation():
+                return self._dispatch(subject, reply, message)
         except NotModelled as error:
             complain(str(error))
             return True
-        finally:
-            self.clock.catch_up()
 
     def _dispatch(self, subject: str, reply: str, message: Publish) -> bool:
         if not subject.startswith("$JS."):
             return self._store(subject, reply, message)
         if match := _ACK.fullmatch(subject):
-            if consumer := self._leading(match):
-                if message.body.startswith(b"+NXT"):
-                    raise NotModelled("+NXT")
-                consumer.settle(Mark(int(match[4]), int(match[3])), message.body)
-                self._bus.send(reply)
-            return consumer is not None
+            if not (consumer := self._leading(match)) or consumer.config["ack_policy"] == "none":
+                return False
+            if message.body.startswith(b"+NXT"):
+                raise NotModelled("+NXT")
+            consumer.settle(Mark(int(match[4]), int(match[3])), message.body)
+            self._bus.send(reply)
+            return True
         if match := _PULL.fullmatch(subject):
             if (consumer := self._leading(match)) and reply:
                 consumer.pull(reply, message.body)

@@ -3,6 +3,7 @@
 import heapq
 from collections import OrderedDict
 from contextlib import suppress
+from dataclasses import replace
 from typing import Protocol
 
 from .clock import SECOND, Clock
@@ -20,7 +21,8 @@ class Follower(Protocol):
     def wants(self, subject: str) -> bool: ...
     def needs(self, message: Stored) -> bool: ...
     def note_stored(self, message: Stored) -> None: ...
-    def note_removed(self, messages: list[Stored]) -> None: ...
+    def note_removed(self, message: Stored) -> None: ...
+    def note_many_removed(self) -> None: ...
     def note_purged(self, pattern: str) -> None: ...
 
 
@@ -38,7 +40,9 @@ class Stream:
 
     def update(self, config: Json) -> None:
         self.config = config
-        self._trim(list(self.log.by_subject))
+        self._trim()
+        for subject in list(self.log.by_subject):
+            self._trim_history(subject)
         self._expire()
 
     def restart(self) -> None:
@@ -72,7 +76,8 @@ class Stream:
             if self.config["discard"] == "new":
                 self._require_room(message, rollup)
             self.log.append(message)
-            self._trim([subject])
+            self._trim_history(subject)
+            self._trim()
             if ttl > 0:
                 heapq.heappush(self._ttls, (now + ttl, seq))
                 self.clock.call_by(now + ttl, self._expire)
@@ -103,16 +108,17 @@ class Stream:
         }.items():
             forbid(is_exceeded, 10077, f"maximum {limit} exceeded", 503)
 
-    def _trim(self, subjects: list[str]) -> None:
+    def _trim_history(self, subject: str) -> None:
+        history = self.log.by_subject[subject]
+        while 0 < self.config["max_msgs_per_subject"] < len(history):
+            self.remove(next(iter(history.values())))
+
+    def _trim(self) -> None:
         config, log = self.config, self.log
-        for subject in subjects:
-            history = log.by_subject[subject]
-            while 0 < config["max_msgs_per_subject"] < len(history):
-                self.remove([next(iter(history.values()))])
         while config["discard"] == "old" and (
             0 < config["max_msgs"] < len(log.messages) or 0 < config["max_bytes"] < log.size
         ):
-            self.remove([log.messages[log.first_seq]])
+            self.remove(log.messages[log.first_seq])
 
     def _expire(self) -> None:
         now, max_age = self.clock.now(), self.config["max_age"]
@@ -135,25 +141,36 @@ class Stream:
         """Remove an expired message. A marker takes the place of its subject's last."""
         ttl = self.config["subject_delete_marker_ttl"] // SECOND * SECOND
         is_last = len(self.log.by_subject[message.subject]) == 1
-        self.remove([message])
+        self.remove(message)
         if ttl and is_last and _MARKER not in header_fields(message.headers):
             fields = {_MARKER: "MaxAge", "Nats-TTL": format_duration(ttl), "Nats-Rollup": "sub"}
             with suppress(ApiError):  # A full stream has no room for a marker either.
                 self.store(message.subject, with_fields(b"", fields), b"", ttl, "", "sub")
 
-    def remove(self, messages: list[Stored]) -> None:
-        for message in messages:
-            self.log.remove(message)
-        for follower in self.followers if messages else ():
-            follower.note_removed(messages)
+    def remove(self, message: Stored) -> None:
+        self.log.remove(message)
+        for follower in self.followers:
+            follower.note_removed(message)
 
     def purge(self, pattern: str, *, before: int = 0, keep: int = 0) -> int:
         doomed = self.log.matching([pattern] if pattern else [])
         doomed = [message for message in doomed if not before or message.seq < before]
         doomed = doomed[: max(len(doomed) - keep, 0)]
-        self.remove(doomed)
-        if pattern in ("", ">") and not keep and before != 1:
-            self.log.skip_to(before - 1)
+        is_cut = pattern in ("", ">") and not keep
+        if len(doomed) == 1 and not is_cut:
+            self.log.remove(gone := doomed[0])
+            for follower in self.followers:
+                # A file store names the pattern, so that a consumer with a filter may miscount.
+                follower.note_removed(
+                    replace(gone, subject=pattern or ">") if self.log.in_file else gone
+                )
+        else:
+            for message in doomed:
+                self.log.remove(message)
+            if is_cut and before != 1:
+                self.log.skip_to(before - 1)
+            for follower in self.followers if doomed else ():
+                follower.note_many_removed()
         for follower in self.followers:
             follower.note_purged(pattern)
         return len(doomed)
@@ -163,4 +180,4 @@ class Stream:
         for seq in seqs if self.config["retention"] != "limits" else ():
             message = self.log.messages.get(seq)
             if message and not any(follower.needs(message) for follower in self.followers):
-                self.remove([message])
+                self.remove(message)

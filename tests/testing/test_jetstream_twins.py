@@ -1,0 +1,220 @@
+"""Chosen cases on the peer and on nats-server: refusals, push consumers, and what takes time."""
+
+import pytest
+
+from tests.testing.twins import both_brokers, open_twins
+
+MS = 10**6
+SECOND = 10**9
+HOUR = 3600 * SECOND
+LATER, EARLIER = "2200-01-01T00:00:00.5+01:00", "2001-01-01T00:00:00Z"
+PUSH = {"deliver_subject": "pushed"}
+
+
+@pytest.fixture(scope="module")
+def urls():
+    with both_brokers() as urls:
+        yield urls
+
+
+@pytest.fixture
+def twins(urls):
+    with open_twins(urls) as twins:
+        yield twins
+
+
+def stream(twins, action="CREATE", **fields):
+    return twins.api(f"STREAM.{action}.S", {"name": "S", "subjects": ["s.>"], **fields})
+
+
+def consumer(twins, path="CREATE.S.c", **fields):
+    config = {"durable_name": "c", "ack_policy": "explicit", **fields}
+    return twins.api(f"CONSUMER.{path}", {"stream_name": "S", "config": config})
+
+
+def pull(twins, count, **request):
+    """The first so many messages that a pull gets."""
+    inbox = twins.listen()
+    twins.send("$JS.API.CONSUMER.MSG.NEXT.S.c", inbox, request)
+    return twins.compare(inbox, count)
+
+
+def test_stream_configurations(twins):
+    twins.api("STREAM.NAMES")
+    twins.api("STREAM.CREATE.T", {"name": "T"})
+    twins.api("STREAM.UPDATE.T", {"name": "S"})
+    for fields in [
+        {"name": "other"},
+        {"sealed": True},
+        {"description": "x" * 4097},
+        *({"num_replicas": count} for count in (-1, 3, 6)),
+        *({"max_age": age} for age in (-1, MS, SECOND, HOUR)),
+        *({"duplicate_window": window, "max_age": SECOND} for window in (-1, MS, HOUR)),
+        *({"subject_delete_marker_ttl": ttl} for ttl in (-1, MS, SECOND)),
+        *({"subjects": each} for each in (["a..b"], ["a", "a"], ["a.*", "a.b"], ["T"])),
+        {"deny_purge": True, "allow_rollup_hdrs": True},
+        {"discard_new_per_subject": True, "discard": "new"},
+        {"first_seq": 100, "max_msgs": -5, "compression": "s2", "metadata": {"a": "b"}},
+        {"placement": {}, "mirror": None, "persist_mode": "default"},
+    ]:
+        stream(twins, **fields)
+        stream(twins, **fields)
+        stream(twins)
+        twins.api("STREAM.DELETE.S")
+
+
+def test_stream_updates_and_listings(twins):
+    fixed = {"deny_delete": True, "deny_purge": True, "allow_msg_ttl": True}
+    stream(twins, "UPDATE")
+    stream(twins, **fixed)
+    consumer(twins)
+    for fields in [
+        *({name: False} for name in fixed),
+        {"storage": "memory"},
+        {"retention": "workqueue"},
+        {"consumer_limits": {"max_ack_pending": 5}},
+        {"consumer_limits": {"inactive_threshold": HOUR}},
+        {"sealed": True},
+        {"sealed": False},
+    ]:
+        stream(twins, "UPDATE", **fixed | fields)
+        twins.ask("s.a", "x")
+        twins.api("STREAM.PURGE.S")
+        twins.api("STREAM.MSG.DELETE.S", {"seq": 1})
+    for path in ("STREAM.NAMES", "STREAM.LIST"):
+        for request in ("", {"subject": "s.a"}, {"subject": "t"}, {"offset": 5}):
+            twins.api(path, request)
+    for path in ("CONSUMER.NAMES", "CONSUMER.LIST", "STREAM.INFO", "STREAM.PURGE"):
+        twins.api(f"{path}.S")
+        twins.api(f"{path}.T")
+
+
+def test_consumer_configurations(twins):
+    stream(twins, consumer_limits={"max_ack_pending": 10, "inactive_threshold": HOUR})
+    policies = ("all", "new", "last_per_subject", "by_start_sequence", "by_start_time")
+    starts = {}, {"opt_start_seq": 1}, {"opt_start_time": EARLIER}
+    for fields in [
+        *({"deliver_policy": each, **start} for each in policies for start in starts),
+        {"deliver_policy": "by_start_time", **starts[1], **starts[2]},
+        *({name: -2} for name in ("num_replicas", "ack_wait", "max_deliver", "max_batch")),
+        *({"backoff": each, "max_deliver": 2} for each in ([-1], [HOUR] * 2, [HOUR] * 3)),
+        *({"deliver_subject": each} for each in ("a.*", "a..b", "s.a")),
+        *({"filter_subjects": each} for each in ([""], ["a..b"], ["s.*", "s.a"], ["t"])),
+        *({"idle_heartbeat": MS, **mode} for mode in ({}, PUSH)),
+        *({"flow_control": True, **mode} for mode in ({}, PUSH)),
+        {"max_waiting": 1, **PUSH},
+        {"ack_policy": "none", **PUSH},
+        {"filter_subject": "s.a", "filter_subjects": ["s.b"]},
+        {"num_replicas": 2},
+        {"max_expires": 1},
+        {"max_ack_pending": 11},
+        {"inactive_threshold": 2 * HOUR},
+        {"durable_name": "d"},
+        {"durable_name": None, "mem_storage": True},
+        {"pause_until": "2200-01-01T00:00:00Z"},
+    ]:
+        consumer(twins, **fields)
+        twins.api("CONSUMER.DELETE.S.c")
+    for path in ("CREATE.S", "CREATE.T.c", "CREATE.S.c.s.b", "DURABLE.CREATE.S.c"):
+        consumer(twins, path, filter_subject="s.a")
+    consumer(twins, "CREATE.S.c.s.a", filter_subjects=["s.a"])
+    for fields in [PUSH, {"max_waiting": 1}, {"mem_storage": True}, {"filter_subject": "s.b"}]:
+        consumer(twins, **fields)
+    stream(twins, "UPDATE", max_consumers=1)
+    consumer(twins, "CREATE.S.d", durable_name="d")
+
+
+def test_pulls_that_are_refused(twins):
+    stream(twins)
+    consumer(twins, max_batch=5, max_bytes=500, max_expires=90 * SECOND, max_waiting=1)
+    pull(twins, 1, batch=6)
+    pull(twins, 1, batch=1, max_bytes=501)
+    pull(twins, 1, batch=1, expires=HOUR)
+    pull(twins, 1, batch=1, expires=SECOND, idle_heartbeat=SECOND)
+    twins.send("$JS.API.CONSUMER.MSG.NEXT.S.c", waiting := twins.listen(), "1")
+    pull(twins, 0, batch=1, expires=60 * SECOND, idle_heartbeat=30 * SECOND)
+    pull(twins, 1, batch=1)
+    twins.api("CONSUMER.DELETE.S.c")
+    assert "Consumer Deleted" in twins.compare(waiting)[0]["headers"]
+    pull(twins, 1, batch=1)
+
+
+def test_gets_by_time(twins):
+    stream(twins, allow_direct=True)
+    for subject in ("s.a", "s.b", "s.a"):
+        twins.ask(subject, "x", {"Mine": "1"})
+    for time in (EARLIER, LATER):
+        twins.api("STREAM.MSG.GET.S", {"start_time": time})
+        twins.api("DIRECT.GET.S", {"start_time": time, "batch": 5, "max_bytes": 30})
+        twins.api("DIRECT.GET.S", {"multi_last": ["s.*"], "up_to_time": time})
+    twins.api("DIRECT.GET.S", "{")
+    twins.api("DIRECT.GET.S.s.a", {"seq": 1})
+    twins.api("DIRECT.GET.T")
+
+
+def test_a_push_consumer(twins):
+    stream(twins)
+    twins.ask("s.a", "first")
+    config = {"deliver_group": "g", "idle_heartbeat": 100 * MS, **PUSH}
+    consumer(twins, **config)
+    pull(twins, 1, batch=1)
+    consumer(twins)
+    first, heartbeat = twins.compare(twins.listen("pushed", "g"), 2)
+    assert "Idle Heartbeat" in heartbeat["headers"]
+    twins.ask(first["reply"], "+ACK")
+    consumer(twins, **config | {"deliver_subject": "elsewhere"})
+    assert twins.settle("CONSUMER.INFO.S.c")["push_bound"]
+
+
+def test_a_pull_has_heartbeats_and_expires(twins):
+    stream(twins)
+    consumer(twins)
+    assert "100 Idle" in pull(twins, 1, batch=1, expires=HOUR, idle_heartbeat=50 * MS)[0]["headers"]
+    assert "408" in pull(twins, 1, batch=3, max_bytes=99, expires=50 * MS)[0]["headers"]
+
+
+@pytest.mark.parametrize("attempts", [1, 3])
+@pytest.mark.parametrize("waits", [{"ack_wait": 50 * MS}, {"backoff": [50 * MS]}])
+def test_attempts_run_out(twins, waits, attempts):
+    stream(twins, retention="workqueue")
+    consumer(twins, max_deliver=attempts, **waits)
+    twins.ask("s.a", "job")
+    pull(twins, attempts, batch=9, expires=HOUR)
+    twins.settle("CONSUMER.INFO.S.c", until=lambda info: not info["num_ack_pending"])
+    assert twins.settle("STREAM.INFO.S")["state"]["messages"] == 1
+
+
+@pytest.mark.parametrize("verdict", ["-NAK 50ms", '-NAK {"delay":50000000}', "-NAK {", "-NAK ?"])
+def test_a_nak_with_a_delay(twins, verdict):
+    stream(twins)
+    consumer(twins, ack_wait=HOUR)
+    twins.ask("s.a", "job")
+    twins.ask(pull(twins, 1, batch=1)[0]["reply"], verdict)
+    pull(twins, 1, batch=1)
+
+
+def test_an_unused_consumer_goes(twins):
+    stream(twins)
+    consumer(twins, inactive_threshold=200 * MS, **PUSH)
+    twins.settle("CONSUMER.INFO.S.c", until=lambda info: "error" in info)
+
+
+def test_messages_expire_and_leave_markers(twins):
+    stream(twins, max_age=SECOND, subject_delete_marker_ttl=90 * SECOND, allow_direct=True)
+    consumer(twins, ack_policy="none", deliver_policy="by_start_sequence", opt_start_seq=3)
+    twins.ask("s.kept", "x", {"Nats-TTL": "never"})
+    twins.ask("s.a", "x", {"Nats-TTL": "1s", "Mine": "1"})
+    assert "MaxAge" in pull(twins, 1, batch=1)[0]["headers"]
+    assert twins.api("DIRECT.GET.S.s.kept") == "x"
+
+
+def test_pausing(twins):
+    stream(twins)
+    twins.api("CONSUMER.PAUSE.S.c")
+    consumer(twins)
+    twins.ask("s.a", "job")
+    twins.api("CONSUMER.PAUSE.S.c", {"pause_until": LATER})
+    consumer(twins, description="an update leaves the pause")
+    assert "404" in pull(twins, 1, batch=1, no_wait=True)[0]["headers"]
+    twins.api("CONSUMER.PAUSE.S.c", {"pause_until": "0001-01-01T00:00:00Z"})
+    assert pull(twins, 1, batch=1)[0]["body"] == "job"
