@@ -70,7 +70,8 @@ async def test_a_two_hour_job_is_retried_and_then_dead(js, mode, autojump_clock)
     assert [letter.data for letter in await dead.fetch()] == [b"job"]
     assert await kv.keys() == []
     # Pulling takes nearly all its time in thousands of heartbeats, too long for a busy machine.
-    assert not mode or time.process_time() - began < 2
+    if mode and not sys.gettrace():
+        assert time.process_time() - began < 2
 
 
 async def test_an_idle_jetstream_sets_no_timer(peer, autojump_clock):

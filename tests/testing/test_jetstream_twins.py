@@ -218,3 +218,61 @@ def test_pausing(twins):
     assert "404" in pull(twins, 1, batch=1, no_wait=True)[0]["headers"]
     twins.api("CONSUMER.PAUSE.S.c", {"pause_until": "0001-01-01T00:00:00Z"})
     assert pull(twins, 1, batch=1)[0]["body"] == "job"
+
+
+def deliveries(twins, subjects):
+    """Publish on each, and return the ack subjects."""
+    for subject in subjects:
+        twins.ask(f"s.{subject}", "x")
+    twins.settle("CONSUMER.INFO.S.c")
+    return [message["reply"] for message in pull(twins, len(subjects), batch=len(subjects))]
+
+
+def test_one_ack_for_all_before_it(twins):
+    stream(twins, retention="interest")
+    consumer(twins, ack_policy="all")
+    first, second, third, _ = deliveries(twins, "aaaa")
+    twins.ask(third, "+WPI")
+    for subject, verdict in (second, "+ACK"), (first, "+ACK"), ("$JS.ACK.S.c.1.9.9.1.0", "+ACK"):
+        twins.send(subject, twins.listen(), verdict)
+        twins.settle("CONSUMER.INFO.S.c")
+    assert twins.settle("STREAM.INFO.S")["state"]["messages"] == 2
+
+
+@pytest.mark.parametrize("storage", ["file", "memory"])
+@pytest.mark.parametrize("own", ["", "s.*"])
+def test_purges_of_what_is_delivered(twins, storage, own):
+    stream(twins, storage=storage)
+    consumer(twins, filter_subject=own)
+    for subject in deliveries(twins, "aabbcc"):
+        twins.ask(subject, "-NAK")
+    pull(twins, 3, batch=3)
+    for request in {"filter": "s.b"}, {"filter": "s.*", "keep": 2}, "":
+        twins.api("STREAM.PURGE.S", request)
+        twins.settle("CONSUMER.INFO.S.c")
+    for subject in ("s.a", "s.b"):
+        twins.ask(subject, "x")
+    twins.settle("CONSUMER.INFO.S.c")
+    twins.api("STREAM.PURGE.S", {"keep": 1})
+    twins.settle("CONSUMER.INFO.S.c")
+
+
+def test_an_evicted_delivery_is_written_off(twins):
+    stream(twins, max_msgs=1)
+    consumer(twins, deliver_policy="last", filter_subject="s.a")
+    deliveries(twins, "a")
+    twins.ask("s.a", "x")
+    assert twins.settle("CONSUMER.INFO.S.c")["num_ack_pending"] == 0
+
+
+def test_an_interest_stream_follows_its_consumers(twins):
+    stream(twins, retention="interest")
+    consumer(twins)
+    consumer(twins, "CREATE.S.d", durable_name="d")
+    twins.api("CONSUMER.DELETE.S.d")
+    twins.settle("STREAM.INFO.S")
+    for subject in ("s.a", "s.b"):
+        twins.ask(subject, "x")
+    twins.settle("CONSUMER.INFO.S.c")
+    consumer(twins, filter_subject="s.b", inactive_threshold=HOUR)
+    assert twins.settle("STREAM.INFO.S")["state"]["messages"] == 1

@@ -193,13 +193,15 @@ def both_brokers():
 
 @contextmanager
 def open_twins(urls, patience=10):
-    """Connect to both, and leave no stream on either."""
+    """Connect to both, and delete the streams S and T."""
     with ExitStack() as stack:
         wires = [Wire(url, patience) for url in urls]
         for wire in wires:
             stack.callback(wire.close)
             wire.send("SUB reset reset")
+            # With its last stream the server removes a folder, in a race with the next creation.
+            wire.publish("$JS.API.STREAM.CREATE.KEPT", "reset", '{"name":"KEPT"}', {})
             for name in ("S", "T"):
                 wire.publish(f"$JS.API.STREAM.DELETE.{name}", "reset", "", {})
-            wire.read_until(lambda wire=wire: len(wire.received["reset"]) == 2)
+            wire.read_until(lambda wire=wire: len(wire.received["reset"]) == 3)
         yield Twins(*wires, patience)
