@@ -268,9 +268,10 @@ def test_an_evicted_delivery_is_written_off(twins):
 def test_an_interest_stream_follows_its_consumers(twins):
     stream(twins, retention="interest")
     consumer(twins)
-    consumer(twins, "CREATE.S.d", durable_name="d")
-    twins.api("CONSUMER.DELETE.S.d")
-    twins.settle("STREAM.INFO.S")
+    for start in {}, {"deliver_policy": "by_start_sequence", "opt_start_seq": 8}:
+        consumer(twins, "CREATE.S.d", durable_name="d", **start)
+        twins.api("CONSUMER.DELETE.S.d")
+        twins.settle("STREAM.INFO.S")
     for subject in ("s.a", "s.b"):
         twins.ask(subject, "x")
     twins.settle("CONSUMER.INFO.S.c")

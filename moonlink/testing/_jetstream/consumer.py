@@ -98,6 +98,8 @@ class Consumer(ABC):
             self.stream.purge("")
         else:
             self.stream.release(list(self.stream.log.messages))
+            if self._ledger.floor.stream_seq:
+                self.stream.log.skip_to(0)  # As after a purge, an unused stream now starts at 1.
 
     def wake(self) -> None:
         if self._is_leading:
