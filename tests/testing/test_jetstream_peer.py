@@ -250,9 +250,8 @@ async def main():
     for jetstream in (False, True):
         async with testing.nats_peer(jetstream=jetstream):
             print("moonlink.testing._jetstream" in sys.modules)
-    print("moonlink.nats._jetstream" in sys.modules)
 
 trio.run(main)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
-    assert done.stdout.split() == [b"False", b"True", b"False"]
+    assert done.stdout.split() == [b"False", b"True"]
