@@ -1,6 +1,6 @@
 """Live configuration: a cache that follows a bucket, and a counter that no update is lost from.
 
-It uses the server at NATS_URL, or else starts the nats-server program.
+It uses the server at NATS_URL, or else an in-process peer.
 """
 
 import os
@@ -65,8 +65,8 @@ async def main() -> None:
     if url := os.environ.get("NATS_URL"):
         await run(url)
     else:
-        async with testing.nats_server(jetstream=True) as server:
-            await run(server.url)
+        async with testing.nats_peer(jetstream=True) as peer:
+            await run(peer.url)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Streams a file into an object store and back out through a link, never holding all of it.
 
-It uses the server at NATS_URL, or else starts the nats-server program.
+It uses the server at NATS_URL, or else an in-process peer.
 """
 
 import filecmp
@@ -42,7 +42,7 @@ async def main(original: Path, copy: Path) -> None:
     if url := os.environ.get("NATS_URL"):
         await run(url, original, copy)
     else:
-        async with testing.nats_server(jetstream=True) as server:
+        async with testing.nats_peer(jetstream=True) as server:
             await run(server.url, original, copy)
 
 

@@ -4,8 +4,8 @@ A message is acknowledged to the STOMP broker only once the stream has stored it
 crashes between those two steps. The broker delivers that message again, and the stream knows it
 by its id and does not store it twice.
 
-It uses the brokers at NATS_URL, which needs JetStream, and at STOMP_URL. Without them it starts
-a nats-server and an in-process STOMP peer.
+It uses the brokers at NATS_URL, which needs JetStream, and at STOMP_URL. Without them it uses
+in-process peers.
 """
 
 import os
@@ -72,7 +72,7 @@ async def run(nats_url: str, stomp_url: str) -> None:
 async def main() -> None:
     async with AsyncExitStack() as stack:
         if not (nats_url := os.environ.get("NATS_URL")):
-            nats_url = (await stack.enter_async_context(testing.nats_server(jetstream=True))).url
+            nats_url = (await stack.enter_async_context(testing.nats_peer(jetstream=True))).url
         if not (stomp_url := os.environ.get("STOMP_URL")):
             stomp_url = (await stack.enter_async_context(testing.stomp_peer())).url
         await run(nats_url, stomp_url)

@@ -3,8 +3,8 @@
 One handler serves a JetStream consumer and then a STOMP queue. `handle` and `work` are the part to
 copy. After an outage a job may come again, so a real handler must be safe to repeat.
 
-It uses the server at NATS_URL, which needs JetStream, or else starts a nats-server. The STOMP
-broker is the one in `moonlink.testing`.
+It uses the brokers at NATS_URL, which needs JetStream, and at STOMP_URL. Without them it uses
+in-process peers.
 """
 
 import json
@@ -64,18 +64,20 @@ async def on_jetstream(url: str) -> None:
 async def on_stomp(url: str) -> None:
     async with stomp.connect(url, reconnect=moonlink.Reconnect()) as client:
         for order in ORDERS:
-            await client.send("/queue/orders", order, receipt=True)
-        await work(client.subscribe("/queue/orders"), "/queue/dead")
-        async with client.subscribe("/queue/dead", ack="auto") as dead:
+            await client.send("/queue/example.orders", order, receipt=True)
+        await work(client.subscribe("/queue/example.orders"), "/queue/example.dead")
+        async with client.subscribe("/queue/example.dead", ack="auto") as dead:
             print("dead:", (await dead.receive()).headers["Moonlink-Dead-Reason"])
 
 
 async def main() -> None:
     async with AsyncExitStack() as stack:
         if not (url := os.environ.get("NATS_URL")):
-            url = (await stack.enter_async_context(testing.nats_server(jetstream=True))).url
+            url = (await stack.enter_async_context(testing.nats_peer(jetstream=True))).url
         await on_jetstream(url)
-        await on_stomp((await stack.enter_async_context(testing.stomp_peer())).url)
+        if not (url := os.environ.get("STOMP_URL")):
+            url = (await stack.enter_async_context(testing.stomp_peer())).url
+        await on_stomp(url)
     assert sorted(charged) == sorted(2 * list(range(20)))
 
 

@@ -44,6 +44,11 @@ sys.addaudithook(guard)
 runpy.run_path(path, run_name="__main__")
 """
 
+RUN_ITS_TESTS = """
+if __name__ == "__main__":
+    raise SystemExit(pytest.main([__file__, "-p", "no:cacheprovider"]))
+"""
+
 
 def prose(page):
     return FENCE.sub("", page.read_text())
@@ -53,11 +58,13 @@ def needs_real_stomp_broker(code):
     return STOMP_ADDRESS in code and re.search("durable|selector", code)
 
 
+def blocks_of(page):
+    return [each["code"] for each in FENCE.finditer(page.read_text()) if each[1] == "python"]
+
+
 def programs():
     for page in PAGES:
-        blocks = (each for each in FENCE.finditer(page.read_text()) if each[1] == "python")
-        for number, block in enumerate(blocks, 1):
-            code = block["code"]
+        for number, code in enumerate(blocks_of(page), 1):
             marks = pytest.mark.xdist_group("activemq") if needs_real_stomp_broker(code) else ()
             yield pytest.param(code, id=f"{page.name}-{number}", marks=marks)
 
@@ -92,9 +99,11 @@ async def test_a_program_runs(code, real_stomp_broker, tmp_path):
         for node in tree.body
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
         and not (node.name in used or node.decorator_list)
-        and not (node.name.startswith("test_") and "pytest.main(" in code)
     ]
     assert never_called == []
+    if "def test_" in code:
+        code += RUN_ITS_TESTS
+        (tmp_path / "invoices.py").write_text(blocks_of(ROOT / "docs" / "tutorial.md")[0])
 
     async with AsyncExitStack() as stack:
         if NATS_ADDRESS in code:

@@ -290,3 +290,12 @@ async def test_a_message_that_is_too_large_leaves_its_batch_as_it_was(js, nc, ho
             await batch.publish("s.a", bytes(nc.max_payload))
         await batch.publish("s.a", b"small")
     assert batch.ack.seq == 1
+
+
+@pytest.mark.parametrize("series", ["2.15"])
+async def test_the_last_messages_up_to_a_sequence_not_yet_reached(js):
+    await js.update_stream(nats.StreamConfig(name="S", allow_direct=True))
+    for subject in ("s.a", "s.b"):
+        await js.publish(subject)
+    assert [each.seq for each in await js.get_last_messages("S", "s.*", up_to_seq=9)] == [1, 2]
+    assert await js.get_last_messages("S", "s.b", up_to_seq=1) == []

@@ -1,4 +1,4 @@
-"""Runs every example outside the checkout: by itself, and against a real nats-server.
+"""Runs every example outside the checkout: with no broker, and against a real nats-server.
 
 ``python -m tests.support.run_examples [PYTHON]`` uses that interpreter's moonlink.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import trio
 
-from tests.support import nats_executable, real_nats_server
+from tests.support import real_nats_server
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -19,7 +19,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 async def run(python, script, **variables):
     print(f"--- {script.name} {variables.get('NATS_URL', '')}", flush=True)
     inherited = {name: value for name, value in os.environ.items() if name != "NATS_URL"}
-    environment = inherited | {"NATS_SERVER": nats_executable()} | variables
+    environment = inherited | {"NATS_SERVER": "/there/is/none"} | variables
     with trio.fail_after(60):
         await trio.run_process([python, "-Werror", script], cwd=script.parent, env=environment)
 

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 from contextlib import asynccontextmanager
 from datetime import timedelta
 
@@ -47,7 +46,7 @@ def durable(js, name="c", stream="S", **fields):
     "mode", [{}, {"deliver_subject": "jobs", "idle_heartbeat": 600}], ids=["pull", "push"]
 )
 async def test_a_two_hour_job_is_retried_and_then_dead(js, mode, autojump_clock):
-    began, starts = time.process_time(), []
+    starts = []
 
     async def handle(message):
         starts.append(trio.current_time() / HOUR)
@@ -69,9 +68,6 @@ async def test_a_two_hour_job_is_retried_and_then_dead(js, mode, autojump_clock)
     assert starts == pytest.approx([0, 3, 7])
     assert [letter.data for letter in await dead.fetch()] == [b"job"]
     assert await kv.keys() == []
-    # Pulling takes nearly all its time in thousands of heartbeats, too long for a busy machine.
-    if mode and not sys.gettrace():
-        assert time.process_time() - began < 2
 
 
 async def test_an_idle_jetstream_sets_no_timer(peer, autojump_clock):

@@ -160,6 +160,13 @@ class Streams(Management):
             require_aware("up_to_time", up_to_time)
             query["up_to_time"] = timestamp(up_to_time)
         messages, left_out = await get_many(self._api, stream, query, MOST_SUBJECTS, max_bytes)
+        if up_to_seq is not None and not messages:
+            # A file stream finds nothing up to a sequence that it has yet to reach.
+            query["up_to_seq"] = None
+            latest, left_out = await get_many(self._api, stream, query, MOST_SUBJECTS, max_bytes)
+            if any(message.seq > up_to_seq for message in latest):
+                return []
+            messages = latest
         if left_out:
             raise JetStreamError(
                 f"the last messages in {stream!r} pass max_bytes={max_bytes}: "
