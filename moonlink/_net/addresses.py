@@ -19,6 +19,8 @@ _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]*)\]|(?P<name>[^:]*))(?::(?P<po
 _HOST_NAME = re.compile(r"[\w-]{1,63}(?:\.[\w-]{1,63})*")
 _OPTION = re.compile(r"/\?([A-Za-z][\w.]{0,63})=")
 _PORT = re.compile(r"[0-9]{1,5}")
+_ZONE = re.compile(r"[!-~]*")
+_NOT_TEXT = re.compile(r"[\ud800-\udfff]")  # What Python makes of bytes that are not UTF-8.
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,8 @@ def _split_list(given: str | Iterable[str]) -> list[str]:
 
 def _parse_url(text: str, schemes: Mapping[str, Scheme]) -> tuple[Address, UrlLogin | None]:
     scheme = next(iter(schemes.values()))
+    if _NOT_TEXT.search(text):
+        raise ValueError("it holds bytes that are not UTF-8")
     if text.lower().startswith("failover:"):
         raise ValueError(
             "failover:(...) works only for STOMP, and as the one address; "
@@ -194,7 +198,7 @@ def _is_ip(host: str) -> bool:
         ipaddress.ip_address(host)
     except ValueError:
         return False
-    return True
+    return _ZONE.fullmatch(host.partition("%")[2]) is not None  # `ipaddress` takes any.
 
 
 def _is_host_name(host: str) -> bool:

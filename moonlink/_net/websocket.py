@@ -30,14 +30,17 @@ class Upgrade:
         self._may_hold_login = bool(headers)
         self._response = bytearray()
         self._connection = wsproto.WSConnection(wsproto.ConnectionType.CLIENT)
-        self.request = self._connection.send(
+        request = self._connection.send(
             Request(
-                host=str(replace(address, host=plain_host(address.host))),
+                host="-",
                 target=address.path,
                 subprotocols=list(subprotocols),
                 extra_headers=[(name.encode(), value.encode()) for name, value in headers],
             )
         )
+        # wsproto would take the port for a part of the last label, and refuse a long one.
+        host = str(replace(address, host=plain_host(address.host)))
+        self.request = request.replace(b"\r\nHost: -", f"\r\nHost: {host}".encode(), 1)
 
     def feed(self, data: bytes) -> bytes | None:
         """Take more of the response. Once it is whole, return the bytes that followed it."""

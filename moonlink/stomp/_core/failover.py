@@ -13,7 +13,7 @@ Servers: TypeAlias = str | Iterable[str]
 
 _PREFIX = re.compile(r"[\s\ufeff]*failover:(//)?\s*", re.IGNORECASE)
 _BRACKETED = re.compile(r"\((.*)\)\s*(?:\?([^()]*))?", re.DOTALL)
-_OPTION = re.compile(r"\s*([A-Za-z][\w.]{0,63})\s*=\s*(.*?)\s*", re.DOTALL)
+_OPTION = re.compile(r"\s*([A-Za-z][\w.]{0,63})\s*=(.*)", re.DOTALL)
 _NUMBER = re.compile(r"-1|[0-9]{1,9}")
 _NUMERIC = ("maxreconnectattempts", "initialreconnectdelay", "maxreconnectdelay")
 
@@ -35,6 +35,8 @@ def unfold_failover(
         addresses, query = bracketed[1], bracketed[2] or ""
     else:
         raise ValueError("a failover address reads failover:(first,second)?option=value")
+    if "@" in query:  # What looks like an option's name may then be a piece of a password.
+        raise ValueError("no failover option holds an @; in a login, write ? as %3F")
     randomize, numbers = _read_options(query)
     if None not in (randomize, shuffle) and randomize != shuffle:
         raise ValueError("randomize in the address contradicts shuffle=")
@@ -49,7 +51,7 @@ def _read_options(query: str) -> tuple[bool | None, dict[str, int]]:
     for text in filter(str.strip, re.split("&(?:amp;)?", query)):  # It often comes out of XML.
         if (option := _OPTION.fullmatch(text)) is None:
             raise ValueError("an option of the failover address is not name=value")
-        name, key, value = option[1], option[1].lower(), option[2].lower()
+        name, key, value = option[1], option[1].lower(), option[2].strip().lower()
         if key in seen:
             raise ValueError(f"the failover option {name} is given twice")
         seen.add(key)
