@@ -18,6 +18,7 @@ from ..._common.secrets import reveal
 
 SEED = re.compile(r"S[A-Z2-7]{57}")
 _JWT = re.compile(r"[\w=-]+\.[\w=-]+\.[\w=-]+", re.ASCII)
+_END = re.compile(r"\s-{3,}\s*END ")
 _SIGNATURE_BYTES = 64
 
 
@@ -107,7 +108,7 @@ async def proof(
     """
     if sign is None or not nonce:
         return {}
-    signature: object = await reveal(partial(sign, nonce.encode()))
+    signature: object = await reveal(partial(sign, nonce.encode(errors="replace")))
     if not isinstance(signature, bytes | bytearray) or len(signature) != _SIGNATURE_BYTES:
         raise ValueError(
             f"sign must return the {_SIGNATURE_BYTES} bytes of an Ed25519 signature, not encoded"
@@ -129,8 +130,10 @@ def require_nkeys(option: str) -> None:
 
 
 def _block(title: str, text: str) -> str:
-    found = re.search(rf"---\s*BEGIN {title}\s*-{{3,}}\s(.*?)\s-{{3,}}\s*END ", text, re.S)
-    return "".join(found[1].split()) if found else ""  # Editors and mail wrap the long lines.
+    begin = re.search(rf"---\s*BEGIN {title}\s*-{{3,}}\s", text)
+    if begin is None or (end := _END.search(text, begin.end())) is None:
+        return ""
+    return "".join(text[begin.end() : end.start()].split())  # Editors and mail wrap long lines.
 
 
 def _is_bearer(jwt: str) -> bool:

@@ -20,7 +20,8 @@ from .connect import connect
 from .credentials import SEED, Credentials, UserKey
 
 _NAME = re.compile(r"[^/\\\0]+")
-_LOGIN_IN_URL = re.compile(r"[^/,]*@")
+_PATH = re.compile(r"[^\0\ud800-\udfff]{0,4096}")
+_LOGIN_IN_URL = re.compile(r"(?<![^/,])[^/,]*@")  # Tried once for each part, in linear time.
 _URI = re.compile(r"(?:file|env|op|nsc)://|data:", re.I)
 """How a setting starts that tells the command where to fetch the real value."""
 
@@ -162,6 +163,8 @@ class _SavedContext:
             raise self._cannot_honour(setting, f"must be a file's path, not {uri[0]}")
         if SEED.search(text) or "-----" in text:
             raise self._cannot_honour(setting, "must be a file's path, not its contents")
+        if not _PATH.fullmatch(text):
+            raise self._error(f"{setting} is too long for a path, or holds what no path can")
         return Path(os.path.expanduser(os.path.expandvars(text)))
 
     def _cannot_honour(self, setting: str, why: str) -> ValueError:
