@@ -20,7 +20,10 @@ def log_received(server: object, frames: Iterator[Frame]) -> Iterator[Frame]:
 
 def log_sent(server: object, data: bytes, version: Version = "1.2") -> None:
     decoder = Decoder(
-        version=version, max_inbound_bytes=sys.maxsize, max_inbound_line_bytes=sys.maxsize
+        version=version,
+        max_inbound_bytes=sys.maxsize,
+        max_inbound_line_bytes=sys.maxsize,
+        max_inbound_headers=sys.maxsize,
     )
     for frame in decoder.feed(data):
         _log("to", server, frame)
