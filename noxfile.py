@@ -116,6 +116,13 @@ def chaos(session):
     session.run("python", "-m", "tests.chaos", *session.posargs)
 
 
+@nox.session
+def fuzz(session):
+    """Fuzz the parsers. The argument is the seconds for each."""
+    session.install("-e", ".[nkeys,websocket]", *group("fuzz"))
+    session.run("python", "-m", "tests.fuzz", *session.posargs)
+
+
 @nox.session(python="3.13")
 def bench(session):
     """Measure moonlink beside the other clients, some of which need Python 3.13."""
