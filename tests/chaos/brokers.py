@@ -63,13 +63,13 @@ class Stomp:
         self.ticks = f"/topic/ticks{run}"
         self.witness_greeting = self._greeting(self.watched)
 
-    def connect(self, url):
+    def connect(self, url, heartbeat=0.3):
         return stomp.connect(
             url,
             **LOGIN,
             tls=self.tls,
             reconnect=_RECONNECT,
-            heartbeat=stomp.Heartbeat(send=1.0, receive=0.3),
+            heartbeat=stomp.Heartbeat(send=max(heartbeat, 1.0), receive=heartbeat),
             budget=SendBudget(max_items=64, max_bytes=2**19),
             connect_timeout=2,
         )

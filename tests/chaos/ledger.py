@@ -1,6 +1,7 @@
 """What the client claims about each message, beside what the witness saw of it."""
 
 import re
+from array import array
 from collections import Counter, deque
 
 from moonlink import Outcome
@@ -74,8 +75,13 @@ class Ledger:
     def outcomes(self):
         return Counter({outcome: self._claims.count(code) for outcome, code in _CODES.items()})
 
-    def count_arrived(self):
-        return len(self._arrivals) - self._arrivals.count(_ABSENT)
+    def confirmed(self):
+        code = _CODES[Outcome.CONFIRMED]
+        return array("I", (number for number, claim in enumerate(self._claims) if claim == code))
+
+    def count_arrived(self, start=0, stop=None):
+        arrivals = self._arrivals[start:stop]
+        return len(arrivals) - arrivals.count(_ABSENT)
 
     def lies(self):
         pairs = Counter(zip(self._claims, self._arrivals, strict=True))

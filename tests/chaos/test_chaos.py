@@ -1,6 +1,5 @@
 """The quick chaos run, and the proof that it can fail."""
 
-import logging
 
 import pytest
 
@@ -12,15 +11,9 @@ from moonlink.nats._core.routes import Routes
 from tests.chaos.brokers import Stomp, open_nats
 from tests.chaos.ledger import Ledger
 from tests.chaos.run import Run
-from tests.stomp.brokers import BrokerMissing, shared
 
 pytestmark = pytest.mark.timeout(120)
 OVER_TCP_AND_TLS = pytest.mark.parametrize("tls", [False, True], ids=["tcp", "tls"])
-
-
-@pytest.fixture(autouse=True)
-def _quiet_log(caplog):
-    caplog.set_level(logging.ERROR, logger="moonlink")
 
 
 def assert_sound(report):
@@ -36,18 +29,6 @@ def assert_sound(report):
 async def test_nats(tls, certificates):
     async with open_nats(certificates if tls else None) as broker:
         assert_sound(await Run(broker, seed=tls, faults=13, kills=1, messages=40_000).perform())
-
-
-@pytest.fixture(
-    params=[
-        pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("activemq", "rabbitmq")
-    ]
-)
-def stomp_broker(request):
-    try:
-        return shared(request.param)
-    except BrokerMissing as missing:
-        pytest.skip(str(missing))
 
 
 @OVER_TCP_AND_TLS

@@ -18,9 +18,10 @@ _TICK_SECONDS = 0.005
 
 
 class Witness:
-    def __init__(self, broker, ledger):
+    def __init__(self, broker, book):
+        """``book`` is given the sender and the number of each stamp."""
         self._broker = broker
-        self._ledger = ledger
+        self._book = book
         self._ticks = itertools.count(1)
         self._markers = itertools.count(1)
         self._marker_seen = AsyncValue(0)
@@ -61,6 +62,6 @@ class Witness:
                 if int(sender) == _ITSELF:
                     self._marker_seen.value = int(number)
                 else:
-                    self._ledger.arrived(int(sender), int(number))
+                    self._book(int(sender), int(number))
             rest = data[-_LONGEST_STAMP:].rpartition(b">")[2]
         raise RuntimeError("the broker hung up on the witness")

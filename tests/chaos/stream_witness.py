@@ -1,0 +1,118 @@
+"""JetStream on a bare socket, round the proxies. It shares no code with the client."""
+
+import itertools
+import json
+import secrets
+from contextlib import asynccontextmanager, suppress
+
+import trio
+
+_BATCH = 20_000
+_MOST_SILENCES = 20
+
+
+class NoAnswer(Exception):
+    pass
+
+
+@asynccontextmanager
+async def open_witness(port):
+    async with await trio.open_tcp_stream("127.0.0.1", port) as stream:
+        witness = StreamWitness(stream)
+        await stream.send_all(b'CONNECT {"verbose":false}\r\nSUB %b.* 1\r\n' % witness.inbox)
+        yield witness
+
+
+class StreamWitness:
+    def __init__(self, stream):
+        self.inbox = b"witness." + secrets.token_hex(8).encode()
+        self._stream = stream
+        self._unread = b""
+        self._numbers = itertools.count()
+
+    async def ask(self, path, seconds=1, **fields):
+        with trio.move_on_after(seconds):
+            inbox = await self._send(path, fields)
+            while True:
+                for subject, _, body in await self._receive():
+                    if subject == inbox:
+                        if "error" in (answer := json.loads(body)):
+                            raise NoAnswer(f"{path}: {answer['error']}")
+                        return answer
+        raise NoAnswer(path)
+
+    async def insist(self, path, **fields):
+        for _ in range(30):
+            with suppress(NoAnswer):
+                return await self.ask(path, 2, **fields)
+            await trio.sleep(0.2)
+        return await self.ask(path, 2, **fields)
+
+    async def is_whole(self, path):
+        """Whether a stream or a consumer has a leader, and replicas that keep up."""
+        try:
+            group = (await self.ask(path, 0.3)).get("cluster", {"leader": "alone"})
+        except NoAnswer:
+            return False
+        return "leader" in group and all(peer["current"] for peer in group.get("replicas", ()))
+
+    async def consumers(self, stream):
+        found = {}
+        while True:
+            page = await self.insist(f"CONSUMER.LIST.{stream}", offset=len(found))
+            found |= {each["name"]: each["config"] for each in page["consumers"]}
+            found |= dict.fromkeys(page.get("missing") or ())
+            if len(found) >= page["total"]:
+                return found
+
+    async def read(self, stream, book):
+        """Call ``book(sequence, subject, body)`` for all that a stream holds, in order."""
+        left = (await self.insist(f"STREAM.INFO.{stream}"))["state"]["messages"]
+        name = f"{stream}.witness"
+        config = {"name": "witness", "ack_policy": "none", "num_replicas": 1, "mem_storage": True}
+        config["inactive_threshold"] = 600 * 10**9
+        await self.insist(f"CONSUMER.CREATE.{name}", stream_name=stream, config=config)
+        owed = silences = 0
+        while left > 0:
+            if owed <= 0:
+                owed = min(left, _BATCH)
+                await self._send(f"CONSUMER.MSG.NEXT.{name}", {"batch": owed})
+            with trio.move_on_after(1) as waiting:
+                for subject, reply, body in await self._receive():
+                    if reply:
+                        owed, left, silences = owed - 1, left - 1, 0
+                        book(int(reply.rsplit(b".", 4)[1]), subject, body)
+            if waiting.cancelled_caught:  # A pull is lost if it overtakes the news of its consumer.
+                owed, silences = 0, silences + 1
+                print("silence", stream, left, silences, flush=True)  # DBG
+                if silences == _MOST_SILENCES:
+                    state = await self.insist(f"CONSUMER.INFO.{name}")
+                    raise NoAnswer(f"{stream} lacks {left} of the messages that it counts: {state}")
+        await self.insist(f"CONSUMER.DELETE.{name}")
+
+    async def _send(self, path, fields):
+        inbox = b"%b.%d" % (self.inbox, next(self._numbers))
+        body = json.dumps(fields).encode() if fields else b""
+        head = b"PUB $JS.API.%b %b %d" % (path.encode(), inbox, len(body))
+        await self._stream.send_all(b"%b\r\n%b\r\n" % (head, body))
+        return inbox
+
+    async def _receive(self):
+        """Return some messages as subject, reply and body. The server leaves the headers out."""
+        if not (arrived := await self._stream.receive_some(2**20)):
+            raise RuntimeError("the server hung up on the witness")
+        data, at, messages, pings = self._unread + arrived, 0, [], 0
+        while (end := data.find(b"\r\n", at)) >= 0:
+            words = data[at:end].split()
+            if words[0] == b"MSG":
+                start, end = end + 2, end + 2 + int(words[-1])
+                if end + 2 > len(data):
+                    break
+                messages.append((words[1], words[3] if len(words) == 5 else b"", data[start:end]))
+            pings += words[0] == b"PING"
+            at = end + 2
+        self._unread = data[at:]
+        if pings:
+            with trio.CancelScope(shield=True):  # Or the messages would be lost.
+                await self._stream.send_all(b"PONG\r\n")
+        return messages

@@ -1,0 +1,62 @@
+"""The quick chaos run of workers on STOMP, and the proof that it can fail."""
+
+from contextlib import suppress
+
+import pytest
+
+from moonlink import Disconnected
+from moonlink.stomp._core.jobs import SubscriptionJobs
+from tests.chaos.books import JobBook
+from tests.chaos.brokers import Stomp
+from tests.chaos.stomp_workers import WorkersRun
+
+pytestmark = pytest.mark.timeout(120)
+
+
+async def test_workers(stomp_broker):
+    run = WorkersRun(Stomp(stomp_broker, tls=False), seed=1, faults=5, kills=0, messages=400)
+    report = await run.perform()
+    assert report.problems == []
+    for proof_of_work in ("reconnects", "jobs finished", "dead letters"):
+        assert report.counts[proof_of_work]
+
+
+@pytest.mark.xdist_group("activemq")
+@pytest.mark.parametrize("stomp_broker", ["activemq"], indirect=True)
+async def test_a_worker_broken_on_purpose_is_found_out(stomp_broker, monkeypatch):
+    async def send_it_round_again(jobs, message):
+        if "again" not in message.headers:
+            with suppress(Disconnected):
+                await jobs._send(message.destination, message.body, headers={"again": "yes"})
+        await finish(jobs, message)
+
+    async def store_nothing(*arguments):
+        pass
+
+    finish = SubscriptionJobs.finish
+    monkeypatch.setattr(SubscriptionJobs, "finish", send_it_round_again)
+    monkeypatch.setattr(SubscriptionJobs, "store_dead_letter", store_nothing)
+    broker = Stomp(stomp_broker, tls=False)
+    run = WorkersRun(broker, seed=1, faults=1, kills=0, messages=200, patience=1)
+    problems = "\n".join((await run.perform()).problems)
+    assert "neither finished nor dead letters" in problems
+    assert "ran again with no fault to explain it" in problems
+
+
+@pytest.mark.parametrize(
+    ("fault_at", "repeats", "unexplained"),
+    [(None, 0, 2), (1.5, 2, 0), (1.5, 1, 1), (-5, 2, 2), (5, 2, 2)],
+    ids=["no fault", "as the acks travel", "more than it held", "long before", "long after"],
+)
+def test_a_fault_explains_only_the_jobs_that_it_could_touch(fault_at, repeats, unexplained):
+    book, now = JobBook(2, slack=1), 0
+    book._now = lambda: now
+    if fault_at is not None:
+        now = fault_at
+        with book.fault(repeats):
+            pass
+    for now in (1, 10):  # noqa: B007
+        with book.run(0), book.run(1):
+            pass
+    _, problems = book.audit([0, 1])
+    assert problems.total() == unexplained
