@@ -21,6 +21,8 @@ from .mapping import Json, load
 
 _RETRIES = 2
 _RETRY_PAUSE = 0.25
+_FIRST_COPY_IN_FLIGHT = 10158
+"""A cluster is still replicating a message with this ``msg_id``, and may yet store or drop it."""
 
 _decode_json = json.JSONDecoder().raw_decode
 
@@ -43,8 +45,10 @@ def read_ack(subject: str, reply: Msg) -> Json | JetStreamError:
     except (ValueError, RecursionError):
         fields = None
     if isinstance(fields, dict):
-        if isinstance(fields.get("error"), dict):
-            return reported_error(fields["error"], f"publish to {subject!r}", Outcome.REJECTED)
+        if isinstance(report := fields.get("error"), dict):
+            is_in_doubt = report.get("err_code") == _FIRST_COPY_IN_FLIGHT
+            outcome = Outcome.UNKNOWN if is_in_doubt else Outcome.REJECTED
+            return reported_error(report, f"publish to {subject!r}", outcome)
         if "stream" in fields and type(fields.get("seq")) is int:
             return fields
     # A stream may have stored the message too, and merely answered second.
