@@ -29,9 +29,9 @@ class Report:
     problems: list = field(default_factory=list)
     seconds: float = 0.0
 
-    async def expect(self, problem, condition):
+    async def expect(self, problem, condition, seconds=None):
         try:
-            await eventually(condition, self.patience)
+            await eventually(condition, seconds or self.patience)
         except trio.TooSlowError:
             self.problems.append(problem)
 

@@ -5,10 +5,12 @@ import random
 import time
 from array import array
 from contextlib import AsyncExitStack
+from unittest import mock
 
 import trio
 
 from moonlink import Reconnect, nats, testing
+from moonlink.nats._jetstream import ephemeral
 from tests.chaos.audit import Quota, Report
 from tests.chaos.cluster_workloads import Books, ClusterWorkload, declare
 from tests.chaos.faults import LinkFaults, NodeFaults, shuffled
@@ -17,9 +19,12 @@ from tests.chaos.stream_witness import open_witness
 from tests.support import eventually, port_of
 
 CONFIG = 'lame_duck_grace_period: "500ms"\nlame_duck_duration: "30s"\n'
+EXPIRY = 15
+"""Seconds in place of the five minutes after which the server removes an unused reader."""
 
 _STREAMS = ["DATA", "JOBS", "DEAD", "KV_keys", "KV_leases", "OBJ_files"]
 _CREW = "CONSUMER.INFO.JOBS.crew"
+_BEFORE_EXPIRY = 7
 _CLIENTS = 2
 _ISOLATIONS = 1 / 40
 
@@ -41,6 +46,10 @@ class ClusterRun:
         self._report = Report(patience)
 
     async def perform(self):
+        with mock.patch.object(ephemeral, "_INACTIVE_THRESHOLD", EXPIRY):
+            return await self._perform()
+
+    async def _perform(self):
         report, books, started = self._report, self._books, time.monotonic()
         async with nats.connect(self._nodes[0].url) as client:
             await declare(nats.JetStream(client, timeout=30), len(self._nodes))
@@ -59,7 +68,6 @@ class ClusterRun:
             for client in clients:
                 await report.expect_idle(client)
                 report.counts["reconnects"] += client.statistics().reconnects
-        print("audit", time.strftime("%T"), time.process_time(), flush=True)  # DBG
         async with self._witness() as witness:
             await self._audit_streams(witness)
         report.counts += books.counts
@@ -129,43 +137,31 @@ class ClusterRun:
 
     async def _break_node(self, name):
         with self._books.jobs.fault(math.inf):
-            t0 = time.monotonic()  # DBG
             await getattr(NodeFaults(self._random), name)(self._random.choice(self._nodes))
-            t1 = time.monotonic()  # DBG
             async with self._witness() as witness:
                 for path in [*(f"STREAM.INFO.{stream}" for stream in _STREAMS), _CREW]:
                     await eventually(lambda path=path: witness.is_whole(path), 120)
-            print(
-                name,
-                round(t1 - t0, 1),
-                round(time.monotonic() - t1, 1),
-                time.strftime("%T"),
-                flush=True,
-            )  # DBG
         self._report.faults[name] += 1
 
     async def _readers(self, witness):
         """The consumers that the clients have made for themselves."""
-        found = {}
+        found = set()
         for stream in _STREAMS:
             found |= await witness.consumers(stream)
-        del found["crew"]
-        return found
+        return found - {"crew"}
 
     async def _audit_readers(self, earlier):
-        """A fault can cut a deletion off. The server must then have been told to see to it."""
+        """A fault can cut a deletion off. Only such a consumer may be left for the server."""
 
-        async def are_gone():
-            nonlocal left
-            left = await self._readers(witness)
-            return left.keys() <= earlier.keys()
+        async def are_gone(excused=()):
+            return (await self._readers(witness)).issubset(excused)
 
-        left = {}
+        report = self._report
         async with self._witness() as witness:
-            await self._report.expect("consumers were left", are_gone)
-        if not all(config is None or config.get("inactive_threshold") for config in left.values()):
-            self._report.problems.append("consumers were left for good")
-        self._report.counts["consumers left to expire"] = len(left)
+            report.counts["consumers left to expire"] = len(await self._readers(witness))
+            soon = min(report.patience, _BEFORE_EXPIRY)
+            await report.expect("consumers were left", lambda: are_gone(earlier), soon)
+            await report.expect("consumers did not expire", are_gone)
 
     async def _audit_streams(self, witness):
         report, books, jobs = self._report, self._books, array("I")

@@ -51,8 +51,7 @@ def _is_from_a_fault(error):
         return _is_from_a_fault(error.__cause__)
     if isinstance(error, nats.JetStreamError):
         # 10176: a new leader knows nothing of the batch. 10118 and 10119: its node is offline.
-        # 10158: an earlier copy with the same msg_id is still being replicated.
-        return error.code == 503 or error.err_code in (10176, 10118, 10119, 10158)
+        return error.outcome_unknown or error.code == 503 or error.err_code in (10176, 10118, 10119)
     return isinstance(error, Disconnected | Timeout | NoResponders)
 
 

@@ -57,13 +57,8 @@ class StreamWitness:
         return "leader" in group and all(peer["current"] for peer in group.get("replicas", ()))
 
     async def consumers(self, stream):
-        found = {}
-        while True:
-            page = await self.insist(f"CONSUMER.LIST.{stream}", offset=len(found))
-            found |= {each["name"]: each["config"] for each in page["consumers"]}
-            found |= dict.fromkeys(page.get("missing") or ())
-            if len(found) >= page["total"]:
-                return found
+        """The first 1,024 names, which is enough to tell whether any are left."""
+        return set((await self.insist(f"CONSUMER.NAMES.{stream}"))["consumers"] or ())
 
     async def read(self, stream, book):
         """Call ``book(sequence, subject, body)`` for all that a stream holds, in order."""
@@ -84,7 +79,6 @@ class StreamWitness:
                         book(int(reply.rsplit(b".", 4)[1]), subject, body)
             if waiting.cancelled_caught:  # A pull is lost if it overtakes the news of its consumer.
                 owed, silences = 0, silences + 1
-                print("silence", stream, left, silences, flush=True)  # DBG
                 if silences == _MOST_SILENCES:
                     state = await self.insist(f"CONSUMER.INFO.{name}")
                     raise NoAnswer(f"{stream} lacks {left} of the messages that it counts: {state}")

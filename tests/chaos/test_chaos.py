@@ -1,6 +1,5 @@
 """The quick chaos run, and the proof that it can fail."""
 
-
 import pytest
 
 from moonlink import Outcome

@@ -12,6 +12,7 @@ from moonlink.nats._jetstream.jobs import ConsumerJobs
 from moonlink.nats._stores.kv.lease import Claim
 from moonlink.nats._stores.objects.index import Index
 from moonlink.nats._stores.watcher import Watcher
+from tests.chaos import cluster
 from tests.chaos.audit import MAX_GROWTH_BYTES, Report
 from tests.chaos.cluster import CONFIG, ClusterRun
 from tests.support import nats_cluster, real_nats_server
@@ -19,7 +20,8 @@ from tests.support import nats_cluster, real_nats_server
 pytestmark = [pytest.mark.timeout(120), pytest.mark.needs_nats(2, 12)]
 
 
-async def test_a_cluster_that_restarts_a_node():
+async def test_a_cluster_that_restarts_a_node(monkeypatch):
+    monkeypatch.setattr(cluster, "EXPIRY", 2)
     async with nats_cluster(jetstream=True, config=CONFIG) as nodes:
         run = ClusterRun(nodes, seed=1, faults=6, node_faults=1, messages=3000, pause=0.1)
         report = await run.perform()
@@ -94,7 +96,7 @@ FINDINGS = {
     skip_entries: ["missed by a watcher", "missing from a listing"],
     take_held_leases: ["a lease had two holders"],
     lose_chunks: ["neither whole nor absent"],
-    keep_consumers: ["consumers were left"],
+    keep_consumers: ["consumers were left", "consumers did not expire"],
 }
 
 
