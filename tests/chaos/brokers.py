@@ -1,7 +1,8 @@
 """Each broker as a run needs it: how to connect, to watch it, to crash it and to audit it."""
 
 import secrets
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from subprocess import CalledProcessError
 
 import trio
 
@@ -87,8 +88,7 @@ class Stomp:
 
     async def count_subscriptions(self):
         if self._broker.name == "rabbitmq":
-            listing = ("list_consumers", "--silent", "queue_name")
-            return len((await trio.to_thread.run_sync(rabbitmqctl, self._broker, *listing)).split())
+            return len((await trio.to_thread.run_sync(self._list_consumers)).split())
         # ActiveMQ tells a new listener about each consumer that it has.
         advisories = "/topic/ActiveMQ.Advisory.Consumer.>"
         end = f"/topic/end{self._run}"
@@ -103,6 +103,13 @@ class Stomp:
             line.startswith(b"destination:/topic/ActiveMQ.Advisory") and self._run.encode() in line
             for line in heard.splitlines()
         )
+
+    def _list_consumers(self):
+        listing = ("list_consumers", "--silent", "queue_name")
+        with suppress(CalledProcessError):
+            return rabbitmqctl(self._broker, *listing)
+        rabbitmqctl(self._broker, "await_startup")  # It takes logins a little earlier.
+        return rabbitmqctl(self._broker, *listing)
 
     @staticmethod
     def _greeting(*destinations):
