@@ -27,13 +27,13 @@ async def test_a_worker_broken_on_purpose_is_found_out(stomp_broker, monkeypatch
     async def send_it_round_again(jobs, message):
         if "again" not in message.headers:
             with suppress(Disconnected):
-                await jobs._send(message.destination, message.body, headers={"again": "yes"})
+                await store(jobs, message, message.destination, [("again", "yes")])
         await finish(jobs, message)
 
     async def store_nothing(*arguments):
         pass
 
-    finish = SubscriptionJobs.finish
+    finish, store = SubscriptionJobs.finish, SubscriptionJobs.store_dead_letter
     monkeypatch.setattr(SubscriptionJobs, "finish", send_it_round_again)
     monkeypatch.setattr(SubscriptionJobs, "store_dead_letter", store_nothing)
     broker = Stomp(stomp_broker, tls=False)
