@@ -7,7 +7,7 @@ from moonlink.testing._nats_peer import NatsPeer, nats_peer
 from moonlink.testing._nats_server import NatsServer, nats_server
 from moonlink.testing._proxy import FaultProxy, fault_proxy
 from moonlink.testing._stomp_messages import stomp_message
-from moonlink.testing._stomp_peer import StompPeer, stomp_peer
+from moonlink.testing._stomp_peer.peer import StompPeer, stomp_peer
 
 __all__ = [
     "Answer",

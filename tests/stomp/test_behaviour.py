@@ -1,4 +1,4 @@
-"""One suite for ActiveMQ, RabbitMQ and the in-process peer."""
+"""One suite for the real brokers and the in-process peers."""
 
 import random
 
@@ -23,6 +23,11 @@ from tests.stomp.helpers import connect, fill, leftovers, on, take, until_delete
 
 def bodies(messages):
     return [message.body for message in messages]
+
+
+async def acknowledge(broker, transaction, message):
+    """Inside the transaction, where the broker can do that."""
+    await (message.ack() if broker.name == "artemis" else transaction.ack(message))
 
 
 async def test_bodies_and_headers_arrive_as_they_were_sent(broker, queue):
@@ -116,10 +121,14 @@ async def test_a_stuck_auto_subscription_ends_alone(broker, queue):
 
 async def test_prefetch_leaves_the_rest_of_the_queue_to_others(broker, queue):
     async with connect(broker) as client, client.subscribe(queue, prefetch=5) as idle:
-        sent = await fill(broker, queue, 50)
-        assert await leftovers(broker, queue, 45) == sent[5:]
+        sent = [b"%900d" % number for number in range(50)]  # Artemis counts bytes.
+        for body in sent:
+            await client.submit(queue, body, receipt=True)
         await client.flush()
-        assert idle.pending == 5
+        held = 4 if broker.name == "artemis" else 5
+        assert await leftovers(broker, queue, 50 - held) == sent[held:]
+        await client.flush()
+        assert idle.pending == held
 
 
 async def test_nack_does_what_was_asked_or_raises(broker, queue):
@@ -127,8 +136,8 @@ async def test_nack_does_what_was_asked_or_raises(broker, queue):
     async with connect(broker) as client, client.subscribe(queue) as subscription:
         first, second = await take(subscription, 2)
         await first.nack(requeue=False, receipt=True)
-        if broker.name == "activemq":
-            with pytest.raises(ValueError, match="ActiveMQ"):
+        if broker.name in ("activemq", "artemis"):
+            with pytest.raises(ValueError, match=r"ActiveMQ|Artemis"):
                 await second.nack(requeue=True)
         else:
             await second.nack(requeue=True)
@@ -140,7 +149,12 @@ async def test_nack_does_what_was_asked_or_raises(broker, queue):
 async def test_a_bare_nack_does_what_the_broker_does(broker, queue):
     await fill(broker, queue, 1)
     async with connect(broker) as client, client.subscribe(queue) as subscription:
-        await (await subscription.receive()).nack(receipt=True)
+        message = await subscription.receive()
+        if broker.name == "artemis":
+            with pytest.raises(ValueError, match="discards"):
+                await message.nack()
+        else:
+            await message.nack(receipt=True)
     expected = [] if broker.name == "activemq" else [b"0"]
     assert await leftovers(broker, queue, len(expected)) == expected
 
@@ -193,7 +207,7 @@ async def test_a_transaction_takes_effect_at_the_commit(broker, queue):
     ):
         await transaction.send(target, b"a")
         await transaction.send(target, b"b", persistent=True)
-        await transaction.ack(await subscription.receive())
+        await acknowledge(broker, transaction, await subscription.receive())
         await client.flush()
         assert await leftovers(broker, target) == []
     assert await leftovers(broker, target, 2) == [b"a", b"b"]
@@ -208,7 +222,7 @@ async def test_an_aborted_transaction_leaves_its_messages_to_be_settled(broker, 
     async def fail(client, messages):
         async with client.transaction() as transaction:
             await transaction.send(target, b"a")
-            for message in messages:
+            for message in messages if broker.name != "artemis" else ():
                 await transaction.ack(message)
             raise KeyError
 
@@ -267,13 +281,14 @@ async def test_a_reply_to_a_requester_that_has_gone_harms_nothing_else(broker, q
         if broker.name == "rabbitmq":  # Version 4 hangs up on a reply that meets the deletion.
             await until_deleted(broker, request.headers["reply-to"].removeprefix("/reply-queue/"))
         ticket = await request.respond(b"late")
+        is_dropped = broker.name in ("rabbitmq", "artemis")
         # A broker deletes the temporary queue a moment after it has answered DISCONNECT.
-        while ticket.outcome is Outcome.CONFIRMED and broker.name != "rabbitmq":
+        while ticket.outcome is Outcome.CONFIRMED and not is_dropped:
             ticket = await request.respond(b"late")
-        assert ticket.outcome.name == ("CONFIRMED" if broker.name == "rabbitmq" else "REJECTED")
+        assert ticket.outcome.name == ("CONFIRMED" if is_dropped else "REJECTED")
         async with client.transaction() as transaction:
             await transaction.send(queue + "out", b"result")
-            await transaction.ack(request)
+            await acknowledge(broker, transaction, request)
     assert await leftovers(broker, queue + "out", 1) == [b"result"]
 
 
@@ -295,7 +310,7 @@ async def test_a_text_message_goes_without_a_length(broker, queue):
         await client.send(queue, "héllo".encode(), headers={"amq-msg-type": "text"})
         message = await subscription.receive()
     assert message.body.decode() == "héllo"
-    if broker.name == "activemq":  # It gives a length to bytes messages only.
+    if broker.name in ("activemq", "artemis"):  # They give a length to bytes messages only.
         assert "content-length" not in message.headers
 
 
@@ -345,7 +360,7 @@ async def test_a_new_link_restores_subscriptions_and_nothing_else(broker, queue)
 
 
 async def test_an_idle_link_lives_on_heart_beats(broker):
-    interval = 1.0 if broker.name == "rabbitmq" else 0.4  # RabbitMQ's shortest.
+    interval = {"rabbitmq": 1.0, "artemis": 0.5}.get(broker.name, 0.4)  # Their shortest.
     heartbeat = stomp.Heartbeat(send=interval, receive=interval)
     async with connect(broker, heartbeat=heartbeat) as client:
         assert client.session.send_interval == client.session.receive_interval == interval

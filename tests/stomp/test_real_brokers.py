@@ -25,7 +25,7 @@ from moonlink import (
     testing,
 )
 from tests.stomp.brokers import LOGIN, PASSWORDS, rabbitmqctl
-from tests.stomp.helpers import connect, fill, leftovers, on, on_real_brokers, take
+from tests.stomp.helpers import connect, leftovers, on, on_real_brokers, take
 
 BINARY = bytes(range(256)) * 1000
 
@@ -53,7 +53,7 @@ async def test_a_wrong_password_is_named_and_not_shown(broker):
     assert "hunter2" not in str(caught.value)
 
 
-@on("rabbitmq")
+@on("rabbitmq", real=True)
 async def test_a_wrong_virtual_host_is_named(broker):
     with pytest.raises(AuthenticationFailed, match="Virtual host 'nope'"):
         async with connect(broker, vhost="nope"):
@@ -78,7 +78,7 @@ async def test_tls_is_verified(broker, queue):
             pass
 
 
-@on("rabbitmq")
+@on("rabbitmq", real=True)
 @pytest.mark.parametrize("secure", [False, True])
 async def test_web_stomp_carries_binary_bodies(broker, queue, secure):
     url, tls = (broker.wss_url, Tls(ca_file=broker.ca_file)) if secure else (broker.ws_url, None)
@@ -87,7 +87,7 @@ async def test_web_stomp_carries_binary_bodies(broker, queue, secure):
         assert await echo(client, queue, b"\xff\0") == b"\xff\0"
 
 
-@on("activemq")
+@on("activemq", real=True)
 async def test_a_silent_tls_link_is_found_while_the_writer_is_blocked(broker, queue):
     heartbeat = stomp.Heartbeat(send=0, receive=0.3)
     async with (
@@ -106,7 +106,7 @@ async def test_a_silent_tls_link_is_found_while_the_writer_is_blocked(broker, qu
         await client.aclose()
 
 
-@on("activemq")
+@on("activemq", real=True)
 async def test_a_loop_that_is_blocked_on_every_pass_raises_no_false_alarm(broker):
     async with connect(broker, heartbeat=stomp.Heartbeat(send=0, receive=0.1)) as client:
         for _ in range(8):
@@ -115,7 +115,7 @@ async def test_a_loop_that_is_blocked_on_every_pass_raises_no_false_alarm(broker
         assert await client.rtt() > 0
 
 
-@on("activemq")
+@on("activemq", real=True)
 async def test_a_denied_send_is_rejected_on_activemq(broker, queue):
     async with connect(broker, user="reader") as client:
         with pytest.raises(PermissionDenied, match="not authorized") as caught:
@@ -126,7 +126,7 @@ async def test_a_denied_send_is_rejected_on_activemq(broker, queue):
         await client.flush()
 
 
-@on("rabbitmq")
+@on("rabbitmq", real=True)
 async def test_a_denied_send_is_in_doubt_and_fatal_on_rabbitmq(broker, queue):
     async with connect(broker, user="reader") as client, client.events() as events:
         with pytest.raises(PermissionDenied, match="ACCESS_REFUSED") as caught:
@@ -148,7 +148,7 @@ async def test_a_commit_of_a_denied_send_raises(broker, queue):
     assert await leftovers(broker, queue) == []
 
 
-@on("activemq")
+@on("activemq", real=True)
 async def test_a_selector_filters_and_a_bad_one_raises_on_entry(broker, queue):
     async with connect(broker) as client:
         with pytest.raises(BrokerError, match="InvalidSelector"):
@@ -160,35 +160,7 @@ async def test_a_selector_filters_and_a_bad_one_raises_on_entry(broker, queue):
             assert (await subscription.receive()).body == b"b"
 
 
-@on_real_brokers
-async def test_a_durable_subscription_keeps_messages_until_it_is_deleted(broker, queue):
-    name = queue.removeprefix("/queue/")
-    topic = f"/topic/{name}"
-    headers = {"activemq.subscriptionName": name, "durable": "true", "auto-delete": "false"}
-
-    async def visit(delete):
-        async with (
-            connect(broker, headers={"client-id": name}) as client,
-            client.subscribe(topic, id=name, headers=headers) as subscription,
-        ):
-            await client.send(topic, b"now", persistent=True)
-            message = first = await subscription.receive()
-            while message.body != b"now":
-                await message.ack()
-                message = await subscription.receive()
-            await message.ack(receipt=True)
-            await subscription.unsubscribe(delete_durable=delete)
-            await client.send(topic, b"while away", persistent=True, receipt=True)
-        return first.body
-
-    assert [await visit(delete) for delete in (False, True, True)] == [
-        b"now",
-        b"while away",
-        b"now",
-    ]
-
-
-@on("rabbitmq")
+@on("rabbitmq", real=True)
 async def test_a_deleted_queue_ends_its_subscription_alone(broker, queue):
     async with connect(broker) as client, client.subscribe(queue) as subscription:
         name = queue.removeprefix("/queue/")
@@ -198,7 +170,7 @@ async def test_a_deleted_queue_ends_its_subscription_alone(broker, queue):
         assert await echo(client, f"{queue}-other") == BINARY
 
 
-@on("rabbitmq")
+@on("rabbitmq", real=True)
 async def test_a_refused_resubscribe_ends_that_subscription_alone(broker, queue):
     doomed = f"{queue}-doomed"
     async with (
@@ -219,7 +191,7 @@ async def test_a_refused_resubscribe_ends_that_subscription_alone(broker, queue)
             assert (await kept.receive()).body == b"still here"
 
 
-@on("activemq")
+@on("activemq", real=True)
 async def test_a_broker_that_stops_reading_ends_a_send_as_unknown(broker, queue):
     tiny = queue.replace("/queue/", "/queue/tiny.")
 
@@ -265,45 +237,6 @@ async def test_stomp_py_and_moonlink_understand_each_other(broker, queue):
     assert (theirs.body, ours.body) == (body, body[::-1])
     for name, value in headers.items():
         assert theirs.headers[name] == ours.headers[name] == value
-
-
-@on("activemq")  # RabbitMQ would hold the unacknowledged messages until the link closes.
-async def test_an_id_that_is_reused_under_load_gets_each_message_once(broker, queue):
-    bodies = await fill(broker, queue, 3000)
-    async with connect(broker) as client:
-        for _ in range(20):
-            async with client.subscribe(queue, id="same", prefetch=1000) as subscription:
-                await subscription.receive()
-        seen = []
-        async with client.subscribe(queue, id="same", prefetch=1000) as subscription:
-            while b"last" not in seen:
-                if len(seen) == len(bodies):
-                    await client.send(queue, b"last")
-                message = await subscription.receive()
-                seen.append(message.body)
-                await message.ack()
-    assert sorted(seen) == sorted([*bodies, b"last"])
-
-
-@on_real_brokers
-async def test_a_durable_subscription_can_be_resumed_and_deleted_on_one_link(broker, queue):
-    name = queue.removeprefix("/queue/")
-    topic = f"/topic/{name}"
-    headers = {"activemq.subscriptionName": name, "durable": "true", "auto-delete": "false"}
-    seen = []
-    async with connect(broker, headers={"client-id": name}) as client:
-        async with client.subscribe(topic, id=name, headers=headers):
-            pass
-        await client.send(topic, b"kept", persistent=True, receipt=True)
-        async with client.subscribe(topic, id=name, headers=headers) as subscription:
-            seen.append(message := await subscription.receive())
-            await message.ack()
-            await subscription.unsubscribe(delete_durable=True)
-        await client.send(topic, b"unheard", persistent=True, receipt=True)
-        async with client.subscribe(topic, id=name, headers=headers) as subscription:
-            await client.send(topic, b"fresh")
-            seen.append(await subscription.receive())
-    assert [message.body for message in seen] == [b"kept", b"fresh"]
 
 
 @on_real_brokers

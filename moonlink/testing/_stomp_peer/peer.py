@@ -1,0 +1,74 @@
+"""A STOMP broker inside the test's own process."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Literal
+
+import trio
+
+from moonlink._common.options import require_choice
+from moonlink.testing._peer import DEFAULT_BUFFER_SIZE, Connection, Peer
+from moonlink.testing._stomp_peer.activemq import ActiveMq
+from moonlink.testing._stomp_peer.artemis import Artemis
+from moonlink.testing._stomp_peer.plain import Plain
+from moonlink.testing._stomp_peer.rabbitmq import RabbitMq
+from moonlink.testing._stomp_peer.session import Broker
+
+_BROKERS: dict[str, Callable[[], Broker]] = {
+    "activemq": ActiveMq,
+    "rabbitmq": RabbitMq,
+    "artemis": Artemis,
+}
+
+
+class StompPeer(Peer):
+    """An in-process STOMP broker. See `stomp_peer`."""
+
+    _scheme = "stomp"
+
+    def __init__(
+        self, *, dialect: str | None = None, buffer_size: int = DEFAULT_BUFFER_SIZE
+    ) -> None:
+        if dialect is not None:
+            require_choice("dialect", dialect, *_BROKERS)
+        super().__init__(buffer_size=buffer_size)
+        self._broker = Plain() if dialect is None else _BROKERS[dialect]()
+
+    async def _serve(self, connection: Connection) -> None:
+        async with trio.open_nursery() as nursery:
+            await self._broker.session(connection).run(nursery)
+            nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def stomp_peer(
+    *,
+    dialect: Literal["activemq", "rabbitmq", "artemis"] | None = None,
+    buffer_size: int = DEFAULT_BUFFER_SIZE,
+) -> AsyncIterator[StompPeer]:
+    """Run a STOMP 1.2 and 1.1 broker in this process, for the length of the block.
+
+    Connect to ``peer.url``, or pass ``dial=peer.dial`` to use no socket and run under
+    `trio.testing.MockClock`.
+
+    It has ``/queue/``, ``/topic/`` and ``/temp-queue/`` destinations, all three ack modes,
+    prefetch, redelivery, receipts, transactions and heart-beats. It lets any login in, never drops
+    a silent client, and keeps nothing after the block. Selectors, wildcards, durable subscriptions
+    and other kinds of destination get an ERROR that says so. Like RabbitMQ it requeues on a NACK,
+    and like ActiveMQ it refuses a reply to a requester that has gone.
+
+    Leaving the block, also by cancellation, drops every connection.
+
+    Args:
+        dialect: Do all that as this broker does, and add its dead letters, durable subscriptions,
+            priorities, and expiry and delays by trio's clock. A feature of the broker that is not
+            modelled gets an ERROR that says so.
+        buffer_size: How many bytes a dialled connection holds before its writer blocks.
+    """
+    async with StompPeer(dialect=dialect, buffer_size=buffer_size)._running() as peer:
+        if dialect is not None:
+            peer._nursery.start_soon(peer._broker.timers.run)
+        try:
+            yield peer
+        finally:
+            peer._broker.timers.stop()

@@ -1,0 +1,147 @@
+"""RabbitMQ's classic queues: how they are declared, and where their dead letters go."""
+
+import heapq
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import trio
+
+from moonlink.testing._stomp_peer.queues import Message, Queue, Topics
+from moonlink.testing._stomp_peer.session import Refusal, integer
+from moonlink.testing._stomp_peer.timers import Timers
+
+_EXCHANGE, _KEY = "x-dead-letter-exchange", "x-dead-letter-routing-key"
+_NUMBERS = ("x-max-priority", "x-message-ttl")
+ARGUMENTS = (_EXCHANGE, _KEY, *_NUMBERS)
+
+Settings = Mapping[str, str | bool]
+
+
+def channel_error(code: str, reason: str) -> Refusal:
+    return Refusal(code, f"{code.upper()} - {reason}", closes=True)
+
+
+def destination_of(queue: str) -> str:
+    return f"/queue/{queue.replace('/', '%2F')}"
+
+
+class ClassicQueue(Queue):
+    """A message expires only at its head, and there on time."""
+
+    def __init__(self, host: "VirtualHost", name: str, settings: Settings, owner: int | None):
+        super().__init__(partial(host.bury, self, "expired"))
+        self.name = name
+        self.settings = settings
+        self.owner = owner
+        """The one connection that may use it, if it is exclusive."""
+        self._timers = host.timers
+        self._alarm = math.inf
+
+    def put(self, message: Message) -> None:
+        limits = (message.header("expiration"), self.settings.get("x-message-ttl"))
+        # With a limit of zero it still reaches a consumer that is ready.
+        ttl = min((max(int(each), 1) / 1000 for each in limits if each), default=math.inf)
+        rank = min(int(message.header("priority") or 0), int(self.settings.get(_NUMBERS[0], 0)))
+        super().put(replace(message, rank=rank, expires_at=trio.current_time() + ttl))
+
+    def dispatch(self) -> None:
+        super().dispatch()
+        while self._waiting and self._waiting[0][2].expires_at <= trio.current_time():
+            self._on_expired(heapq.heappop(self._waiting)[2])
+        if self._waiting and self._waiting[0][2].expires_at < self._alarm:
+            self._alarm = self._waiting[0][2].expires_at
+            self._timers.call_at(self._alarm, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = math.inf
+        self.dispatch()
+
+
+class VirtualHost:
+    """The queues, and the two exchanges that ``/queue/`` and ``/topic/`` stand for."""
+
+    def __init__(self, timers: Timers, topics: Topics) -> None:
+        self.timers = timers
+        self.topics = topics
+        self.queues: dict[str, ClassicQueue] = {}
+        self.on_deleted: list[Callable[[ClassicQueue], None]] = []
+
+    def declare(self, name: str, settings: Settings, connection: int) -> ClassicQueue:
+        owner = connection if settings["exclusive"] else None
+        if name not in self.queues:
+            _require_valid(name, settings)
+            self.queues[name] = ClassicQueue(self, name, settings, owner)
+        queue = self.queues[name]
+        if queue.owner != owner:
+            raise _locked(name)
+        for key in ("durable", "auto_delete", *ARGUMENTS):
+            if (given := settings.get(key, "none")) != (current := queue.settings.get(key, "none")):
+                raise channel_error(
+                    "precondition_failed",
+                    f"inequivalent arg '{key}' for queue '{name}' in vhost '/': "
+                    f"received {given!r} but current is {current!r}",
+                )
+        return queue
+
+    def find(self, name: str, connection: int) -> ClassicQueue:
+        if (queue := self.queues.get(name)) is None:
+            raise channel_error("not_found", f"no queue '{name}' in vhost '/'")
+        if queue.owner not in (None, connection):
+            raise _locked(name)
+        return queue
+
+    def delete(self, queue: ClassicQueue) -> None:
+        if self.queues.get(queue.name) is queue:
+            del self.queues[queue.name]
+            self.topics.delete(queue)
+            for tell in self.on_deleted:
+                tell(queue)
+
+    def route(self, exchange: str, key: str, message: Message) -> None:
+        """What no queue takes is dropped, and so is what would go round for ever by expiring."""
+        if exchange:
+            queues, destination = self.topics.queues_of(key), f"/topic/{key}"
+        else:
+            queues = [self.queues[key]] if key in self.queues else []
+            destination = destination_of(key)
+        been_through = [self.queues.get(name) for name in message.expired_in]
+        for queue in queues:
+            if queue not in been_through:
+                queue.put(replace(message, destination=destination))
+
+    def bury(self, queue: ClassicQueue, reason: str, message: Message) -> None:
+        exchange = queue.settings.get(_EXCHANGE)
+        if exchange is None or self.queues.get(queue.name) is not queue:
+            return
+        kind, _, key = message.destination[1:].partition("/")
+        came_by = "amq.topic" if kind == "topic" else ""
+        headers = dict(message.headers)
+        headers.pop("expiration", None)
+        for fact, value in (("exchange", came_by), ("queue", queue.name), ("reason", reason)):
+            headers.setdefault(f"x-first-death-{fact}", value)
+            headers[f"x-last-death-{fact}"] = value
+        trail = message.expired_in | {queue.name} if reason == "expired" else frozenset()
+        letter = replace(message, headers=list(headers.items()), returns=0, expired_in=trail)
+        self.route(str(exchange), str(queue.settings.get(_KEY, key.replace("%2F", "/"))), letter)
+
+
+def _locked(name: str) -> Refusal:
+    return channel_error(
+        "resource_locked", f"cannot obtain exclusive access to locked queue '{name}' in vhost '/'"
+    )
+
+
+def _require_valid(name: str, settings: Settings) -> None:
+    faults = [key for key in _NUMBERS if not is_count(str(settings.get(key, 0)))]
+    if _KEY in settings and _EXCHANGE not in settings:
+        faults.append(_KEY)
+    if faults:
+        raise channel_error(
+            "precondition_failed", f"invalid arg '{faults[0]}' for queue '{name}' in vhost '/'"
+        )
+
+
+def is_count(text: str) -> bool:
+    return (number := integer(text)) is not None and number >= 0
