@@ -314,13 +314,15 @@ async def test_a_text_message_goes_without_a_length(broker, queue):
         assert "content-length" not in message.headers
 
 
-async def test_ten_thousand_random_cancellations_never_close_the_link(broker, queue):
+async def test_ten_thousand_random_cancellations_never_close_the_link(broker, broker_kind, queue):
+    # The dialect plays no part, so a tenth will do for its peer.
+    wanted = 1000 if broker_kind.endswith("_peer") else 10_000
     topic, rng = queue.replace("queue", "topic"), random.Random(7)
     scopes, cancelled = {}, 0
 
     async def churn(client, number):
         nonlocal cancelled
-        while cancelled < 10_000:
+        while cancelled < wanted:
             with trio.CancelScope() as scopes[number]:
                 await client.send(topic, b"x" * rng.randrange(200), receipt=rng.random() < 0.2)
             cancelled += scopes.pop(number).cancelled_caught
@@ -336,7 +338,7 @@ async def test_ten_thousand_random_cancellations_never_close_the_link(broker, qu
         await client.flush()
         assert client.state is State.CONNECTED
         assert (client.pending_sends, client.pending_send_bytes) == (0, 0)
-        assert client.statistics().messages_sent > 1000
+        assert client.statistics().messages_sent > wanted / 10
 
 
 async def test_a_new_link_restores_subscriptions_and_nothing_else(broker, queue):

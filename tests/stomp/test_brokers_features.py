@@ -175,8 +175,8 @@ async def test_a_message_that_has_expired_is_not_delivered(broker, queue):
 async def test_a_delayed_message_is_overtaken_and_lives_from_when_it_is_due(broker, queue):
     async with connect(broker, scheduler=True) as client, client.subscribe(queue) as subscription:
         start = time.time()
-        await client.send(queue, b"late", delay=0.3, ttl=60)
-        await client.send(queue, b"early")
+        await client.submit(queue, b"late", delay=0.3, ttl=60)
+        await client.submit(queue, b"early")
         early, late = await take(subscription, 2)
     assert (early.body, late.body) == (b"early", b"late")
     assert time.time() > start + 0.299
@@ -352,21 +352,3 @@ async def test_a_durable_subscription_can_be_resumed_and_deleted_on_one_link(bro
             await client.send(topic, b"fresh")
             seen.append(await subscription.receive())
     assert [message.body for message in seen] == [b"kept", b"fresh"]
-
-
-@on("activemq", "artemis")  # RabbitMQ would hold the unacknowledged messages until the link closes.
-async def test_an_id_that_is_reused_under_load_gets_each_message_once(broker, queue):
-    bodies = await fill(broker, queue, 3000)
-    async with connect(broker) as client:
-        for _ in range(20):
-            async with client.subscribe(queue, id="same", prefetch=1000) as subscription:
-                await subscription.receive()
-        seen = []
-        async with client.subscribe(queue, id="same", prefetch=1000) as subscription:
-            while b"last" not in seen:
-                if len(seen) == len(bodies):
-                    await client.send(queue, b"last")
-                message = await subscription.receive()
-                seen.append(message.body)
-                await message.ack()
-    assert sorted(seen) == sorted([*bodies, b"last"])

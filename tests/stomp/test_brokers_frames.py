@@ -247,10 +247,11 @@ async def test_a_prefetch_stalls_auto_mode_on_artemis_and_is_nothing_elsewhere(b
     async with open_line(broker) as line:
         prefetch = {"activemq.prefetchSize": "2", "prefetch-count": "2"}
         await line.do("SUBSCRIBE", reading(queue, "auto") | prefetch)
-        left = [b"1", b"2"] if broker.name == "artemis" else []
-        for _ in range(3 - len(left)):
-            await line.message()
-        assert await leftovers(broker, queue, len(left)) == left
+        assert (await line.message()).body == b"0"
+        if broker.name == "artemis":
+            assert await leftovers(broker, queue, 2) == [b"1", b"2"]
+        else:
+            assert [(await line.message()).body for _ in range(2)] == [b"1", b"2"]
 
 
 @on_dialects

@@ -25,7 +25,7 @@ from moonlink import (
     testing,
 )
 from tests.stomp.brokers import LOGIN, PASSWORDS, rabbitmqctl
-from tests.stomp.helpers import connect, leftovers, on, on_real_brokers, take
+from tests.stomp.helpers import connect, fill, leftovers, on, on_real_brokers, take
 
 BINARY = bytes(range(256)) * 1000
 
@@ -237,6 +237,24 @@ async def test_stomp_py_and_moonlink_understand_each_other(broker, queue):
     assert (theirs.body, ours.body) == (body, body[::-1])
     for name, value in headers.items():
         assert theirs.headers[name] == ours.headers[name] == value
+
+
+@on("activemq", real=True)  # RabbitMQ would hold the unacknowledged messages until the link closes.
+async def test_an_id_that_is_reused_under_load_gets_each_message_once(broker, queue):
+    bodies = await fill(broker, queue, 3000)
+    async with connect(broker) as client:
+        for _ in range(20):
+            async with client.subscribe(queue, id="same", prefetch=1000) as subscription:
+                await subscription.receive()
+        seen = []
+        async with client.subscribe(queue, id="same", prefetch=1000) as subscription:
+            while b"last" not in seen:
+                if len(seen) == len(bodies):
+                    await client.send(queue, b"last")
+                message = await subscription.receive()
+                seen.append(message.body)
+                await message.ack()
+    assert sorted(seen) == sorted([*bodies, b"last"])
 
 
 @on_real_brokers

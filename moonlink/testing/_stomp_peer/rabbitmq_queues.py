@@ -43,7 +43,8 @@ class ClassicQueue(Queue):
         limits = (message.header("expiration"), self.settings.get("x-message-ttl"))
         # With a limit of zero it still reaches a consumer that is ready.
         ttl = min((max(int(each), 1) / 1000 for each in limits if each), default=math.inf)
-        rank = min(int(message.header("priority") or 0), int(self.settings.get(_NUMBERS[0], 0)))
+        highest = int(self.settings.get("x-max-priority", 0))
+        rank = min(int(message.header("priority") or 0), highest)
         super().put(replace(message, rank=rank, expires_at=trio.current_time() + ttl))
 
     def dispatch(self) -> None:
