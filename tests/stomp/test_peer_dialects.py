@@ -2,12 +2,13 @@
 
 import time
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 import trio
 
 from moonlink import BrokerError, stomp, testing
-from tests.stomp.helpers import DIALECTS
+from tests.stomp.helpers import DIALECTS, open_line
 
 Q = "/queue/a"
 HOUR = 3600
@@ -143,3 +144,10 @@ async def test_a_send_that_is_not_modelled_is_refused(dialect, headers, feature,
         with pytest.raises(BrokerError, match=f"does not support {feature}"):
             await client.send(Q, b"", headers=headers, receipt=True)
         await client.aclose()
+
+
+@pytest.mark.stomp_peer(dialect="activemq")
+async def test_an_id_that_is_in_use_is_not_modelled_for_activemq(stomp_peer):
+    async with open_line(SimpleNamespace(login_url=stomp_peer.url)) as line:
+        await line.do("SUBSCRIBE", headers := {"id": "s", "destination": Q})
+        assert "does not support two" in (await line.ask("SUBSCRIBE", headers)).headers["message"]
