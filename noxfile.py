@@ -68,6 +68,13 @@ def lowest(session):
 
 
 @nox.session
+def slow(session):
+    """Run the tests that take too long for every day."""
+    install_for_tests(session)
+    session.run(*PYTEST, "-m", "slow", *session.posargs)
+
+
+@nox.session
 @nox.parametrize("series", ["2.9", "2.10"], ids=["2.9", "2.10"])
 def old_servers(session, series):
     """Run the Core NATS tests on an older nats-server."""

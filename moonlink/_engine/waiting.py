@@ -27,7 +27,7 @@ class Waiter:
     def sleep(self) -> Awaitable[None]:
         """Await this at once, in a frame that is protected from Ctrl-C."""
         self._task = current_task()
-        return wait_task_rescheduled(self._abort)
+        return wait_task_rescheduled(self._abort)  # noqa: ASYNC105 - a frame less to wake
 
     @enable_ki_protection
     def wake(self) -> None:

@@ -148,7 +148,7 @@ class Shift(Generic[JobT]):
         jobs = self._jobs
 
         async def end_on_stop() -> None:
-            await (self._crew.stopped.wait() if jobs.takes_back else trio.sleep_forever())
+            await (self._crew.stopped.wait if jobs.takes_back else trio.sleep_forever)()
             waiting.cancel()
 
         with trio.move_on_after(delay) as waiting:

@@ -220,7 +220,7 @@ class NatsServer:
 
     async def _wait_until(self, done: Callable[[], bool], action: str, mark: int) -> None:
         with trio.move_on_after(_PATIENCE_SECONDS):
-            while self.running and not done():
+            while self.running and not done():  # noqa: ASYNC110 - another process has no event
                 await trio.sleep(_POLL_SECONDS)
         if not done():
             raise RuntimeError(f"nats-server did not {action}:\n{self._log_since(mark)}")

@@ -1,6 +1,6 @@
 """Every target, by its name."""
 
-from . import jetstream, settings, wires
+from . import deliveries, jetstream, settings, wires
 from .properties import TARGETS
 
-__all__ = ["TARGETS", "jetstream", "settings", "wires"]
+__all__ = ["TARGETS", "deliveries", "jetstream", "settings", "wires"]

@@ -29,6 +29,22 @@ def test_a_long_run_takes_linear_time(name, before, piece, after):
     require_linear_time(TARGETS[name].parse, before, piece, after)
 
 
+@pytest.mark.parametrize(
+    "reply_and_status",
+    [
+        b"stray",
+        b"$JS.ACK.short",
+        b"$JS.ACK.S.c.1.x.1.0.0",
+        b"$JS.ACK.S.c.1.1.1.%d.0" % 10**30,
+        b"|408 \r\nNats-Pending-Messages: " + b"9" * 5000,
+        b"|100 \r\nNats-Last-Stream: " + b"9" * 5000,
+    ],
+    ids=lambda data: data[:25],
+)
+def test_an_odd_delivery_does_not_end_the_reader(reply_and_status):
+    TARGETS["deliveries"].parse(reply_and_status)
+
+
 def test_a_websocket_host_may_end_in_the_longest_label():
     request = Upgrade(Address("a" * 63, 8080, websocket=True), [], []).request
     assert b"\r\nHost: %b:8080\r\n" % (b"a" * 63) in request

@@ -39,7 +39,8 @@ async def send_endlessly(server, start, filler):
 async def allocated_blocks():
     # trio keeps spent cancel scopes until it has a thousand. Make it drop those that it has now.
     for _ in range(2000):
-        with trio.move_on_after(10**9):  # Later than any live deadline, so that they pile up.
+        # Later than any live deadline, so that they pile up.
+        with trio.move_on_after(10**9):  # noqa: ASYNC100
             pass
     await wait_all_tasks_blocked()
     # The interpreter's attribute cache keeps name strings alive, a few more with every round.

@@ -65,7 +65,7 @@ async def test_leaving_normally_waits_for_close_timeout_at_most_and_raises_what_
 
 
 async def test_a_silent_server_costs_no_error_if_nothing_was_lost(autojump_clock):
-    assert await outcome_of(lambda nc, server: trio.sleep(0)) is None
+    assert await outcome_of(lambda nc, server: trio.lowlevel.checkpoint()) is None
     assert trio.current_time() == 5
 
 

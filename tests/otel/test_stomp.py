@@ -21,7 +21,7 @@ async def client(stomp_peer):
 @pytest.fixture(
     params=[
         "stomp",
-        *(pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in brokers.LAUNCHERS),
+        *(pytest.param(name, marks=brokers.marks(name)) for name in brokers.LAUNCHERS),
     ]
 )
 def system(request):

@@ -23,6 +23,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
 import trustme
 
 from moonlink.testing._ports import reserved_port
@@ -362,3 +363,10 @@ def shared(name):
     stack = ExitStack()
     atexit.register(stack.close)
     return stack.enter_context(LAUNCHERS[name]())
+
+
+def marks(name):
+    """A test shares its worker with the others on that broker, and may be the one to start it."""
+    if name not in LAUNCHERS:
+        return []
+    return [pytest.mark.xdist_group(name), pytest.mark.timeout(START_TIMEOUT + 60)]

@@ -41,10 +41,9 @@ def pytest_generate_tests(metafunc):
             chosen += [f"{name}_peer" for name in names if name in DIALECTS]
         if YOUR_URL and ("yours" in names or ("artemis" in names and your_dialect() == "artemis")):
             chosen.append("yours")
-        groups = {name: pytest.mark.xdist_group(name) for name in brokers.LAUNCHERS}
         metafunc.parametrize(
             "broker_kind",
-            [pytest.param(name, marks=groups.get(name, ())) for name in chosen],
+            [pytest.param(name, marks=brokers.marks(name)) for name in chosen],
         )
 
 

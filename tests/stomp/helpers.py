@@ -34,9 +34,9 @@ def connect(where, **options):
 async def fill(broker, queue, count):
     """Put numbered messages on a queue, and return their bodies."""
     bodies = [b"%d" % number for number in range(count)]
-    async with connect(broker) as client:
+    async with connect(broker, close_timeout=60) as client:
         for body in bodies:
-            await client.submit(queue, body, receipt=True)
+            await client.submit(queue, body, receipt=True, timeout=60)
     return bodies
 
 

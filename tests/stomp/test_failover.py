@@ -72,7 +72,7 @@ async def test_any_other_option_is_refused_by_name(script, clock, url, options, 
     assert script.lines == []
 
 
-@on("activemq")
+@on("activemq", real=True)
 @pytest.mark.parametrize("scheme", ["ssl", "stomp+nio+ssl"])
 async def test_the_ssl_schemes_use_tls(broker, scheme):
     url = f"failover:({scheme}://127.0.0.1:{broker.tls_port})"

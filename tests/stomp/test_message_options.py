@@ -6,12 +6,12 @@ import pytest
 import trio
 
 from moonlink import Outcome, PermissionDenied, Timeout, stomp
-from tests.stomp.helpers import connect, leftovers, on, on_real_brokers, take
+from tests.stomp.helpers import connect, leftovers, on, take
 
 TEXT = "é€\0😀"
 
 
-@on_real_brokers
+@on("activemq", "rabbitmq")
 async def test_a_message_expires_after_its_ttl(broker, queue):
     async with connect(broker) as client:
         await client.send(queue, b"brief", ttl=0.05, receipt=True)
@@ -20,7 +20,7 @@ async def test_a_message_expires_after_its_ttl(broker, queue):
     assert await leftovers(broker, queue, 1) == [b"lasting"]
 
 
-@on_real_brokers
+@on("activemq", "rabbitmq")
 async def test_priority_and_content_type_arrive(broker, queue):
     ranked = {"x-max-priority": "9"} if broker.name == "rabbitmq" else None
     async with connect(broker) as client:
@@ -85,7 +85,7 @@ async def test_artemis_counts_a_ttl_from_the_send_so_the_delay_is_added(script, 
     assert int(headers["expires"]) / 1000 - time.time() == pytest.approx(110, abs=9)
 
 
-@on_real_brokers
+@on("activemq", "rabbitmq")
 @pytest.mark.parametrize("body", [TEXT, TEXT.encode()], ids=["str", "bytes"])
 async def test_text_arrives_whole(broker, queue, body):
     async with connect(broker) as client, client.subscribe(queue) as subscription:
@@ -114,7 +114,7 @@ async def test_text_is_read_from_plain_utf8_too_and_never_from_other_bytes(broke
             assert message.text
 
 
-@on_real_brokers
+@on("activemq", "rabbitmq")
 @pytest.mark.parametrize("is_text", [False, True])
 async def test_forward_keeps_the_senders_headers_and_drops_the_brokers(broker, queue, is_text):
     own = {"mine": "a:b", "correlation-id": "c", "type": "t", "changed": "old"}
@@ -153,7 +153,7 @@ async def test_forward_recodes_javas_text_for_another_broker(broker, queue, scri
         assert (frame.body, "content-length" in frame.headers) == ("😀".encode(), False)
 
 
-@on_real_brokers
+@on("activemq", "rabbitmq")
 @pytest.mark.parametrize("id", ["billing@host1", "billing:eu", "a b/é~1"])
 async def test_a_subscription_id_may_be_what_the_broker_takes(broker, queue, id):
     async with connect(broker) as client, client.subscribe(queue, id=id) as subscription:
@@ -169,7 +169,7 @@ async def test_an_id_that_would_come_back_changed_is_refused(script, clock, id):
             client.subscribe("/queue/a", id=id)
 
 
-@on_real_brokers
+@on("activemq", "rabbitmq")
 @pytest.mark.parametrize("correlation", ["message-id", None])
 async def test_a_private_reply_is_never_another_callers(broker, queue, correlation):
     async def ask(body):

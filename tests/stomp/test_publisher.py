@@ -168,7 +168,7 @@ async def test_leaving_by_cancellation_ends_the_tickets_and_the_task(script, clo
         assert supervisor.name == "moonlink.supervisor"
 
 
-@on("activemq")
+@on("activemq", real=True)
 async def test_a_denied_message_is_rejected_by_the_real_broker(broker):
     async with connect(broker, user="reader", reconnect=Reconnect()) as client:
         _, outcomes = await failure_of(client, b"")

@@ -19,7 +19,7 @@ from moonlink import (
 from tests.stomp.brokers import rabbitmqctl
 from tests.stomp.helpers import connect, fill, leftovers, on, take, until_deleted
 
-on_rabbitmq = on("rabbitmq")
+on_rabbitmq = on("rabbitmq", real=True)
 on_rabbitmq_4 = on("rabbitmq4")  # Only this has a delivery limit by default.
 
 

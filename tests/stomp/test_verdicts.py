@@ -165,7 +165,7 @@ async def test_a_loss_that_a_ticket_has_raised_is_not_counted_again(script, cloc
     assert in_doubt == unasked
 
 
-@on("rabbitmq")
+@on("rabbitmq", real=True)
 async def test_a_link_that_is_lost_for_good_still_ends_the_block(broker, queue):
     async def produce():
         async with connect(broker, user="reader") as client:

@@ -1,4 +1,7 @@
-"""A pytest plugin that keeps the suite honest: no test hangs, and in CI none is skipped."""
+"""A pytest plugin that keeps the suite honest: no test hangs, and in CI none is skipped.
+
+Elsewhere one line says what was skipped, and how to get it.
+"""
 
 import os
 import signal
@@ -85,3 +88,10 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return _forbid_skip((yield))
+
+
+def pytest_terminal_summary(terminalreporter):
+    if skipped := terminalreporter.stats.get("skipped"):
+        reasons = sorted({report.longrepr[2].removeprefix("Skipped: ") for report in skipped})
+        wanted = "; ".join(reasons)
+        terminalreporter.write_line(f"Skipped {len(skipped)} tests for want of: {wanted}")

@@ -15,7 +15,7 @@ __all__ = ["js", "nc", "proxy", "series", "server"]
 def pytest_generate_tests(metafunc):
     add_the_peer(metafunc)
     if "rig" in metafunc.fixturenames:
-        marks = {name: pytest.mark.xdist_group(name) for name in brokers.LAUNCHERS}
+        marks = {name: brokers.marks(name) for name in brokers.LAUNCHERS}
         marks["jetstream-peer"] = PEER.marks
         chosen = getattr(metafunc.function, "brokers", KINDS)
         metafunc.parametrize(

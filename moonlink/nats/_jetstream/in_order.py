@@ -2,7 +2,7 @@
 
 from .._core.message import Msg
 from .catching_up import CatchUp
-from .message import ACK_PREFIX, JetStreamMsg, ack_tokens
+from .message import ACK_PREFIX, JetStreamMsg, ack_tokens, count_in
 from .pulling import Puller
 from .pushing import Pusher
 from .source import Ending, Source
@@ -11,6 +11,7 @@ from .source import Ending, Source
 class InOrder(Source):
     catch_up: CatchUp
     _tokens: list[str]  # Of the message that is being taken in.
+    _stream_seq: int
     delivered = 0
     """The consumer sequence of the last message accepted."""
     position = 0
@@ -22,7 +23,13 @@ class InOrder(Source):
         catch_up = self.catch_up
         if msg.reply and msg.reply.startswith(ACK_PREFIX):
             self._tokens = ack_tokens(msg.reply)
-            is_unbroken = int(self._tokens[5]) == self.delivered + 1
+            try:
+                self._stream_seq = int(self._tokens[4])
+                is_unbroken = int(self._tokens[5]) == self.delivered + 1
+            except ValueError:
+                is_unbroken = False
+        elif msg.reply and isinstance(self, Puller):
+            return  # A stray, which has no place in the order.
         else:
             is_unbroken = msg.headers.get("Nats-Last-Consumer") in (None, str(self.delivered))
         if not is_unbroken:
@@ -30,9 +37,9 @@ class InOrder(Source):
             return
         super().absorb(msg)  # type: ignore[safe-super]
         if catch_up.end is None and not msg.reply:
-            searched = msg.headers.get("Nats-Last-Stream", "")
-            if searched.isdecimal() and "Nats-Consumer-Stalled" not in msg.headers:
-                catch_up.note_heartbeat(int(searched))
+            searched = count_in(msg.headers.get("Nats-Last-Stream", ""))
+            if searched is not None and "Nats-Consumer-Stalled" not in msg.headers:
+                catch_up.note_heartbeat(searched)
             if catch_up.end is None and self.says_idle(msg):
                 # Its node lags, or the last messages were removed. Or it has listed each subject's
                 # last message, and fallen asleep at one that is gone. A new one gets past all that.
@@ -40,13 +47,12 @@ class InOrder(Source):
 
     def _hold(self, msg: JetStreamMsg) -> None:
         self.delivered += 1
-        tokens = self._tokens
         # 2.10 moves a start beyond the stream's end back to that end.
-        if (stream_seq := int(tokens[4])) > self.position:
-            self.position = stream_seq
+        if self._stream_seq > self.position:
+            self.position = self._stream_seq
             self.catch_up.accepted += 1
             super()._hold(msg)
-        if tokens[7] == "0" and self.catch_up.end is None:
+        if self._tokens[7] == "0" and self.catch_up.end is None:
             self.catch_up.note_last_pending(self.position)
 
     def interrupt(self, reason: str) -> None:

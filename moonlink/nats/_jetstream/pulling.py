@@ -15,7 +15,7 @@ from .._core.message import Msg
 from .api import Api, encode
 from .info import ConsumerInfo
 from .mapping import Json, nanoseconds
-from .message import JetStreamMsg, ack_tokens
+from .message import JetStreamMsg, ack_tokens, count_in
 from .source import Ending, Pull, Source
 
 GRACE = 1.0
@@ -109,7 +109,7 @@ class Puller(Source):
         return {"batch": min(batch, fitting) or 1, "max_bytes": None}, size if fitting else None
 
     def pending(self) -> int:
-        with suppress(IndexError, ValueError):  # There may have been no message yet, or a stray.
+        with suppress(ValueError):  # There may have been no message yet, or a stray.
             return int(ack_tokens(self._last_reply)[7])
         return self.info.num_pending
 
@@ -159,7 +159,7 @@ class Puller(Source):
         and with no gap in any sequence. So they are pulled by count, judging by the sizes so far.
         """
         if not self._past_snapshot and self._last_reply:
-            with suppress(IndexError, ValueError):
+            with suppress(ValueError):
                 stored_at = int(ack_tokens(self._last_reply)[6]) / 1e9
                 self._past_snapshot = stored_at > self.info.created.timestamp()
         return not self._past_snapshot
@@ -221,16 +221,16 @@ class Puller(Source):
 
     def _note_ending(self, pull: Pull, msg: Msg) -> None:
         text = msg.description.lower()
-        unserved = msg.headers.get("Nats-Pending-Messages", "")
+        unserved = count_in(msg.headers.get("Nats-Pending-Messages", ""))
         # On a replicated consumer the status can overtake messages, so its count is trusted.
-        pull.owed = pull.owed - int(unserved) if unserved.isdecimal() else 0
+        pull.owed = 0 if unserved is None else pull.owed - unserved
         self.status = f"{msg.status} {msg.description}".strip()
         if msg.status in (404, 408):
             pull.ending = Ending.EXHAUSTED
         elif msg.status == 423:
             self.pin = None
         elif "exceeds maxbytes" in text:
-            if unserved == str(pull.batch):
+            if unserved == pull.batch:
                 pull.ending = Ending.TOO_LARGE
         elif "consumer deleted" in text:
             pull.ending = Ending.DELETED

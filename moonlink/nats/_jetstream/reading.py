@@ -34,9 +34,7 @@ class Reader(trio.abc.ReceiveChannel[JetStreamMsg]):
     async def _receive(self, wanted: int) -> JetStreamMsg:
         self._home.require()
         feed, hand = self._feed, self._feed.ask_for(wanted)
-        await (
-            checkpoint_if_cancelled() if clock() < next(feed.pacer.turn, 0) else feed.pacer.rest()
-        )
+        await (checkpoint_if_cancelled if clock() < next(feed.pacer.turn, 0) else feed.pacer.rest)()
         if not feed.backlog():
             await feed.wait()
         return feed.take(hand)

@@ -14,7 +14,7 @@ from .._jetstream.api import endpoint
 from .._jetstream.config import DeliverPolicy
 from .._jetstream.context import Streams
 from .._jetstream.errors import MessageNotFound
-from .._jetstream.message import JetStreamMsg, StoredMsg
+from .._jetstream.message import JetStreamMsg, StoredMsg, count_in
 from .._jetstream.ordered import OrderedMessages
 
 _HEADERS_AHEAD = 16384  # So many that the server, and not this client, races the writers.
@@ -64,8 +64,8 @@ class Shelf:
         async with self.everything(subjects, start, headers_only=True) as messages:
             async for msg in messages:
                 census.last[msg.subject] = msg.metadata.stream_seq
-                size = msg.headers.get("Nats-Msg-Size", "")
-                census.largest = max(census.largest, msg._cost + int(size.isdecimal() and size))
+                size = count_in(msg.headers.get("Nats-Msg-Size", "")) or 0
+                census.largest = max(census.largest, msg._cost + size)
         return census
 
     async def find(

@@ -123,10 +123,11 @@ class Greeter:
         if dialect.idle_limit and not agreed.send_interval:
             agreed, close_when_blocked = replace(agreed, send_interval=dialect.idle_limit), False
         outbox.allow_messages_of(self._max_frame_bytes)
+        may_never_answer = dialect.gives_receipts and not dialect.is_known
         sender = Sender(
             address,
             outbox,
-            Receipts(outbox, self._reports),
+            Receipts(outbox, self._reports, are_certain=not may_never_answer),
             agreed,
             dialect,
             self._lifecycle,

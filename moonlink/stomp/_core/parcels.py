@@ -33,7 +33,7 @@ class Outbound(Parcel):
         Parcel.__init__(self, (frames,), len(frames), (None,), deadline, receipt is not None)
         self.receipt = receipt
 
-    def note_offered(self, sends_before: int, receipts_come: Callable[[], bool]) -> None:
+    def note_offered(self, sends_before: int, receipts_come: bool) -> None:
         self.sends_before = sends_before
         self._receipts_come = receipts_come
 
@@ -41,7 +41,7 @@ class Outbound(Parcel):
         self.confirm()
 
     def timed_out(self) -> Timeout:
-        hint = NO_RECEIPTS_HINT if self.stage == OUT and not self._receipts_come() else ""
+        hint = NO_RECEIPTS_HINT if self.stage == OUT and not self._receipts_come else ""
         return Timeout(f"the timeout ran out with the frame {_STILL[self.stage]}{hint}")
 
 

@@ -50,11 +50,6 @@ class StompProtocol(LinkProtocol):
         self._last_error: tuple[float, MoonlinkError] | None = None
         self._closed = trio.Event()
 
-    @property
-    def may_never_answer(self) -> bool:
-        dialect = self.sender.dialect
-        return not dialect.is_known and dialect.gives_receipts and not self._receipts.have_come()
-
     def begin(self) -> None:
         self._pulse.start()
         self._session.restore(self.routes)
@@ -113,7 +108,7 @@ class StompProtocol(LinkProtocol):
         return cause
 
     def explain_silence(self) -> str:
-        return "" if self._receipts.have_come() else NO_RECEIPTS_HINT
+        return "" if self._receipts.are_certain else NO_RECEIPTS_HINT
 
     def on_closed(self, cause: MoonlinkError, losses: Losses) -> None:
         losses.in_doubt += self._receipts.sends_in_doubt()

@@ -47,7 +47,7 @@ class Ledger:
 
 
 class Receipts:
-    def __init__(self, outbox: Outbox, reports: Reports) -> None:
+    def __init__(self, outbox: Outbox, reports: Reports, *, are_certain: bool = True) -> None:
         self.pending: OrderedDict[str | None, Outbound] = OrderedDict()
         """The parcels that have been offered to the stream and not answered, oldest first."""
         self.transactions: dict[str, Ledger] = {}
@@ -57,14 +57,13 @@ class Receipts:
         self._sends_written = 0
         self._sends_read = 0  # How many came before a frame that has been answered.
         self._accused: dict[str | None, MoonlinkError] = {}  # Given the last anonymous ERROR.
-        self._has_come = trio.Event()  # Parcels ask this, and must not keep the link alive.
-        self.have_come = self._has_come.is_set
-        """Whether the broker has ever answered a frame."""
+        self.are_certain = are_certain
+        """Whether the broker is known to send receipts at all."""
 
     def expect(self, parcels: list[Parcel]) -> None:
         for parcel in parcels:
             if parcel.awaits_answer and isinstance(parcel, Outbound) and parcel.receipt:
-                parcel.note_offered(self._sends, self.have_come)
+                parcel.note_offered(self._sends, self.are_certain)
                 parcel.on_settled(self._forget)
                 self.pending[parcel.receipt] = parcel
             elif isinstance(parcel, Send) and not parcel.in_transaction:
@@ -123,8 +122,7 @@ class Receipts:
         if parcel is not None:
             self._forget(parcel)
             self._sends_read = max(self._sends_read, parcel.sends_before)
-            if not self.have_come():
-                self._has_come.set()
+            self.are_certain = True
         return parcel
 
     def _on_anonymous_error(self, error: MoonlinkError, others_are_named: bool) -> None:

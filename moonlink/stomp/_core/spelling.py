@@ -25,7 +25,8 @@ class SendOptions(TypedDict, total=False):
     ttl: float | None
     """Seconds until the message expires, counted from when it is due."""
     priority: int | None
-    """From 0 up to 9, or to 255 on RabbitMQ."""
+    """From 0 up to 9, or to 255 on RabbitMQ. ActiveMQ passes it on to the consumer, and sorts by
+    it only under a ``prioritizedMessages`` policy."""
     delay: float | None
     """Seconds until it is due. ActiveMQ needs ``connect(scheduler=True)``."""
     content_type: str | None

@@ -118,7 +118,7 @@ class Subscription(BaseSubscription[Message]):
         await trio.lowlevel.checkpoint_if_cancelled()
         link = await connection.wait_for_room(1, size, deadline, control=True)
         connection.work.refuse_if_draining()
-        if self._timeout == math.inf and link.protocol.may_never_answer:
+        if self._timeout == math.inf and not link.protocol.sender.receipts.are_certain:
             deadline = trio.current_time() + FIRST_RECEIPT_PATIENCE
         installation = interest.install(link.protocol.routes, deadline, charge=True)
         connection.work.enter(interest)

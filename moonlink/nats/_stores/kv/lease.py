@@ -96,7 +96,7 @@ class Claim:
     @asynccontextmanager
     async def hold(self) -> AsyncIterator[Lease]:
         try:
-            while not await self._try_to_acquire():
+            while not await self._try_to_acquire():  # noqa: ASYNC110 - it pauses between tries
                 await trio.sleep(_PAUSE)
             async with sidekick(self._renew, "moonlink.lease"):
                 with self._body:
