@@ -7,6 +7,8 @@ from functools import partial
 from typing import Literal
 
 _logger = logging.getLogger("moonlink.wire")
+if _logger.level == logging.NOTSET:  # Or a program that logs at DEBUG would log every message.
+    _logger.setLevel(logging.INFO)
 
 is_logged = partial(_logger.isEnabledFor, logging.DEBUG)
 """Asked once for each read and each write, never for each message."""

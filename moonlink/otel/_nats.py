@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from .._common.content import Headers
+from .._common.errors import MoonlinkError
 from .._common.outcome import Outcome
 from .._engine.reports import Reports
 from ..nats import Batch, Client, JetStream, JetStreamMsg, Msg, Publisher, ServiceRequest, StoredMsg
@@ -46,7 +47,7 @@ def inbound(message: object) -> Facts | None:
         return None
     facts = _facts(message, message.subject, message.headers)
     if isinstance(message, JetStreamMsg):
-        with suppress(IndexError, ValueError):  # A stray message on its inbox has no metadata.
+        with suppress(MoonlinkError):  # A stray message on its inbox has no metadata.
             facts.more["messaging.consumer.group.name"] = message.metadata.consumer
     return facts
 

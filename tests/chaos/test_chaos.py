@@ -31,6 +31,7 @@ async def test_nats(tls, certificates):
 
 
 @OVER_TCP_AND_TLS
+@pytest.mark.slow
 async def test_stomp(tls, stomp_broker):
     # These brokers take seconds to come back from a crash, which is left to the long run.
     run = Run(Stomp(stomp_broker, tls=tls), seed=tls, faults=6, kills=0, messages=3000)

@@ -20,6 +20,7 @@ from tests.support import nats_cluster, real_nats_server
 pytestmark = [pytest.mark.timeout(120), pytest.mark.needs_nats(2, 12)]
 
 
+@pytest.mark.slow
 async def test_a_cluster_that_restarts_a_node(monkeypatch):
     monkeypatch.setattr(cluster, "EXPIRY", 2)
     async with nats_cluster(jetstream=True, config=CONFIG) as nodes:
@@ -100,6 +101,7 @@ FINDINGS = {
 }
 
 
+@pytest.mark.slow
 async def test_a_client_broken_on_purpose_is_found_out(monkeypatch):
     for sabotage in FINDINGS:
         sabotage(monkeypatch)

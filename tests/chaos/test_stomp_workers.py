@@ -13,6 +13,7 @@ from tests.chaos.stomp_workers import WorkersRun
 pytestmark = pytest.mark.timeout(120)
 
 
+@pytest.mark.slow
 async def test_workers(stomp_broker):
     run = WorkersRun(Stomp(stomp_broker, tls=False), seed=1, faults=5, kills=0, messages=400)
     report = await run.perform()
@@ -23,6 +24,7 @@ async def test_workers(stomp_broker):
 
 @pytest.mark.xdist_group("activemq")
 @pytest.mark.parametrize("stomp_broker", ["activemq"], indirect=True)
+@pytest.mark.slow
 async def test_a_worker_broken_on_purpose_is_found_out(stomp_broker, monkeypatch):
     async def send_it_round_again(jobs, message):
         if "again" not in message.headers:

@@ -6,6 +6,8 @@ from tests.deployments.places import DEPLOYMENTS, documented_permissions, import
 from tests.deployments.scenarios import SCENARIOS
 from tests.jetstream.helpers import SERIES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=SERIES)
 def series(request):

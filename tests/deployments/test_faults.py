@@ -13,6 +13,8 @@ from tests.deployments.places import cluster, cluster_with_a_node_down, insist, 
 from tests.stores.helpers import initial
 from tests.support import real_nats_server
 
+pytestmark = pytest.mark.slow
+
 
 async def fill(js, subjects, size=0):
     async with js.publisher() as publisher:

@@ -7,6 +7,8 @@ from moonlink import nats
 from tests.deployments.places import DEPLOYMENTS, narrow
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("deployment", DEPLOYMENTS, ids=lambda each: each.__name__)

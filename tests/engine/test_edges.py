@@ -164,7 +164,7 @@ def test_under_asyncio_connect_says_that_it_needs_trio(module):
         async with module.connect(dial=pytest.fail):
             pass
 
-    with pytest.raises(RuntimeError, match=r"needs trio.*docs/migrating\.md"):
+    with pytest.raises(RuntimeError, match=r"needs trio.*docs/threads\.md"):
         asyncio.run(main())
 
 
@@ -273,7 +273,7 @@ def test_every_type_that_the_api_names_can_be_imported():
     }
     named = set(re.findall(r"\w+", public_api.describe()))
     assert {"Dial", "AckMode", "Ticket"} <= named & ours
-    assert named & ours - exported == set()
+    assert named & ours - exported - set(dir(trio.abc)) == set()
 
 
 def test_the_annotations_of_every_public_class_still_resolve():

@@ -25,6 +25,7 @@ async def insist(call):
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.slow
 async def test_killing_the_leader_loses_and_doubles_nothing():
     async def on(series):
         try:

@@ -12,6 +12,7 @@ from tests.support import nats_cluster
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.slow
 async def test_declaring_outlasts_an_election():
     def declarations(text):
         return [

@@ -276,6 +276,7 @@ async def test_the_1025th_unread_message_ends_that_subscription_alone(nc):
         assert neighbour.pending == 1026
 
 
+@pytest.mark.slow
 async def test_a_plain_loop_takes_a_burst_of_a_million_at_the_default_limits(open_broker, url, nc):
     # The peer is itself written in Python, and would take ten seconds over a million.
     total = 50_000 if open_broker is testing.nats_peer else 1_000_000

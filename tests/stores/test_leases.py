@@ -142,6 +142,7 @@ async def test_update_takes_a_ttl(js):
     await eventually(is_gone)
 
 
+@pytest.mark.slow
 async def test_killing_the_leader_never_makes_two_holders():
     holders = Holders()
 

@@ -177,6 +177,7 @@ async def test_it_stops_in_an_outage_and_says_what_may_come_again(js, proxy, cap
     assert "1 finished job(s) were not settled" in caplog.text
 
 
+@pytest.mark.slow
 async def test_killing_the_consumers_leader_loses_no_job():
     done = set()
 

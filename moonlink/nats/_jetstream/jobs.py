@@ -75,7 +75,9 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         if not self.takes_back:
             return 1
         self._running[message] = None
-        return int(ack_tokens(message._reply)[3])
+        with suppress(ValueError):  # A stray message on the inbox spoils only itself.
+            return int(ack_tokens(message._reply)[3])
+        return 1
 
     def is_open(self, message: JetStreamMsg) -> bool:
         return not (self.takes_back and message._is_settled)
