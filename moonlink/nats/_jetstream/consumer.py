@@ -34,6 +34,8 @@ from .window import WIDEST
 
 _logger = logging.getLogger("moonlink")
 
+_SLOWEST_HEARTBEAT = 30.0
+
 
 class Messages(Reader):
     """A consumer's messages as a `trio.abc.ReceiveChannel`. Made by `Consumer.consume`.
@@ -239,7 +241,10 @@ class Consumer:
             feed = self._pushed_feed(concurrency, DEFAULT_BYTES, DEFAULT_HEARTBEAT)
         else:
             selector = self._selector(None, None, None, None)
-            puller = self._puller(concurrency, DEFAULT_BYTES, DEFAULT_HEARTBEAT, selector)
+            # Jobs that may wait out a long ack_wait need no quicker watch on a silent server.
+            patient = min((self._info.config.ack_wait or 0) / 6, _SLOWEST_HEARTBEAT)
+            heartbeat = max(DEFAULT_HEARTBEAT, patient)
+            puller = self._puller(concurrency, DEFAULT_BYTES, heartbeat, selector)
             feed = ConsumerFeed(puller, self._spare, fetches_ahead=False)
         return ConsumerJobs(Messages(feed), feed)
 
