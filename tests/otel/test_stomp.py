@@ -101,3 +101,14 @@ async def test_a_message_at_the_header_limit_goes_without_the_context(spans, cli
     assert "h125" in headers
     assert "traceparent" not in headers
     assert spans.all("moonlink.context_dropped") == [True]
+
+
+async def test_a_publisher_and_a_forward_are_traced_with_their_options(spans, client):
+    otel.instrument(client)
+    async with client.subscribe(Q) as inbox, client.publisher() as publisher:
+        await publisher.send(Q, "text", text=True, content_type="a/b")
+        await client.forward(await inbox.receive(), Q)
+        copy = await inbox.receive()
+    assert (copy.text, copy.headers["content-type"]) == ("text", "a/b")
+    assert len(copy.headers.get_all("traceparent")) == 1
+    assert spans.all("moonlink.outcome") == ["pending", "confirmed"]

@@ -262,3 +262,16 @@ async def test_plaintext_to_a_tls_port_suggests_the_scheme(broker):
     with pytest.raises(ConnectFailed, match=r"use stomp\+ssl://"):
         async with connect(f"stomp://127.0.0.1:{broker.tls_port}"):
             pass
+
+
+@on("activemq", real=True)
+@pytest.mark.parametrize(
+    ("headers", "size"), [({"long": "x" * 11_000}, 0), (None, 101 * 2**20)], ids=["header", "body"]
+)
+async def test_what_is_too_large_for_activemq_ends_the_link(broker, queue, headers, size):
+    async with connect(broker, max_frame_bytes=2**27) as client:
+        await client.send(queue, b"", headers={"long": "x" * 9000}, receipt=True)
+        with pytest.raises((Disconnected, BrokerError)):
+            await client.send(queue, bytes(size), headers=headers, receipt=True, timeout=30)
+        await client.wait_state(State.CLOSED)
+        await client.aclose()
