@@ -10,7 +10,7 @@ from .outcome import Outcome
 
 
 class MoonlinkError(Exception):
-    """The base of every error that moonlink defines."""
+    """The base of every error that moonlink defines. Each can be pickled."""
 
     outcome: Outcome | None
     """What became of the outbound message that this error is about, if it is about one."""
@@ -98,7 +98,10 @@ class ProtocolError(Disconnected):
 
 
 class Unconfirmed(Disconnected):
-    """Messages were cut off before the broker confirmed them. Their tickets say which."""
+    """Messages were cut off before the broker confirmed them. Their tickets say which.
+
+    Its ``__cause__`` is the loss. If others were refused as well, that is a note on it.
+    """
 
     not_sent: int
     """How many never left, and are safe to send again."""

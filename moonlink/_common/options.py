@@ -60,7 +60,10 @@ class SendBudget:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class MailboxLimits:
-    """How much a subscription holds for a consumer that has not read it yet."""
+    """How much a subscription holds for a consumer that has not read it yet.
+
+    Limits that you give hold exactly, so a message larger than ``max_bytes`` always overflows.
+    """
 
     max_messages: int = 1024
     """Unread messages."""
@@ -77,7 +80,11 @@ class MailboxLimits:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Reconnect:
-    """How a lost link is replaced."""
+    """How a lost link is replaced.
+
+    With ``initial``, the first connect still gives up once every server has refused the login twice
+    running. ``max_attempts`` counts afresh in each outage.
+    """
 
     max_attempts: int | None = None
     """Rounds over all known servers before giving up. `None` never gives up."""

@@ -125,6 +125,9 @@ class BaseClient(Generic[ProtocolT]):
         refused one it raises that refusal. A failure is raised by every flush under way and then
         not again, so tasks that share a client and need their own answer use tickets.
 
+        In an outage it waits for the next link, unless ``when_down="reject"``. A NATS request's
+        failure is raised by its own call or ticket, and never here.
+
         Cancelling it withdraws no message, and keeps any failure for the next flush.
         """
         self._home.require()

@@ -18,7 +18,10 @@ _JobT = TypeVar("_JobT")
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class WorkerStatistics:
-    """A worker's counters, over all its calls of `Worker.serve`."""
+    """A worker's counters, over all its calls of `Worker.serve`.
+
+    A job that is delivered again counts again.
+    """
 
     running: int
     """Handlers that are running now."""
@@ -41,6 +44,11 @@ class Worker(Generic[_JobT]):
 
     Making one does no I/O. A handler that returns has its message acknowledged, unless it has
     settled that itself. One that raises is run again, or its message becomes a dead letter.
+
+    A dead letter leaves out the broker's own headers, such as ``Nats-Msg-Id`` and ``expires``,
+    which could get it refused or dropped. Its reason has backslash escapes for all but printable
+    ASCII. If it cannot be stored, the handler runs again only if the job goes to another worker or,
+    on STOMP, another link.
 
     Args:
         handle: An async function that takes the message.

@@ -43,6 +43,22 @@ def instrument(
     `traced` and `process` may still be used, and then make the one span. Calling this again
     replaces the providers.
 
+    A span has these attributes, where they apply:
+
+    - ``messaging.operation.name``: the first word of its name. ``.type`` is ``send`` or
+      ``process``.
+    - ``messaging.destination.name``, ``.template`` and ``.temporary``. The last is true for NATS
+      responses, ``_INBOX.`` subjects and temporary queues. A store's template names its bucket.
+    - ``messaging.message.id``: JetStream's ``msg_id``, or a received STOMP ``message-id``.
+    - ``messaging.message.conversation_id``: STOMP's ``correlation-id``.
+    - ``messaging.batch.message_count``: the size of a ``publish_many``, which has one span.
+    - ``messaging.consumer.group.name``: the JetStream consumer.
+    - ``server.address`` and ``server.port``, if there was a link when it began.
+    - ``moonlink.in_transaction``: true for a transaction's send.
+
+    In the metrics, ``moonlink.client`` numbers the clients of a process, and ``moonlink.state``
+    names the state that ``moonlink.link.state`` is about.
+
     Args:
         client: A NATS or STOMP client.
         tracer_provider: Where spans go, if not to the global provider.

@@ -66,6 +66,13 @@ def traced(
     says how far the message had got by then. A message that the trace headers would make too
     large for the client to send goes without them.
 
+    The span is named ``publish``, ``request`` or ``respond`` if the method's name has that word,
+    and otherwise ``send``. A call that raises has its error's outcome, and a cancelled one has
+    none. If the given headers hold a trace context already, it is a client span linked to that.
+
+    The global propagator writes the headers, and any that is not printable ASCII is left out. They
+    count against the send budget, and against the broker's own limits, such as ``max_msg_size``.
+
     Args:
         method: A bound method that publishes, sends, requests or responds, of a NATS or STOMP
             client, a message, a service's request, JetStream, its publisher or batch, or a

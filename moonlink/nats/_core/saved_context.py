@@ -68,6 +68,15 @@ async def connect_context(name: str | None = None, **overrides: object) -> Async
     missing or unreadable, or has a setting that cannot be honoured, is a `ValueError`. A
     `JetStream` on this client takes the context's domain or API prefix, unless it is given one.
 
+    These settings are used, unless they are empty. A path may have ``file://``, ``~`` and
+    ``$VARIABLES``.
+
+    - ``url`` as ``servers``; ``token``, ``user``, ``password`` and ``inbox_prefix`` as they are.
+    - ``creds``, or ``user_jwt`` with any ``user_seed``, as ``credentials``.
+    - ``nkey``, the path of a seed, as ``nkey_seed``.
+    - ``ca``, ``cert``, ``key`` and ``tls_first`` as ``tls``.
+    - ``jetstream_domain`` or ``jetstream_api_prefix``.
+
     Args:
         name: The context. Left out, it is the one that ``nats context select`` chose.
         overrides: Options of `connect`, each in place of what the context says.

@@ -134,11 +134,11 @@ class StreamConfig:
     subject_delete_marker_ttl: float | None = None
     """How long a marker stands in for a subject's last, expired message. From server 2.11."""
     allow_msg_counter: bool | None = None
-    """From server 2.12."""
+    """Whether each subject is a counter, for `JetStream.increment`. From server 2.12."""
     allow_atomic: bool | None = None
-    """From server 2.12."""
+    """Whether it takes a `JetStream.batch`. From server 2.12."""
     allow_msg_schedules: bool | None = None
-    """From server 2.12."""
+    """Whether messages may be published with ``schedule=``. From server 2.12."""
     persist_mode: Literal["default", "async"] | None = None
     """From server 2.12."""
     extra: dict[str, object] | None = None
@@ -151,7 +151,7 @@ class StreamConfig:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ConsumerConfig:
-    """A pull consumer's configuration. Times are seconds, and a limit of -1 means none."""
+    """A consumer's configuration. Times are seconds, and a limit of -1 means none."""
 
     durable_name: str | None = None
     """The name of a consumer that stays until it is deleted."""
@@ -168,7 +168,7 @@ class ConsumerConfig:
     """How long after delivery an unacknowledged message is delivered again. 30 by default."""
     max_deliver: int | None = None
     backoff: list[float] | None = None
-    """An ``ack_wait`` for each successive delivery."""
+    """An ``ack_wait`` for each successive delivery. The first may not be below ``ack_wait``."""
     filter_subject: str | None = None
     filter_subjects: list[str] | None = None
     replay_policy: Literal["instant", "original"] | None = None
@@ -197,9 +197,11 @@ class ConsumerConfig:
     deliver_group: str | None = None
     """The queue group in which readers of a push consumer share its messages."""
     flow_control: bool | None = None
-    """Whether a push consumer waits for its reader. It needs an ``idle_heartbeat``."""
+    """Whether a push consumer waits for its reader, at most 32 MiB ahead. It needs an
+    ``idle_heartbeat``."""
     idle_heartbeat: float | None = None
-    """How often a push consumer with nothing to send says so."""
+    """How often a push consumer with nothing to send says so. After two in silence, a reader
+    outside a ``deliver_group`` subscribes afresh and asks whether the consumer still exists."""
     extra: dict[str, object] | None = None
     """Fields that moonlink does not know, exactly as they are in the server's JSON."""
 

@@ -86,7 +86,7 @@ class Consumer:
     On a consumer with priority groups, `fetch` and `consume` take the ``group`` to pull in,
     which may be left out if there is only one. Under the ``overflow`` policy, ``min_pending`` and
     ``min_ack_pending`` hold a reader back until the backlog reaches either. Under
-    ``prioritized``, a lower ``priority`` (0 to 9) is served first.
+    ``prioritized``, a lower ``priority`` (0 to 9) is served first, from server 2.12.
     """
 
     def __init__(self, api: Api, info: ConsumerInfo) -> None:
@@ -132,6 +132,8 @@ class Consumer:
         fits, that is `MessageTooLarge`. With ``no_wait``, only what is there now is returned.
         A reconnect ends the batch early, and a call that finds no link within ``timeout`` raises
         `Timeout`. An error that follows some messages is left for the next call to meet.
+
+        Each call costs a round trip more than its pull, so `consume` is faster.
 
         Cancelling it hands the messages that had arrived back to the server. Any that the server
         would not deliver again are logged, and kept for this object's next `fetch` or `consume`.
@@ -213,7 +215,8 @@ class Consumer:
         ``max_deliver``, or ``ack_policy="none"``, as an unread message uses up a delivery.
 
         A push consumer sends what its ``max_ack_pending`` and flow control allow. That is answered
-        once fewer than half of ``max_messages`` are unread.
+        once fewer than half of ``max_messages`` are unread. They wait here while their
+        ``ack_wait`` runs, and a repeat takes the place of one that is still unread.
 
         Reading carries on across reconnects, restarts and elections. It raises
         `ConsumerNotFound` or `StreamNotFound` once either is deleted.

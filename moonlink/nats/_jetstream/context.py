@@ -50,9 +50,14 @@ class Streams(Management):
         A stream stores each ``msg_id`` once within its ``duplicate_window``. ``ttl`` is rounded
         up to whole seconds, and `math.inf` outlasts the stream's ``max_age``. The message is
         refused unless every ``expected_`` value holds; a sequence of 0 expects no message.
+        The refusal is a `JetStreamError`, for a sequence `WrongLastSequence`. ``ttl`` needs
+        ``allow_msg_ttl``, from server 2.11.
 
         With ``schedule``, an aware datetime or a pattern such as ``"@every 5m"``, the stream
-        later copies the message to ``schedule_target``. A subject holds one schedule.
+        later copies the message to ``schedule_target``. A subject holds one schedule. The target
+        is required, and is another subject of the same stream. A time in the past means now. A
+        cron pattern has six fields, and is in UTC unless ``schedule_time_zone`` names a zone, such
+        as ``"Europe/Oslo"``. From server 2.12; patterns and ``schedule_source`` from 2.14.
 
         If no stream answers, as during an election, this tries twice more within half a second
         and then raises `NoResponders`. Nothing else is retried. After a cancellation, or an error
@@ -98,6 +103,8 @@ class Streams(Management):
         stores nothing. Only if the commit itself is cancelled, or fails with ``outcome_unknown``,
         may the whole batch be stored with no ``ack``. ``timeout`` is for each message, and for
         the commit. The stream needs ``allow_atomic``. From server 2.12.
+
+        Core NATS subscribers to its subjects may see an empty message at its end.
         """
         return open_batch(self._api, timeout)
 
@@ -120,6 +127,9 @@ class Streams(Management):
         ``subject`` is a filter. The list ends at ``max_messages``, or with the message that
         reaches ``max_bytes``, so only an empty one says that there are no more. This is a direct
         get, as in `get_message`. From server 2.11. Safe to cancel.
+
+        To read on, ask from the last ``seq`` plus one. ``max_bytes`` may be at most 32 MiB. From
+        another account, the export needs ``response_type: stream``.
         """
         query: Json = {"next_by_subj": ">" if subject is None else _checked_filter(subject)}
         if start_time is None:

@@ -314,6 +314,8 @@ class Management:
         before the consumer's configured start, and any if its ``deliver_policy`` is ``new`` or
         one of the two ``last``. From server 2.14.
 
+        Messages that readers have already fetched are still handed out.
+
         If it is cancelled, it is carried out whole or not at all.
         """
         if seq is not None:

@@ -112,6 +112,9 @@ class Service(ServiceGroup):
         If a subscription is refused, is lost for good, or overflows with ``on_overflow="close"``,
         the service stops as with `stop`, and this then raises that error. Cancelling it cancels
         the running handlers and leaves waiting requests unanswered.
+
+        Each handler has a fresh copy of this call's context. If the client closes or loses its link
+        for good, the requests already received are handled, but cannot be answered.
         """
         require_client(nc)
         nc._home.require()
@@ -135,6 +138,8 @@ class Service(ServiceGroup):
 
         It cannot come too early: it also stops a `serve` that has just been given to
         ``start_soon``, and if the service has never been served, the first `serve` returns at once.
+
+        To bound the wait, put a deadline round it and then cancel `serve`.
         """
         if self._serving is None:
             self._stopped_early = not self._ever_served

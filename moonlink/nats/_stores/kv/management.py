@@ -44,7 +44,7 @@ class KeyValueManagement(Streams):
         Args:
             bucket: Its name, made of ``A-Z``, ``a-z``, ``0-9``, ``-`` and ``_``.
             history: How many entries it keeps for each key, from 1, the default, to 64.
-            ttl: How long it keeps an entry. By default, for ever.
+            ttl: How long it keeps an entry. By default, or with `math.inf`, for ever.
             marker_ttl: If given, a key that expires is reported to watchers, by an entry that is
                 kept this long, and keys may have a ``ttl`` of their own. From server 2.11.
             max_value_size: The largest value that it takes.
@@ -58,7 +58,9 @@ class KeyValueManagement(Streams):
             metadata: Shown in its status.
             mirror: The bucket of which this one is a copy. Writes go to that one.
             sources: Buckets whose entries are copied into this one. A source that has
-                ``subject_transforms`` is taken as it is, and may be any stream.
+                ``subject_transforms`` is taken as it is, and may be any stream. A
+                ``filter_subject`` such as ``"$KV.eu.orders.>"`` copies only those keys, and
+                ``external`` reaches another domain or account, as it does for a mirror.
         """
         config = await self._settings(
             bucket,

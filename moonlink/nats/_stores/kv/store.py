@@ -102,6 +102,8 @@ class KeyValue:
         A ``consistent`` answer has every write that the leader had acknowledged; for a mirror, the
         leader of its origin. If that cannot be had, this raises.
 
+        Across a leaf node or an account, a ``consistent`` get needs the permissions for watching.
+
         Safe to cancel.
         """
         if revision is not None:
@@ -225,7 +227,12 @@ class KeyValue:
         cancels the block before anybody else can get that, and raises `LeaseLost`. Leaving, also
         by cancellation, releases the key. If the holder dies, it is free after ``ttl`` seconds.
 
-        Raises `ValueError` for a bucket in which a lease cannot be safe.
+        Raises `ValueError` for a bucket in which a lease cannot be safe: one in memory, with a
+        shorter ``ttl``, with ``persist_mode="async"``, with limits and ``discard="old"``, or with
+        a mirror or sources.
+
+        Waiting goes on through outages. In a cluster, the servers' times of day must agree within
+        a tenth of ``ttl``.
         """
         require_seconds("ttl", ttl)
         if math.isinf(ttl):

@@ -70,6 +70,8 @@ class ObjectStore:
     ) -> ObjectInfo:
         """Store an object in constant memory, in place of any earlier one of that name.
 
+        It raises `Timeout` once no chunk has been stored for the `JetStream`'s ``timeout``.
+
         If it fails or is cancelled, the earlier version stays whole, and this removes its own
         chunks before it raises. If the server cannot be reached, that takes up to three times the
         `JetStream`'s ``timeout``, and a note on the error names the subject that is left to purge.
