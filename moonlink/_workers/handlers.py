@@ -67,7 +67,20 @@ def runs_under(nursery: trio.Nursery | None) -> bool:
     return False
 
 
-async def let_scheduled_tasks_begin() -> None:
-    # A task that is already scheduled runs in the next round, but maybe after this one.
-    for _ in range(2):
-        await trio.lowlevel.cancel_shielded_checkpoint()
+class EarlyStop:
+    """Keeps a ``stop()`` that finds nothing running from missing its ``serve()``."""
+
+    def __init__(self) -> None:
+        self._ever_served = self._is_owed = False
+
+    async def note(self) -> None:
+        """Keep it for the first ``serve()``, and let one that has just been scheduled begin."""
+        self._is_owed = not self._ever_served
+        # A task that is already scheduled runs in the next round, but maybe after this one.
+        for _ in range(2):
+            await trio.lowlevel.cancel_shielded_checkpoint()
+
+    def take(self) -> bool:
+        """Return whether the ``serve()`` that now begins is to stop at once."""
+        is_owed, self._is_owed, self._ever_served = self._is_owed, False, True
+        return is_owed

@@ -9,7 +9,7 @@ import trio
 
 from .._common.options import require_count, require_instance, require_seconds
 from .._engine.reports import logger
-from .handlers import let_scheduled_tasks_begin, require_async
+from .handlers import EarlyStop, require_async
 from .jobs import Jobs, JobSource
 from .shift import Policy, Shift, Tally
 
@@ -92,7 +92,7 @@ class Worker(Generic[_JobT]):
         )
         self._tally = Tally()
         self._shifts: list[Shift[_JobT]] = []
-        self._ever_served = self._stopped_early = False
+        self._early_stop = EarlyStop()
 
     async def serve(
         self,
@@ -116,9 +116,8 @@ class Worker(Generic[_JobT]):
         jobs = cast(Jobs[_JobT], source._jobs(self._policy.concurrency, self._policy.dead_letter))
         jobs.home.require()
         shift = Shift(self._policy, jobs, self._tally)
-        if self._stopped_early:
+        if self._early_stop.take():
             shift.stop()
-        self._ever_served, self._stopped_early = True, False
         self._shifts.append(shift)
         try:
             await shift.run(task_status)
@@ -134,8 +133,7 @@ class Worker(Generic[_JobT]):
         `serve` returns at once.
         """
         if not self._shifts:
-            self._stopped_early = not self._ever_served
-            await let_scheduled_tasks_begin()
+            await self._early_stop.note()
         shifts = list(self._shifts)
         for shift in shifts:
             shift.stop()

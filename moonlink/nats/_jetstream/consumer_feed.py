@@ -6,7 +6,7 @@ from collections import deque
 import trio
 from trio import current_time
 
-from ..._common.errors import Disconnected, Unsubscribed
+from ..._common.errors import Disconnected
 from ..._common.events import State
 from ..._engine.work import Hand
 from .api import PARTING_WAIT
@@ -65,7 +65,7 @@ class ConsumerFeed(Feed):
 
     async def _step(self) -> None:
         if self._closing and self.source.pull is None:
-            self._end = Unsubscribed(f"reading from {self.noun} has been stopped")
+            self._end_as_asked()
         else:
             await super()._step()
 

@@ -99,7 +99,7 @@ class Feed(Intake):
         self.api.nc._home.require()
         was_open, self._is_used = self._is_open, True
         self._is_open = self.is_handing_out = False
-        self._end = Unsubscribed(f"reading from {self.noun} has been stopped")
+        self._end_as_asked()
         self._driving.cancel()
         try:
             with trio.CancelScope(shield=True):
@@ -109,6 +109,9 @@ class Feed(Intake):
         finally:
             self._is_wound_down = True
             self._work.leave(self)
+
+    def _end_as_asked(self) -> None:
+        self._end = Unsubscribed(f"reading from {self.noun} has been stopped")
 
     def backlog(self) -> int:
         return len(self.source.messages) if self.is_handing_out else 0

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import trio
 
 from ..._common.options import MailboxLimits, require_instance
-from ..._workers.handlers import let_scheduled_tasks_begin
+from ..._workers.handlers import EarlyStop
 from .._core.checks import checked_metadata, require_client
 from .._core.client import Client
 from .discovery import DEFAULT_PREFIX, checked_prefix, discovery_subject
@@ -88,8 +88,7 @@ class Service(ServiceGroup):
         self._endpoints: list[Endpoint] = []
         self._started = datetime.now(UTC)
         self._serving: Serving | None = None
-        self._ever_served = False
-        self._stopped_early = False
+        self._early_stop = EarlyStop()
 
     @property
     def name(self) -> str:
@@ -121,9 +120,8 @@ class Service(ServiceGroup):
         if self._serving is not None:
             raise RuntimeError(f"{self!r} is being served already")
         serving = self._serving = Serving(nc, self._on_error)
-        if self._stopped_early:
+        if self._early_stop.take():
             serving.stop()
-        self._ever_served, self._stopped_early = True, False
         self.reset_stats()
         try:
             await serving.run(self._all_endpoints, task_status)
@@ -142,8 +140,7 @@ class Service(ServiceGroup):
         To bound the wait, put a deadline round it and then cancel `serve`.
         """
         if self._serving is None:
-            self._stopped_early = not self._ever_served
-            await let_scheduled_tasks_begin()
+            await self._early_stop.note()
         serving = self._serving
         if serving is not None:
             serving.stop()
