@@ -95,6 +95,8 @@ def inherit_annotations(app):
 
 
 def tidy_signature(app, what, name, thing, options, arguments, result):
+    if typing.is_typeddict(thing):
+        return None
     if inspect.isclass(thing):
         if not (dataclasses.is_dataclass(thing) or thing.__name__ in BUILT_BY_USERS):
             return "", None
@@ -109,6 +111,7 @@ def name_private_types(text, member):
     """Replace type variables with what a user would call them."""
     message = "~moonlink.stomp.Message" if ".stomp." in member else "~moonlink.nats.Msg"
     text = re.sub(r"[~\w.]*\bMessageT\b", message, text)
+    text = re.sub(r"[~\w.]*\bSendOptions\b", "~moonlink.stomp.SendOptions", text)
     text = re.sub(r"\[[~\w.]*\b_Parameters\]", "P", text)
     return re.sub(r"[~\w.]*\b_(\w*T)\b", r"\1", text)
 

@@ -166,7 +166,6 @@ _ARTEMIS = Dialect(
 _PEER = Dialect(
     name="peer",
     title="moonlink-peer",
-    highest_priority=255,
     has_logs=False,
     can_requeue=True,
     cumulative_ack_is_safe=True,
