@@ -40,6 +40,8 @@ _NO_JETSTREAM = json.dumps(
         }
     }
 ).encode()
+# Where nats-server, too, gives up on a client that does not read.
+_MAX_BACKLOG_BYTES = 64 * 2**20
 _NO_RESPONDERS = b"NATS/1.0 503\r\n\r\n"
 
 
@@ -127,7 +129,7 @@ class NatsPeer(Peer):
         from moonlink.testing._jetstream.bus import Bus
         from moonlink.testing._jetstream.server import JetStream
 
-        self._jetstream = JetStream(Bus(self._route, self._groups_on))
+        self._jetstream = JetStream(Bus(self._route, self._listeners_on))
         self._nursery.start_soon(self._jetstream.clock.run)
         try:
             yield
@@ -150,6 +152,7 @@ class NatsPeer(Peer):
 
     async def _serve(self, connection: Connection) -> None:
         client = _Client(connection)
+        connection.max_backlog = _MAX_BACKLOG_BYTES
         connection.is_eager = self._jetstream is not None
         parser = Parser(self._max_payload)
         connection.send(self._greeting())
@@ -233,8 +236,8 @@ class NatsPeer(Peer):
                 found += subscriptions
         return found
 
-    def _groups_on(self, subject: bytes) -> list[bytes | None]:
-        return [subscription.queue for subscription in self._interested_in(subject)]
+    def _listeners_on(self, subject: bytes) -> list[tuple[bytes, bytes | None]]:
+        return [(each.subject, each.queue) for each in self._interested_in(subject)]
 
     def _publish(self, sender: _Client, message: Publish) -> None:
         echo = sender.options.get("echo", True)

@@ -7,6 +7,7 @@ A broker subclasses `Peer`, sets ``_scheme``, writes ``_serve``, and is opened w
 """
 
 import errno
+import math
 from abc import abstractmethod
 from contextlib import suppress
 from typing import ClassVar
@@ -18,8 +19,6 @@ from moonlink.testing._endpoint import Endpoint, Line
 from moonlink.testing._memory import memory_connection
 
 DEFAULT_BUFFER_SIZE = 64 * 1024
-# Where nats-server, too, gives up on a client that does not read.
-_MAX_BACKLOG_BYTES = 64 * 2**20
 
 
 class Connection:
@@ -28,6 +27,8 @@ class Connection:
     def __init__(self, line: Line) -> None:
         self.is_eager = False
         """Whether to skip the writer where that can be done. Hours of heartbeats are cheaper so."""
+        self.max_backlog = math.inf
+        """How many bytes may wait for the client before it is dropped."""
         self._line = line
         self._backlog = bytearray()
         self._finished = False
@@ -42,7 +43,7 @@ class Connection:
 
     def send(self, data: bytes) -> None:
         """Queue bytes for the client, and drop a client that has fallen too far behind."""
-        if len(self._backlog) > _MAX_BACKLOG_BYTES:
+        if len(self._backlog) > self.max_backlog:
             self._line.cut()
         elif not self._finished:
             if self.is_eager and self._wake_writer and self._line.send_nowait(data):

@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 import pytest
 
 from moonlink import nats
@@ -30,3 +32,21 @@ async def test_a_restart_keeps_what_is_in_files_and_forgets_the_rest(server, js)
             await js.publish("s.a", b"", expected_last_msg_id="deleted")
         assert (await js.publish("s.a", b"", msg_id="kept")).duplicate
         assert not (await js.publish("s.a", b"", msg_id="deleted")).duplicate
+
+
+@newest_and_peer
+async def test_a_restart_that_takes_the_last_consumer_leaves_an_interest_stream_full(server, js):
+    await js.create_stream(StreamConfig(name="I", retention="interest"))
+    await js.create_consumer("I", ConsumerConfig(durable_name="m", mem_storage=True))
+    await js.publish("I", b"")
+    await server.restart()
+    async with connect_to(server) as nc:
+        state = (await nats.JetStream(nc).stream_info("I")).state
+    assert (state.consumer_count, state.messages) == (0, 1)
+
+
+@newest_and_peer
+async def test_a_pause_that_outlasts_what_a_duration_can_hold(js):
+    consumer = await durable(js)
+    await js.pause_consumer("S", "c", until=datetime(9999, 12, 31, tzinfo=UTC))
+    assert (await consumer.info()).pause_remaining == pytest.approx(2**63 / 1e9)

@@ -47,6 +47,16 @@ async def test_an_outage_of_an_hour_needs_no_real_time(stomp_peer, clock):
         assert (await subscription.receive()).gap_before
 
 
+async def test_a_prefetch_of_large_messages_is_no_reason_to_hang_up(stomp_peer, clock):
+    async with stomp.connect(dial=stomp_peer.dial) as client:
+        for _ in range(80):
+            await client.send(Q, bytes(10**6))
+        async with client.subscribe(Q) as subscription:
+            for _ in range(80):
+                await (await subscription.receive()).ack()
+        assert client.statistics().reconnects == 0
+
+
 async def test_a_queue_is_shared_in_turn(stomp_peer, clock):
     async with (
         stomp.connect(dial=stomp_peer.dial) as client,

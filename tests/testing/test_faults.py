@@ -11,7 +11,7 @@ import trio
 import trio.testing
 
 from moonlink import testing
-from moonlink.testing import _peer
+from moonlink.testing import _nats_peer, _peer
 from moonlink.testing._memory import memory_connection
 from tests.support import eventually, port_of
 from tests.testing.raw import RawNats, open_socket, read_to_end
@@ -207,11 +207,11 @@ async def test_what_a_client_sent_before_leaving_is_still_read():
 
 
 async def test_a_client_that_never_reads_is_dropped(monkeypatch):
-    monkeypatch.setattr(_peer, "_MAX_BACKLOG_BYTES", 1000)
-    async with EchoPeer(buffer_size=100)._running() as peer:
+    monkeypatch.setattr(_nats_peer, "_MAX_BACKLOG_BYTES", 1000)
+    async with testing.nats_peer(buffer_size=100) as peer:
         stream = await peer.dial("", 0)
         with pytest.raises(trio.BrokenResourceError):
-            await stream.send_all(bytes(5000))
+            await stream.send_all(b"PING\r\n" * 1000)
 
 
 async def test_a_dialled_connection_is_a_proper_stream():

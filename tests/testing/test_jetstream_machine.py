@@ -17,6 +17,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from moonlink.testing._jetstream import gets
 from moonlink.testing._jetstream.stream import Stream
 from tests.testing.twins import Difference, both_brokers, open_twins
 
@@ -218,10 +219,18 @@ def test_the_peer_answers_as_the_server_does(urls):
     run(urls, patience=10)
 
 
-def test_a_planted_difference_is_found(urls, monkeypatch):
+def purge_everything(patch):
     purge = Stream.purge
-    monkeypatch.setattr(
-        Stream, "purge", lambda self, pattern, **options: purge(self, "", **options)
-    )
+    patch.setattr(Stream, "purge", lambda self, pattern, **options: purge(self, "", **options))
+
+
+def leave_out_the_end_of_a_batch(patch):
+    get = gets.get_directly
+    patch.setattr(gets, "get_directly", lambda *request: (each := get(*request))[:-1] or each)
+
+
+@pytest.mark.parametrize("plant", [purge_everything, leave_out_the_end_of_a_batch])
+def test_a_planted_difference_is_found(urls, monkeypatch, plant):
+    plant(monkeypatch)
     with pytest.raises(Difference, match="the peer said"):
         run(urls, patience=0.5, phases=[Phase.generate], report_multiple_bugs=False)

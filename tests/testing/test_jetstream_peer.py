@@ -1,6 +1,7 @@
 """What only the peer has: hours in no time, faults, and refusals of what it does not model."""
 
 import json
+import math
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -158,6 +159,16 @@ async def test_a_lease_is_lost_in_a_long_election_only(peer, js, autojump_clock)
         await hold_through(60)
 
 
+async def test_an_election_that_lasts_until_a_restart(peer, js, autojump_clock):
+    peer.hold_election(math.inf)
+    await trio.sleep(HOUR)
+    with pytest.raises(nats.JetStreamError, match="unavailable"):
+        await js.stream_info("S")
+    peer.restart()
+    await trio.sleep(1)
+    assert (await js.stream_info("S")).config.name == "S"
+
+
 async def test_faults_without_jetstream(nats_peer, autojump_clock):
     with pytest.raises(RuntimeError, match="jetstream=True"):
         nats_peer.hold_election(1)
@@ -207,9 +218,10 @@ async def test_a_header_that_is_not_modelled_is_refused(js, name):
 
 async def test_refusals_that_no_api_error_carries(peer, js, caplog):
     async with connect_to(peer) as nc:
-        with pytest.raises(moonlink.PermissionDenied, match="does not model advisories"):
-            async with nc.subscribe("$JS.EVENT.ADVISORY.>"):
-                pass
+        for pattern in "$JS.EVENT.ADVISORY.>", "$JS.>", "$JS.*.ADVISORY.>":
+            with pytest.raises(moonlink.PermissionDenied, match="does not model advisories"):
+                async with nc.subscribe(pattern):
+                    pass
         await nc.publish("s.a", b"", headers={"Nats-Incr": "1"})
         await nc.flush()
         assert "does not model the header 'Nats-Incr'" in caplog.text

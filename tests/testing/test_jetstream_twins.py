@@ -46,7 +46,9 @@ def test_stream_configurations(twins):
     for fields in [
         {"name": "other"},
         {"sealed": True},
-        {"description": "x" * 4097},
+        *({"description": "é" * length} for length in (2048, 2049)),
+        {"metadata": {"a": "x" * 2**17}},
+        {"max_msg_size": 2**31 - 1},
         *({"num_replicas": count} for count in (-1, 3, 6)),
         *({"max_age": age} for age in (-1, MS, SECOND, HOUR)),
         *({"duplicate_window": window, "max_age": SECOND} for window in (-1, MS, HOUR)),
@@ -61,6 +63,16 @@ def test_stream_configurations(twins):
         stream(twins, **fields)
         stream(twins)
         twins.api("STREAM.DELETE.S")
+
+
+def test_names_and_numbers_that_are_too_large(twins):
+    stream(twins)
+    name = "n" * 256
+    assert "error" in twins.api(f"STREAM.CREATE.{name}", {"name": name})
+    assert "error" in consumer(twins, f"CREATE.S.{name}", durable_name=name)
+    twins.ignored.add("description")  # It is in the words of Go's JSON parser.
+    for fields in {"max_msg_size": 2**31}, {"max_age": 2**63}, {"first_seq": 2**64}:
+        assert "error" in stream(twins, "UPDATE", **fields)
 
 
 def test_stream_updates_and_listings(twins):
@@ -107,6 +119,8 @@ def test_consumer_configurations(twins):
         {"filter_subject": "s.a", "filter_subjects": ["s.b"]},
         {"num_replicas": 2},
         {"max_expires": 1},
+        {"description": "x" * 4097},
+        {"metadata": {"a": "x" * 2**17}},
         {"max_ack_pending": 11},
         {"inactive_threshold": 2 * HOUR},
         {"durable_name": "d"},
@@ -166,6 +180,15 @@ def test_a_push_consumer(twins):
     assert twins.settle("CONSUMER.INFO.S.c")["push_bound"]
 
 
+def test_a_wildcard_does_not_bind_a_push_consumer(twins):
+    stream(twins)
+    twins.ask("s.a", "first")
+    inbox = twins.listen("pushed.*")
+    consumer(twins, deliver_subject="pushed.here")
+    assert "push_bound" not in twins.settle("CONSUMER.INFO.S.c")
+    assert twins.compare(inbox) == []
+
+
 def test_a_pull_has_heartbeats_and_expires(twins):
     stream(twins)
     consumer(twins)
@@ -206,6 +229,13 @@ def test_messages_expire_and_leave_markers(twins):
     twins.ask("s.a", "x", {"Nats-TTL": "1s", "Mine": "1"})
     assert "MaxAge" in pull(twins, 1, batch=1)[0]["headers"]
     assert twins.api("DIRECT.GET.S.s.kept") == "x"
+
+
+def test_the_mark_of_a_purge_leaves_no_other(twins):
+    stream(twins, subject_delete_marker_ttl=SECOND)
+    twins.ask("s.a", "", {"KV-Operation": "PURGE", "Nats-TTL": "1s"})
+    info = twins.settle("STREAM.INFO.S", until=lambda info: not info["state"]["messages"])
+    assert info["state"]["last_seq"] == 1
 
 
 def test_pausing(twins):

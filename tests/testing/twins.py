@@ -42,6 +42,7 @@ class Wire:
         self._input = self._socket.makefile("rb")
         self.keeps_counts = True
         self.received = defaultdict(list)
+        self.finished, self.surplus = set(), []
         self.send('CONNECT {"verbose":false,"pedantic":false,"headers":true,"no_responders":true}')
 
     def close(self):
@@ -74,7 +75,7 @@ class Wire:
             split = int(fields.pop()) if verb == "HMSG" else 0
             subject, sid, reply = [*fields, ""][:3]
             headers, body = content[:split], content[split:]
-            self.received[sid].append(
+            (self.surplus if sid in self.finished else self.received[sid]).append(
                 {
                     "subject": subject,
                     "reply": reply if self.keeps_counts else re.sub(r"\d+$", "0", reply),
@@ -109,11 +110,12 @@ class Twins:
             wire.send(f"SUB {inbox} {group} {inbox}")
         return inbox
 
-    def forget(self, inbox):
+    def finish(self, inbox):
+        """The peer has said all. If the server says more, a later comparison fails."""
         for wire in self._both:
-            wire.send(f"UNSUB {inbox}")
-            wire.flush()
+            wire.finished.add(inbox)
             wire.received.pop(inbox, None)
+            wire.flush()
 
     def send(self, subject, reply, body="", headers=None):
         for wire in self._both:
@@ -129,6 +131,7 @@ class Twins:
         with suppress(TimeoutError):  # The comparison shows what is missing.
             self.server.read_until(lambda: len(theirs) >= len(ours))
         _require_alike(comparable(ours, self.ignored), comparable(theirs[:count], self.ignored))
+        _require_alike(self.peer.surplus, self.server.surplus)
         return ours
 
     def ask(self, subject, body="", headers=None):
@@ -136,7 +139,7 @@ class Twins:
         self.send(subject, inbox, body, headers)
         answers = self.compare(inbox)
         assert answers, "the peer did not answer"
-        self.forget(inbox)
+        self.finish(inbox)
         return answers[0]["body"]
 
     def api(self, path, body=""):

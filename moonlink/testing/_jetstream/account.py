@@ -115,18 +115,20 @@ class Account:
         forbid(is_shared, 10100, "filtered consumer not unique on workqueue stream")
 
     def delete_consumer(self, consumer: Consumer) -> None:
-        stream = consumer.stream
-        consumer.stop("Consumer Deleted")
-        del self.consumers[stream.name][consumer.name]
-        stream.followers.remove(consumer)
+        self._forget(consumer)
         consumer.release_unneeded()
+
+    def _forget(self, consumer: Consumer) -> None:
+        consumer.stop("Consumer Deleted")
+        del self.consumers[consumer.stream.name][consumer.name]
+        consumer.stream.followers.remove(consumer)
 
     def restart(self) -> None:
         """Forget what was only in memory. The consumers are left stopped."""
         for consumer in self.all_consumers():
             consumer.restart()
             if consumer.config["mem_storage"]:
-                self.delete_consumer(consumer)
+                self._forget(consumer)
         for stream in list(self.streams.values()):
             stream.restart()
             if not stream.log.in_file:

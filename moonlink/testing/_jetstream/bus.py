@@ -11,8 +11,8 @@ from .formats import to_bytes
 class Bus:
     route: Callable[[bytes, Publish], object]
     """Gives a message, whatever its own subject, to the subscribers of a subject."""
-    listeners: Callable[[bytes], list[bytes | None]]
-    """The queue group of each subscriber of a subject."""
+    listeners: Callable[[bytes], list[tuple[bytes, bytes | None]]]
+    """The pattern and the queue group of each subscriber of a subject."""
 
     def send(
         self,
@@ -25,7 +25,9 @@ class Bus:
     ) -> None:
         self.route(to_bytes(to), Publish(to_bytes(subject or to), to_bytes(reply), headers, body))
 
-    def is_heard(self, subject: str, group: str | None = None) -> bool:
-        """By anybody, or else in this queue group, where an empty name means outside any."""
-        groups = self.listeners(to_bytes(subject))
-        return bool(groups) if group is None else (to_bytes(group) or None) in groups
+    def is_heard(self, subject: str) -> bool:
+        return bool(self.listeners(to_bytes(subject)))
+
+    def is_awaited(self, subject: str, group: str) -> bool:
+        """By its very name, and in this queue group or else outside any."""
+        return (to_bytes(subject), to_bytes(group) or None) in self.listeners(to_bytes(subject))

@@ -15,6 +15,7 @@ from .ledger import Ledger, Mark
 from .log import Stored
 from .stream import Stream
 
+_LONGEST_DURATION = 2**63 - 1
 _WAKING = ("max_ack_pending", "inactive_threshold", "deliver_subject", "deliver_group")
 
 
@@ -117,7 +118,7 @@ class Consumer(ABC):
 
     def pause_remaining(self) -> int:
         until = self.config["pause_until"]
-        return max(until - self._clock.now(), 0) if until else 0
+        return min(max(until - self._clock.now(), 0), _LONGEST_DURATION) if until else 0
 
     def info(self) -> Json:
         def mark(mark: Mark, at: int | None) -> Json:

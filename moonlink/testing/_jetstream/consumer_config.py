@@ -6,8 +6,18 @@ from itertools import permutations
 from . import subjects
 from .clock import MILLISECOND, SECOND
 from .errors import forbid, forbid_config
-from .fields import UNMODELLED, Count, Json, Schema, echo, note_level
-from .formats import format_duration
+from .fields import (
+    LONGEST,
+    MOST_METADATA,
+    UNMODELLED,
+    Count,
+    Json,
+    Schema,
+    echo,
+    metadata_size,
+    note_level,
+)
+from .formats import format_duration, size_of
 
 _STARTS = ("all", "last", "new", "by_start_sequence", "by_start_time", "last_per_subject")
 _ZERO_IF_NEGATIVE = (
@@ -74,6 +84,7 @@ def complete(config: Json, stream: Json) -> None:
         10116,
         "max deliver is required to be > length of backoff values",
     )
+    _check_sizes(config)
     (_check_push if config["deliver_subject"] else _check_pull)(config, stream)
     for name, err_code, show in (
         ("max_ack_pending", 10121, str),
@@ -106,6 +117,14 @@ def _fill(config: Json, limits: Json) -> None:
         config["max_ack_pending"] = config["max_ack_pending"] or 1000
     if config["backoff"]:
         config["ack_wait"] = config["backoff"][0]
+
+
+def _check_sizes(config: Json) -> None:
+    for name, err_code in ("description", 10107), ("name", 10102):
+        too_long = f"consumer {name} is too long, maximum allowed is {LONGEST[name]}"
+        forbid(size_of(config[name]) > LONGEST[name], err_code, too_long)
+    too_large = "consumer metadata exceeds maximum size of 128KB"
+    forbid(metadata_size(config) > MOST_METADATA, 10135, too_large)
 
 
 def _check_push(config: Json, stream: Json) -> None:

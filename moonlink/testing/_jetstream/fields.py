@@ -9,17 +9,26 @@ from datetime import datetime
 from typing import Any, NewType, get_args, get_origin
 
 from .errors import ApiError, NotModelled
-from .formats import format_date, parse_date
+from .formats import format_date, parse_date, size_of
 
 Json = dict[str, Any]
 Schema = Mapping[str, Any]
 Count = NewType("Count", int)
 """An integer that cannot be negative."""
+Small = NewType("Small", int)
+"""An integer of 32 bits."""
 UNMODELLED = object()
 """For a field that the server has. It may be there only if it asks for nothing."""
 
 VERSION = "2.15.1"
 API_LEVEL = 5
+LONGEST = {"name": 255, "description": 4096}
+MOST_METADATA = 128 * 1024
+_RANGES: dict[object, range] = {
+    int: range(-(2**63), 2**63),
+    Count: range(2**64),
+    Small: range(-(2**31), 2**31),
+}
 
 
 def parse(body: bytes, schema: Schema) -> Json:
@@ -44,10 +53,10 @@ def _read(name: str, value: Any, kind: Any) -> Any:
         return value or kind[0]
     if kind is datetime:
         return None if value is None else parse_date(_typed(name, value, str))
-    if kind is Count:
-        if (count := _typed(name, value, int)) < 0:
-            raise ValueError(f"{name} cannot be negative")
-        return count
+    if kind in _RANGES:
+        if (number := _typed(name, value, int)) not in _RANGES[kind]:
+            raise ValueError(f"{name} is out of range")
+        return number
     if get_origin(kind) is list:
         return [_read(name, item, *get_args(kind)) for item in _typed(name, value, list)]
     if get_origin(kind) is dict:
@@ -64,6 +73,10 @@ def _typed(name: str, value: Any, kind: type) -> Any:
 def present(fields: Json, always: Collection[str] = ()) -> Json:
     """Leave out the zeros, as the server does."""
     return {name: value for name, value in fields.items() if value or name in always}
+
+
+def metadata_size(config: Json) -> int:
+    return size_of(*config["metadata"], *config["metadata"].values())
 
 
 def note_level(config: Json, level: int) -> None:

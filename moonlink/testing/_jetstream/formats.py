@@ -22,6 +22,11 @@ def to_bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
+def size_of(*texts: str) -> int:
+    """The server's limits count bytes."""
+    return sum(len(to_bytes(text)) for text in texts)
+
+
 def header_fields(block: bytes) -> dict[str, str]:
     """The first value under each name."""
     lines = (line.partition(":") for line in reversed(to_text(block).split("\r\n")[1:]))

@@ -22,7 +22,7 @@ class PushConsumer(Consumer):
 
     @property
     def is_bound(self) -> bool:
-        return self._bus.is_heard(self.config["deliver_subject"], self.config["deliver_group"])
+        return self._bus.is_awaited(self.config["deliver_subject"], self.config["deliver_group"])
 
     def pull(self, reply: str, body: bytes) -> None:
         self._bus.send(reply, status("409 Consumer is push based"))

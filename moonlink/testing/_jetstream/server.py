@@ -23,6 +23,8 @@ _ACK = re.compile(r"\$JS\.ACK\.([^.]+)\.([^.]+)\.\d+\.(\d{1,20})\.(\d{1,20})\.\d
 _FLOW = re.compile(r"\$JS\.FC\.([^.]+)\.([^.]+)\.[^.]+")
 _DIRECT_GET = re.compile(r"\$JS\.API\.DIRECT\.GET\.([^.]+)(?:\.(.+))?")
 _API = re.compile(r"\$JS\.(?:([^.]+)\.)??API\.(.+)")
+_EVENTS = "$JS.EVENT.>"
+_LONGEST_ELECTION = 10**9  # Seconds, in place of infinity.
 _UNAVAILABLE = ApiError(503, 10008, "JetStream system temporarily unavailable")
 
 
@@ -42,7 +44,7 @@ class JetStream:
     def hold_election(self, seconds: float) -> None:
         for consumer in self._account.all_consumers():
             consumer.stop("Leadership Change")
-        self._elected_at = self.clock.now() + round(seconds * SECOND)
+        self._elected_at = self.clock.now() + round(min(seconds, _LONGEST_ELECTION) * SECOND)
         self.clock.cancel(self._take_the_lead)
         self.clock.call_by(self._elected_at, self._take_the_lead)
 
@@ -53,7 +55,8 @@ class JetStream:
             consumer.start()
 
     def refusal_of_subscription(self, subject: bytes) -> str | None:
-        return str(NotModelled("advisories")) if subject.startswith(b"$JS.EVENT.") else None
+        is_for_events = subject.startswith(b"$JS.") and subjects.collide(to_text(subject), _EVENTS)
+        return str(NotModelled("advisories")) if is_for_events else None
 
     def note_interest(self) -> None:
         """A subscription has come or gone."""

@@ -142,7 +142,9 @@ class Stream:
         ttl = self.config["subject_delete_marker_ttl"] // SECOND * SECOND
         is_last = len(self.log.by_subject[message.subject]) == 1
         self.remove(message)
-        if ttl and is_last and _MARKER not in header_fields(message.headers):
+        own = header_fields(message.headers)
+        is_marker = own.get(_MARKER) or own.get("KV-Operation") == "PURGE"
+        if ttl and is_last and not is_marker:
             fields = {_MARKER: "MaxAge", "Nats-TTL": format_duration(ttl), "Nats-Rollup": "sub"}
             with suppress(ApiError):  # A full stream has no room for a marker either.
                 self.store(message.subject, with_fields(b"", fields), b"", ttl, "", "sub")

@@ -5,7 +5,20 @@ from itertools import combinations
 from . import subjects
 from .clock import MILLISECOND, SECOND
 from .errors import NotModelled, forbid, forbid_config
-from .fields import UNMODELLED, Count, Json, Schema, echo, note_level, present
+from .fields import (
+    LONGEST,
+    MOST_METADATA,
+    UNMODELLED,
+    Count,
+    Json,
+    Schema,
+    Small,
+    echo,
+    metadata_size,
+    note_level,
+    present,
+)
+from .formats import size_of
 
 _LIMITS = ("max_consumers", "max_msgs", "max_bytes", "max_msgs_per_subject", "max_msg_size")
 _SWITCHES = ("allow_direct", "sealed", "deny_delete", "deny_purge", "allow_rollup_hdrs")
@@ -25,6 +38,7 @@ SCHEMA: Schema = {
     "persist_mode": ("", "default"),
     **dict.fromkeys(_LIMITS, int),
     **dict.fromkeys(("max_age", "duplicate_window", "subject_delete_marker_ttl"), int),
+    "max_msg_size": Small,
     "num_replicas": int,
     **dict.fromkeys((*_SWITCHES, "allow_msg_ttl", "discard_new_per_subject", "no_ack"), bool),
     **dict.fromkeys(("placement", "mirror", "sources", "subject_transform"), UNMODELLED),
@@ -41,9 +55,11 @@ def report(config: Json) -> Json:
 
 def complete(config: Json) -> None:
     """Fill in the defaults, and check the result."""
-    forbid_config(
-        len(config["description"]) > 4096, "stream description is too long, maximum allowed is 4096"
-    )
+    for name, most in LONGEST.items():
+        too_long = f"stream {name} is too long, maximum allowed is {most}"
+        forbid_config(size_of(config[name]) > most, too_long)
+    too_large = f"stream metadata exceeds maximum size of {MOST_METADATA} bytes"
+    forbid_config(metadata_size(config) > MOST_METADATA, too_large)
     forbid_config(config["num_replicas"] > 5, "maximum replicas is 5")
     forbid(config["num_replicas"] < 0, 10133, "replicas count cannot be negative")
     config["num_replicas"] = config["num_replicas"] or 1
