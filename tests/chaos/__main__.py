@@ -41,6 +41,8 @@ def print_details(name, report):
     if report.memory:
         print("- MiB resident:", *(f"{size / 2**20:.1f}" for size, _ in report.memory))
         print("- Thousand blocks:", *(blocks // 1000 for _, blocks in report.memory))
+    else:
+        print("- Memory was not measured: the run was too short.")
 
 
 def listing(counts):

@@ -118,7 +118,10 @@ class KeyBook:
         self.problems = Counter()
         self.acknowledged = {}
         """The last revision of each key that is overwritten again and again."""
-        self._seen = defaultdict(bytearray)
+        self._seen = {}
+
+    def watching(self, watcher):
+        self._seen[watcher] = bytearray()
 
     def saw(self, watcher, revision):
         seen = self._seen[watcher]

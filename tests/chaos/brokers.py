@@ -2,7 +2,7 @@
 
 import secrets
 from contextlib import asynccontextmanager, suppress
-from subprocess import CalledProcessError
+from subprocess import DEVNULL, CalledProcessError
 
 import trio
 
@@ -107,7 +107,7 @@ class Stomp:
     def _list_consumers(self):
         listing = ("list_consumers", "--silent", "queue_name")
         with suppress(CalledProcessError):
-            return rabbitmqctl(self._broker, *listing)
+            return rabbitmqctl(self._broker, *listing, stderr=DEVNULL)
         rabbitmqctl(self._broker, "await_startup")  # It takes logins a little earlier.
         return rabbitmqctl(self._broker, *listing)
 

@@ -114,6 +114,7 @@ class ClusterWorkload:
         """One watcher has to outlive every fault."""
         with self._tolerating("a lasting watcher", lambda error: False):
             async with self._keys.watch() as entries:
+                self._books.keys.watching(self._identity)
                 task_status.started()
                 async for entry in entries:
                     self._books.keys.saw(self._identity, entry.revision)

@@ -1,6 +1,7 @@
 """The quick chaos run on JetStream, and the proof that each of its checks can fail."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import trio
@@ -34,6 +35,15 @@ async def test_a_cluster_that_restarts_a_node(monkeypatch):
 
 def confirm_every_publish(patch):
     patch.setattr(nats.PublishTicket, "outcome", Outcome.CONFIRMED)
+
+
+def misreport_sequences(patch):
+    async def publish_and_misreport(js, subject, data, **options):
+        ack = await publish(js, subject, data, **options)
+        return replace(ack, seq=ack.seq + 1) if subject == "data" else ack
+
+    publish = nats.JetStream.publish
+    patch.setattr(nats.JetStream, "publish", publish_and_misreport)
 
 
 def store_batches_piecemeal(patch):
@@ -91,6 +101,7 @@ def keep_consumers(patch):
 
 FINDINGS = {
     confirm_every_publish: ["CONFIRMED but never arrived"],
+    misreport_sequences: ["not where their acknowledgement said"],
     store_batches_piecemeal: ["batch(es) were stored in part"],
     drop_dead_letters: ["neither finished nor dead letters"],
     give_finished_jobs_back: ["ran again with no fault to explain it"],

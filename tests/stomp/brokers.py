@@ -341,10 +341,12 @@ def rabbitmq(series=3):
         yield stack.enter_context(_running(broker))
 
 
-def rabbitmqctl(broker, *arguments):
+def rabbitmqctl(broker, *arguments, stderr=None):
     """Run ``rabbitmqctl`` on this node, and return what it printed."""
     command = [broker.command[0].with_name("rabbitmqctl"), *arguments]
-    return subprocess.check_output(command, env=broker.environment, cwd=broker.folder, text=True)
+    return subprocess.check_output(
+        command, env=broker.environment, cwd=broker.folder, stderr=stderr, text=True
+    )
 
 
 LAUNCHERS = {
