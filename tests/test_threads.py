@@ -17,7 +17,10 @@ def portal():
 @pytest.fixture
 def nc(portal):
     enter = portal.wrap_async_context_manager
-    with enter(testing.nats_peer()) as peer, enter(nats.connect(dial=peer.dial)) as nc:
+    with (
+        enter(testing.nats_peer(jetstream=True)) as peer,
+        enter(nats.connect(dial=peer.dial)) as nc,
+    ):
         yield nc
 
 
@@ -32,6 +35,29 @@ def test_a_direct_call_is_refused_and_harms_nothing(portal, nc):
                 mistake()
         portal.call(nc.publish, "rows", b"by the portal")
         assert portal.call(rows.receive).data == b"by the portal"
+
+
+def test_so_is_a_direct_call_on_jetstream_or_a_store(portal, nc):
+    async def enter(block):
+        async with block:
+            pass
+
+    js = nats.JetStream(nc)
+    kv, files = portal.call(js.create_key_value, "b"), portal.call(js.create_object_store, "o")
+    for mistake in (
+        lambda: js.publish("a", b""),
+        lambda: js.increment("a"),
+        lambda: js.get_messages("KV_b"),
+        lambda: enter(js.batch()),
+        lambda: enter(js.publisher()),
+        lambda: kv.put("a", b""),
+        lambda: kv.create("a", b""),
+        lambda: kv.get("a"),
+        lambda: files.put("a", b""),
+    ):
+        with pytest.raises(RuntimeError, match="client's own trio thread"):
+            asyncio.run(mistake())
+    assert portal.call(kv.put, "a", b"") == 1
 
 
 def test_cancelling_in_asyncio_cancels_the_call(portal, nc):

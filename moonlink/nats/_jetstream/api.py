@@ -57,6 +57,7 @@ class Api:
         self.request = partial(Client.request, nc)
         self.publish = partial(Client.publish, nc, tracked=False)
         self.publish_nowait = partial(Client.publish_nowait, nc, tracked=False)
+        self.require_home = nc._home.require
         self.reports = nc._connection.reports
         self.allowance = _allowances.setdefault(nc, Allowance())
         self.has_one_reply = None if self.is_imported else False
@@ -140,6 +141,7 @@ class Api:
 
     async def require_level(self, level: int, feature: str) -> None:
         """Refuse what an older JetStream would ignore, or leave unanswered."""
+        self.require_home()
         if self._level >= level:
             return
         server = self.nc.server_info

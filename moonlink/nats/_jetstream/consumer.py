@@ -154,7 +154,7 @@ class Consumer:
             require_count("max_bytes", max_bytes)
         selector = self._selector(group, min_pending, min_ack_pending, priority)
         puller = self._puller(max_messages, max_bytes or DEFAULT_BYTES, DEFAULT_HEARTBEAT, selector)
-        self._api.nc._home.require()
+        self._api.require_home()
         await trio.lowlevel.checkpoint()
         if self._spare:
             puller.adopt(self._spare)

@@ -64,6 +64,7 @@ class Streams(Management):
         with ``outcome_unknown``, the message may be stored: send it again under the same
         ``msg_id``.
         """
+        self._api.require_home()
         require_seconds("timeout", timeout)
         data = snapshot(data)
         fields = publish_headers(

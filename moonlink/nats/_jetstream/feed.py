@@ -83,7 +83,7 @@ class Feed(Intake):
         """Allow for messages that were sent and did not arrive."""
 
     async def open(self) -> None:
-        self.api.nc._home.require()
+        self.api.require_home()
         if self._is_used:
             raise RuntimeError(f"{self.noun} can be entered only once")
         self._is_used = True
@@ -96,7 +96,7 @@ class Feed(Intake):
         self._work.enter(self)
 
     async def leave(self) -> None:
-        self.api.nc._home.require()
+        self.api.require_home()
         was_open, self._is_used = self._is_open, True
         self._is_open = self.is_handing_out = False
         self._end_as_asked()

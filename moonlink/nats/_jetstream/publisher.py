@@ -138,7 +138,7 @@ class Publisher:
             expected_last_subject_seq,
             expected_last_msg_id,
         )
-        self._api.nc._home.require()
+        self._api.require_home()
         if ttl is not None:
             await self._api.require_level(1, "a message's ttl")
         if len(self._open) + self._admitting >= self._window:
@@ -168,7 +168,7 @@ class Publisher:
         A failure raises `PublishFailed` in every `flush` under way, and then not again.
         Cancelling it changes nothing.
         """
-        self._api.nc._home.require()
+        self._api.require_home()
         known = self._last_report
         await trio.lowlevel.checkpoint()
         for ticket in reversed(list(self._open)):  # The last first, to be woken seldom.
@@ -215,6 +215,7 @@ class Publisher:
         return error
 
     async def __aenter__(self) -> Self:
+        self._api.require_home()
         await trio.lowlevel.checkpoint()
         self._entered = True
         return self

@@ -125,6 +125,7 @@ class KeyValue:
         With ``ttl`` the value expires after so many seconds, rounded up. That needs a bucket with
         a ``marker_ttl``. If it is cancelled, it may have been stored all the same.
         """
+        self._js._api.require_home()
         key, value, revision = checked_key(key), snapshot(value), 0
         is_stale = False
         for pause in _CREATE_PAUSES:
@@ -354,6 +355,7 @@ class KeyValue:
                     f"{self._least_ttl:g}: lower that, or use a bucket with history=1"
                 )
         api, subject = self._js._api, self._write_prefix + existing_key(key)
+        api.require_home()
         if headers is None and revision is None and ttl is None and not api.reports.telemetry:
             # As `publish`, which has nothing to add to a plain put.
             fields = await store_fields(api.request, subject, snapshot(value), None, api.timeout)

@@ -86,9 +86,11 @@ class ObjectStore:
             chunk_size: By default 128 KiB, or the server's ``max_payload`` if that is less.
             progress: A plain function that is given the number of bytes stored so far.
         """
+        api = self._index.js._api
+        api.require_home()
         require_instance("description", description, str)
         if chunk_size is None:
-            chunk_size = min(_CHUNK_SIZE, self._index.js._api.nc.max_payload)
+            chunk_size = min(_CHUNK_SIZE, api.nc.max_payload)
         require_count("chunk_size", chunk_size)
         draft = replace(
             self._draft(name),
