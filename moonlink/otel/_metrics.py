@@ -97,7 +97,7 @@ def _measured(
 ) -> Iterator[None]:
     # Not the destination's name: subjects hold ids, and each would be a series for ever.
     optional = {
-        "messaging.destination.template": template,
+        "messaging.destination.template": template or facts.template,
         "messaging.consumer.group.name": facts.more.get("messaging.consumer.group.name"),
         "server.address": None if facts.server is None else facts.server.host,
         "server.port": None if facts.server is None else facts.server.port,

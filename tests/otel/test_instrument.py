@@ -130,6 +130,19 @@ async def test_the_metrics_follow_the_client(nc, other_spans):
     assert len(other_spans.names) == 4
 
 
+@pytest.mark.nats_peer(jetstream=True)
+async def test_the_metrics_of_a_store_name_its_bucket_and_no_key(nc):
+    reader = InMemoryMetricReader()
+    otel.instrument(nc, meter_provider=MeterProvider([reader], shutdown_on_exit=False))
+    kv = await nats.JetStream(nc).create_key_value("b")
+    for key in "xy":
+        await kv.put(key, b"")
+    [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    [sent] = [each for each in scope.metrics if each.name == "messaging.client.sent.messages"]
+    [point] = sent.data.data_points
+    assert (point.attributes["messaging.destination.template"], point.value) == ("$KV.b.>", 2)
+
+
 def test_only_a_client_can_be_instrumented():
     with pytest.raises(TypeError, match="not str"):
         otel.instrument("nats://127.0.0.1")
