@@ -146,6 +146,16 @@ async def test_an_election(peer, js, autojump_clock):
     assert (await js.publish("s.a", b"")).seq == 2
 
 
+async def test_declaring_waits_for_a_leader_as_long_as_the_timeout(peer, js, autojump_clock):
+    peer.hold_election(4.5)
+    assert (await js.ensure_stream(StreamConfig(name="T"))).config.name == "T"
+    peer.hold_election(60)
+    began = trio.current_time()
+    with pytest.raises(nats.JetStreamError, match="unavailable"):
+        await js.ensure_stream(StreamConfig(name="U"))
+    assert 5 <= trio.current_time() - began <= 6
+
+
 async def test_a_lease_is_lost_in_a_long_election_only(peer, js, autojump_clock):
     kv = await js.create_key_value("locks")
 

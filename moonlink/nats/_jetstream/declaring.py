@@ -8,6 +8,7 @@ import trio
 
 from ..._common.errors import Timeout
 from ..._common.options import require_instance
+from .api import Api
 from .config import ConsumerConfig, StreamConfig
 from .consumer import Consumer
 from .errors import (
@@ -36,7 +37,8 @@ class Declaring(Management):
 
         It writes nothing if none differs, never deletes the stream, and may be called by many
         replicas at once. A change that the server forbids is a `JetStreamError` that names the
-        field. If it is cancelled, it is carried out whole or not at all.
+        field. While JetStream has no leader it tries again, for at least the ``timeout``. If it is
+        cancelled, it is carried out whole or not at all.
         """
         require_instance("config", config, StreamConfig)
         return await declare_stream(self, config, config)
@@ -61,7 +63,7 @@ class Declaring(Management):
             with _naming(changes, f"consumer {name!r} of {stream!r}"):
                 return await self.update_consumer(stream, config)
 
-        return await _despite_rivals(declare)
+        return await _despite_rivals(self._api, declare)
 
 
 async def declare_stream(
@@ -89,19 +91,21 @@ async def declare_stream(
             )
         return updated
 
-    return await _despite_rivals(declare)
+    return await _despite_rivals(js._api, declare)
 
 
-async def _despite_rivals(declare: Callable[[], Awaitable[_T]]) -> _T:
+async def _despite_rivals(api: Api, declare: Callable[[], Awaitable[_T]]) -> _T:
     """Look again if another has just created it, or what that one created has no leader yet."""
-    for pause in _PAUSES:
+    api.require_home()
+    pauses, deadline = list(_PAUSES), trio.current_time() + api.timeout
+    while pauses or trio.current_time() < deadline:
         try:
             with suppress(AlreadyExists, Timeout):
                 return await declare()
         except JetStreamError as error:
             if isinstance(error, JetStreamNotEnabled) or not is_transient(error):
                 raise
-        await trio.sleep(pause)
+        await trio.sleep(pauses.pop(0) if pauses else _PAUSES[-1])
     return await declare()
 
 
