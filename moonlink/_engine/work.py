@@ -119,6 +119,9 @@ class Intake(ABC):
     def note_reader(self) -> None:  # noqa: B027
         """A task has asked for its first message."""
 
+    def note_still_working(self) -> None:  # noqa: B027
+        """A task has said that its work on a message goes on."""
+
     def mark_brief(self) -> None:
         """Say that it brings the answers to one call, and no new work."""
         self._is_brief = True

@@ -17,6 +17,7 @@ from tests.jetstream.helpers import (
     span,
     store,
 )
+from tests.jetstream.peer import PEER
 from tests.support import eventually
 
 
@@ -69,6 +70,40 @@ async def test_a_repeat_of_an_unread_message_is_left_out(js):
         await js.account_info()
         assert messages.pending == 5
         assert (await messages.receive()).metadata.num_delivered > 1
+
+
+@pytest.mark.parametrize("series", [PEER])
+@pytest.mark.parametrize("steps", [1, 5], ids=["short jobs", "jobs that say they go on"])
+async def test_readers_that_keep_working_keep_their_unread_messages(js, steps):
+    async def work(messages):
+        async for message in messages:
+            runs.append(message.metadata.num_delivered)
+            for step in range(steps):
+                if step:
+                    await message.in_progress()
+                await trio.sleep(0.5)
+            await message.ack()
+            if len(runs) == count:
+                nursery.cancel_scope.cancel()
+
+    runs, count = [], 16 if steps == 1 else 4
+    consumer = await pushing(js, deliver_group="g", ack_wait=2)
+    async with consumer.consume() as first, consumer.consume() as second:
+        await store(js, count)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(work, first)
+            nursery.start_soon(work, second)
+    assert runs == [1] * count
+
+
+@newest_and_peer
+async def test_missed_heartbeats_are_noticed_by_the_consumers_own_interval(js):
+    async with (await pushing(js, idle_heartbeat=0.1)).consume(heartbeat=3600) as messages:
+        await js.delete_consumer("S", "c")  # Which a push consumer's reader is not told.
+        await durable(js, deliver_subject="elsewhere")
+        await store(js, 1)
+        with trio.fail_after(20):
+            assert await read(messages, 1) == [1]
 
 
 @newest_and_peer

@@ -18,7 +18,7 @@ from ..._common.options import require_count, require_seconds
 from ..._workers.jobs import Jobs
 from .._wire.encoder import encode_subject
 from .api import Api, endpoint
-from .consumer_feed import ConsumerFeed, PacedFeed
+from .consumer_feed import ConsumerFeed, PacedFeed, PushedFeed
 from .errors import JetStreamError
 from .feed import check_window
 from .fetching import fill_batch
@@ -215,8 +215,9 @@ class Consumer:
         ``max_deliver``, or ``ack_policy="none"``, as an unread message uses up a delivery.
 
         A push consumer sends what its ``max_ack_pending`` and flow control allow. That is answered
-        once fewer than half of ``max_messages`` are unread. They wait here while their
-        ``ack_wait`` runs, and a repeat takes the place of one that is still unread.
+        once fewer than half of ``max_messages`` are unread. Their ``ack_wait`` is renewed for as
+        long as you receive messages or call ``in_progress``. A repeat takes the place of one that
+        is still unread.
 
         Reading carries on across reconnects, restarts and elections. It raises
         `ConsumerNotFound` or `StreamNotFound` once either is deleted.
@@ -226,7 +227,8 @@ class Consumer:
         check_window(max_messages or WIDEST, max_bytes, heartbeat)
         selector = self._selector(group, min_pending, min_ack_pending, priority)
         if self._is_push:
-            return Messages(self._pushed_feed(max_messages or WIDEST, max_bytes, heartbeat))
+            pusher = self._pusher(max_messages or WIDEST, max_bytes, heartbeat)
+            return Messages(PushedFeed(pusher, self._spare))
         puller = self._puller(max_messages or WIDEST, max_bytes, heartbeat, selector)
         if max_messages is None and puller.attempts is None:
             return Messages(PacedFeed(puller, self._spare))
@@ -241,7 +243,8 @@ class Consumer:
                 "to be retried: use a consumer with ack_policy='explicit'"
             )
         if self._is_push:
-            feed = self._pushed_feed(concurrency, DEFAULT_BYTES, DEFAULT_HEARTBEAT)
+            pusher = self._pusher(concurrency, DEFAULT_BYTES, DEFAULT_HEARTBEAT)
+            feed = ConsumerFeed(pusher, self._spare, fetches_ahead=True)
         else:
             selector = self._selector(None, None, None, None)
             # Jobs that may wait out a long ack_wait need no quicker watch on a silent server.
@@ -255,15 +258,14 @@ class Consumer:
     def _is_push(self) -> bool:
         return bool(self._info.config.deliver_subject)
 
-    def _pushed_feed(self, max_messages: int, max_bytes: int, heartbeat: float) -> ConsumerFeed:
-        pusher = NamedPusher(
+    def _pusher(self, max_messages: int, max_bytes: int, heartbeat: float) -> NamedPusher:
+        return NamedPusher(
             self._api,
             self._info,
             max_messages=max_messages,
             max_bytes=max_bytes,
             heartbeat=heartbeat,
         )
-        return ConsumerFeed(pusher, self._spare, fetches_ahead=True)
 
     def _puller(
         self, max_messages: int, max_bytes: int, heartbeat: float, selector: Json

@@ -2,11 +2,12 @@
 
 import math
 from collections import deque
+from contextlib import suppress
 
 import trio
 from trio import current_time
 
-from ..._common.errors import Disconnected
+from ..._common.errors import Disconnected, MoonlinkError
 from ..._common.events import State
 from ..._engine.work import Hand
 from .api import PARTING_WAIT
@@ -17,6 +18,8 @@ from .window import Pace
 
 _STALE = 1 / 3
 """The share of ``ack_wait`` after which what was fetched ahead is better given back."""
+_RENEWAL = 1 / 6
+"""The share after which what was pushed has its time renewed. A job may take the rest."""
 
 
 class ConsumerFeed(Feed):
@@ -83,6 +86,31 @@ class ConsumerFeed(Feed):
     async def _release(self) -> None:
         await self.source.finish()
         self.stranded = self.source.give_up_unread(self._spare)
+
+
+class PushedFeed(ConsumerFeed):
+    """Keeps the unread alive while its readers show life. Those of a stuck one go to others."""
+
+    def __init__(self, source: Source, spare: deque[JetStreamMsg]) -> None:
+        super().__init__(source, spare, fetches_ahead=True)
+        self._renew_at = math.inf
+
+    async def _start(self) -> None:
+        if self.source.info.config.ack_policy != "none":
+            self._renew_at = current_time() + self.source.ack_wait * _RENEWAL
+        await super()._start()
+
+    def take(self, hand: Hand) -> JetStreamMsg:
+        if current_time() >= self._renew_at:
+            self.note_still_working()
+        return ConsumerFeed.take(self, hand)
+
+    def note_still_working(self) -> None:
+        if (now := current_time()) >= self._renew_at:
+            self._renew_at = now + self.source.ack_wait * _RENEWAL
+            with suppress(MoonlinkError):  # In an outage, a repeat takes its original's place.
+                for msg in self.source.messages:
+                    self.api.publish_nowait(msg._reply, b"+WPI")
 
 
 class PacedFeed(ConsumerFeed):
