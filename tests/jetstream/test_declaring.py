@@ -7,7 +7,7 @@ from moonlink import nats
 from moonlink.nats import ConsumerConfig, StreamConfig
 from moonlink.nats._jetstream.stored import direct_message
 from moonlink.nats._wire.decoder import Msg
-from tests.jetstream.helpers import durable, newest, reaches, sequences, store
+from tests.jetstream.helpers import durable, newest, newest_and_peer, reaches, sequences, store
 from tests.support import nats_cluster
 
 
@@ -59,3 +59,11 @@ def test_a_direct_answer_with_a_bad_time_is_not_jetstreams():
     )
     with pytest.raises(nats.JetStreamError, match="not JetStream's"):
         direct_message("DIRECT.GET.S", Msg("inbox", "1", None, block, b"", len(block)))
+
+
+@newest_and_peer
+@pytest.mark.parametrize("threshold", [None, 600])
+async def test_a_consumer_that_is_declared_durable_stops_expiring(js, threshold):
+    await js.create_consumer("S", ConsumerConfig(name="c"))
+    await js.ensure_consumer("S", ConsumerConfig(durable_name="c", inactive_threshold=threshold))
+    assert (await js.consumer_info("S", "c")).config.inactive_threshold == threshold

@@ -235,6 +235,9 @@ async def test_refusals_that_no_api_error_carries(peer, js, caplog):
         await nc.publish("s.a", b"", headers={"Nats-Incr": "1"})
         await nc.flush()
         assert "does not model the header 'Nats-Incr'" in caplog.text
+        await nc.publish("s.a", b"", reply="s.ack")
+        await nc.flush()
+        assert "does not model a reply into a stream" in caplog.text
         reply = await nc.request("$JS.API.INFO", b"", headers={"Nats-Required-Api-Level": "9"})
         assert b"does not model the header" in reply.data
         async with nc.subscribe("batch.>") as replies:

@@ -138,6 +138,12 @@ def test_consumer_configurations(twins):
     consumer(twins, "CREATE.S.d", durable_name="d")
 
 
+def test_a_consumer_that_becomes_durable(twins):
+    stream(twins)
+    consumer(twins, durable_name=None, name="c", inactive_threshold=HOUR)
+    assert ["inactive_threshold" in consumer(twins)["config"] for _ in range(2)] == [True, False]
+
+
 def test_pulls_that_are_refused(twins):
     stream(twins)
     consumer(twins, max_batch=5, max_bytes=500, max_expires=90 * SECOND, max_waiting=1)

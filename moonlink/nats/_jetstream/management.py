@@ -239,6 +239,9 @@ class Management:
             reset += ["filter_subject", "filter_subjects"]  # either replaces the other
         current = await self._api.call(endpoint("CONSUMER.INFO", stream, name))
         with understanding("CONSUMER.INFO"):
+            becomes_durable = config.durable_name and not current["config"].get("durable_name")
+            if becomes_durable:
+                reset.append("inactive_threshold")
             fields = updated(current["config"], config, reset)
         if config.ack_wait != load(current["config"], ConsumerConfig).ack_wait:
             _require_one_ack_wait(config.ack_wait, load(fields, ConsumerConfig).backoff)
@@ -246,6 +249,8 @@ class Management:
         if until is not None:
             await self._api.require_level(1, "pause_until")
         config = dataclasses.replace(config, pause_until=None)
+        if becomes_durable:  # The server gives it an ephemeral's threshold one last time.
+            await self._put_consumer(stream, name, config, fields, "update")
         consumer = await self._put_consumer(stream, name, config, fields, "update")
         # The server takes no notice of a pause in an update.
         if until is not None:

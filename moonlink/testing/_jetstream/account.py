@@ -80,7 +80,7 @@ class Account:
         consumers = self.consumers[stream.name]
         consumer = consumers.get(config["name"])
         consumer_config.pause(config, (consumer.config if consumer else config)["pause_until"])
-        consumer_config.complete(config, stream.config)
+        consumer_config.complete(config, stream.config, consumer.config if consumer else None)
         if (target := config["deliver_subject"]) and self.streams_on(target):
             raise NotModelled("a consumer that delivers into a stream")
         if consumer:

@@ -71,7 +71,7 @@ def pause(config: Json, until: int | None) -> None:
     note_level(config, int(until is not None))
 
 
-def complete(config: Json, stream: Json) -> None:
+def complete(config: Json, stream: Json, old: Json | None) -> None:
     """Fill in the defaults, and check the result."""
     limits = stream["consumer_limits"]
     _fill(config, limits)
@@ -99,7 +99,7 @@ def complete(config: Json, stream: Json) -> None:
         10108,
         "consumer with flow control also needs heartbeats",
     )
-    if not config["durable_name"]:
+    if not (config["durable_name"] and (old or config)["durable_name"]):
         config["inactive_threshold"] = config["inactive_threshold"] or 5 * SECOND
 
 

@@ -130,9 +130,11 @@ class JetStream:
         try:
             if reply.endswith(".$FI"):
                 raise NotModelled("fast batches")
+            if reply and self._account.streams_on(reply):
+                raise NotModelled("a reply into a stream")
             self._answer(reply, publish(stream, subject, message.headers, message.body))
         except ApiError as error:
-            if isinstance(error, NotModelled) and not reply:
+            if isinstance(error, NotModelled) and not self._bus.is_heard(reply):
                 raise
             self._answer(reply, {"error": error.report, "stream": stream.name, "seq": 0})
         return True

@@ -56,7 +56,8 @@ class KeyValueManagement(Streams):
             republish: Where changes are published again, over Core NATS.
             description: Shown in its status.
             metadata: Shown in its status.
-            mirror: The bucket of which this one is a copy. Writes go to that one.
+            mirror: The bucket of which this one is a copy. Writes go to that one. A name that
+                begins with ``KV_`` is taken for that of the bucket's stream.
             sources: Buckets whose entries are copied into this one. A source that has
                 ``subject_transforms`` is taken as it is, and may be any stream. A
                 ``filter_subject`` such as ``"$KV.eu.orders.>"`` copies only those keys, and
