@@ -1,1 +1,1 @@
-"""moonlink beside its peers. Run `python -m tests.benchmarks --help`; see docs/performance.md."""
+"""moonlink beside its rivals. Run `python -m tests.benchmarks --help`; see docs/performance.md."""

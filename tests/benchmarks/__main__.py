@@ -1,4 +1,4 @@
-"""Measure moonlink beside its peers. docs/performance.md describes the method."""
+"""Measure moonlink beside its rivals. docs/performance.md describes the method."""
 
 import argparse
 import pstats
@@ -56,7 +56,7 @@ def parse_arguments():
     return options
 
 
-def require_peers(plan):
+def require_rivals(plan):
     names = {name for _, turns in plan for _, name in turns} & set(report.PACKAGES)
     if sys.version_info < (3, 13) and names & {"nats-core", "nats-jetstream", "natsio"}:
         sys.exit("nats-core and natsio need Python 3.13: use it, or pick others with --contestant")
@@ -138,7 +138,7 @@ def write_docs(everything, conditions):
 
     races = [each for each in everything if isinstance(each.workload, Race) and each.ratio]
     chart.draw(races, DOCS / "performance.svg")
-    picture = "![moonlink's rate against the fastest peer's, by workload](performance.svg)"
+    picture = "![moonlink's rate against the fastest rival's, by workload](performance.svg)"
     text = "\n\n".join([picture, report.tables(everything), conditions])
     report.replace_results(DOCS / "performance.md", text)
 
@@ -156,7 +156,7 @@ def main():
             (workload, turns_of(workload, options, Path(baseline, workload.needs).exists()))
             for workload in options.workloads
         ]
-        require_peers(plan)
+        require_rivals(plan)
         everything, broker_versions = trio.run(run, plan, options, baseline)
     print(f"\n{report.tables(everything)}")
     if options.write:

@@ -1,4 +1,4 @@
-"""One bar for each race: moonlink's rate over the fastest peer's."""
+"""One bar for each race: moonlink's rate over the fastest rival's."""
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -21,7 +21,7 @@ def draw(races, path):
     with matplotlib.rc_context(STYLE):
         # An opaque ground of its own keeps it legible on a dark page.
         figure = Figure((8.5, 1.5 + 0.29 * len(races)), facecolor="white", layout="constrained")
-        figure.suptitle("moonlink's rate against the fastest peer's", fontweight="bold")
+        figure.suptitle("moonlink's rate against the fastest rival's", fontweight="bold")
         axes = figure.subplots()
         for row, standings in enumerate(races):
             _draw_race(axes, row, standings)
@@ -39,7 +39,7 @@ def _draw_race(axes, row, standings):
         axes.plot(target, row, "D", color=INK, markeredgecolor="white", markersize=6)
     missed = target is not None and ratio < target
     axes.annotate(
-        f"{ratio:.2f}{TIMES} {standings.fastest_peer}{', target missed' if missed else ''}",
+        f"{ratio:.2f}{TIMES} {standings.fastest_rival}{', target missed' if missed else ''}",
         (1.02, row),
         xycoords=axes.get_yaxis_transform(),
         verticalalignment="center",

@@ -36,9 +36,9 @@ class Standings:
         return median(result.rate for result in self.rounds[name])
 
     @property
-    def fastest_peer(self):
-        peers = [name for name in self.finishers if name not in ("moonlink", BASELINE)]
-        return max(peers, key=self.rate, default=None)
+    def fastest_rival(self):
+        rivals = [name for name in self.finishers if name not in ("moonlink", BASELINE)]
+        return max(rivals, key=self.rate, default=None)
 
     def ratios(self, name, other):
         """Return the one's rate over the other's in each round, if both finished."""
@@ -48,7 +48,7 @@ class Standings:
 
     @property
     def ratio(self):
-        ratios = self.ratios("moonlink", self.fastest_peer)
+        ratios = self.ratios("moonlink", self.fastest_rival)
         return median(ratios) if ratios else None
 
 
@@ -76,10 +76,10 @@ def _verdict(met):
 
 
 def _race_row(standings):
-    race, ratio, fastest = standings.workload, standings.ratio, standings.fastest_peer
+    race, ratio, fastest = standings.workload, standings.ratio, standings.fastest_rival
     others = [
         f"{name} {score}"
-        for name in race.arena.peers
+        for name in race.arena.rivals
         if name != fastest and (score := _score(standings, name))
     ]
     target = "none" if race.target is None else f"{race.target:g}{TIMES}"
@@ -138,7 +138,7 @@ def tables(everything):
             [
                 "Messages a second",
                 "moonlink",
-                "Fastest peer",
+                "Fastest rival",
                 "Ratio (quartiles)",
                 "Target",
                 "Against the baseline",

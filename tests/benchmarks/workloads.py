@@ -8,10 +8,10 @@ from .job import Job, Result
 
 KIB, MIB = 2**10, 2**20
 TIMES = "\N{MULTIPLICATION SIGN}"
-CORE_PEERS = ("nats-py", "nats-core", "natsio")
-JETSTREAM_PEERS = ("nats-py", "nats-jetstream", "natsio")
+CORE_RIVALS = ("nats-py", "nats-core", "natsio")
+JETSTREAM_RIVALS = ("nats-py", "nats-jetstream", "natsio")
 _WORKER = "moonlink/_workers/worker.py"
-STOMP_PEERS = ("stomp.py", "stompman")
+STOMP_RIVALS = ("stomp.py", "stompman")
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class Arena:
     protocol: str
     broker: str | None
     counterpart: Callable
-    peers: tuple[str, ...] = ()
+    rivals: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Race:
-    """A rate, to be at least ``target`` times the fastest peer's."""
+    """A rate, to be at least ``target`` times the fastest rival's."""
 
     name: str
     title: str
@@ -38,7 +38,7 @@ class Race:
 
     @property
     def contestants(self):
-        return ("moonlink", *self.arena.peers)
+        return ("moonlink", *self.arena.rivals)
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,15 @@ class Bound:
     contestants = ("moonlink",)
 
 
-COUNTED = Arena("nats", "nats", facing.nats_counter, CORE_PEERS)
-FED = Arena("nats", "nats", facing.nats_feeder, CORE_PEERS)
-ANSWERED = Arena("nats", "nats", facing.nats_responder, CORE_PEERS)
-BOTH_ENDS = Arena("nats", "nats", facing.itself, CORE_PEERS)
+COUNTED = Arena("nats", "nats", facing.nats_counter, CORE_RIVALS)
+FED = Arena("nats", "nats", facing.nats_feeder, CORE_RIVALS)
+ANSWERED = Arena("nats", "nats", facing.nats_responder, CORE_RIVALS)
+BOTH_ENDS = Arena("nats", "nats", facing.itself, CORE_RIVALS)
 ALONE = Arena("nats", "nats", facing.nobody)
 BUCKET = Arena("nats", "nats", facing.bucket, ("nats-py", "natsio"))
 STORE = replace(BUCKET, counterpart=facing.object_store)
-SINK = Arena("stomp", None, facing.stomp_sink, STOMP_PEERS)
-SOURCE = Arena("stomp", None, facing.stomp_source, STOMP_PEERS)
+SINK = Arena("stomp", None, facing.stomp_sink, STOMP_RIVALS)
+SOURCE = Arena("stomp", None, facing.stomp_source, STOMP_RIVALS)
 
 
 def _both_ways(name, title, publish_target=0.9, publishing="publish", **options):
@@ -92,7 +92,7 @@ RACES = [
     Race(
         "publish-many",
         "`publish_many`, 500 a call",
-        replace(COUNTED, peers=("raw socket",)),
+        replace(COUNTED, rivals=("raw socket",)),
         Job("publish_many", batch=500),
         0.6,
     ),
@@ -113,14 +113,14 @@ RACES = [
     Race(
         "jetstream-publish",
         "JetStream pipelined publish",
-        Arena("nats", "nats", facing.empty_stream, JETSTREAM_PEERS),
+        Arena("nats", "nats", facing.empty_stream, JETSTREAM_RIVALS),
         Job("jetstream_publish"),
         1.0,
     ),
     Race(
         "jetstream-consume",
         "JetStream consume with ack",
-        Arena("nats", "nats", facing.full_stream, JETSTREAM_PEERS),
+        Arena("nats", "nats", facing.full_stream, JETSTREAM_RIVALS),
         Job("jetstream_consume"),
         1.7,
     ),
@@ -128,12 +128,12 @@ RACES = [
         Race(
             name,
             f"`Worker`, against {title}",
-            Arena("nats", "nats", facing.full_stream, (peer,)),
+            Arena("nats", "nats", facing.full_stream, (rival,)),
             Job("jetstream_worker"),
             target,
             needs=_WORKER,
         )
-        for name, title, peer, target in [
+        for name, title, rival, target in [
             ("worker", "a task for each job", "nats-py", 1.0),
             ("worker-bare", "`consume` with ack", "bare loop", 0.5),
         ]
@@ -157,14 +157,14 @@ RACES = [
     Race(
         "activemq-send",
         "ActiveMQ send with receipt",
-        Arena("stomp", "activemq", facing.empty_queue, STOMP_PEERS),
+        Arena("stomp", "activemq", facing.empty_queue, STOMP_RIVALS),
         Job("send_with_receipt"),
         1.0,
     ),
     Race(
         "activemq-consume",
         "ActiveMQ consume with ack",
-        Arena("stomp", "activemq", facing.full_queue, STOMP_PEERS),
+        Arena("stomp", "activemq", facing.full_queue, STOMP_RIVALS),
         Job("consume_with_ack"),
     ),
 ]

@@ -1,4 +1,4 @@
-"""What the asyncio peers share."""
+"""What the asyncio rivals share."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import uvloop
 
 PULL_BATCH = 500
-"""Messages in a peer's JetStream pull: natsio's default, the largest of the three."""
+"""Messages in a rival's JetStream pull: natsio's default, the largest of the three."""
 
 
 def tls_context(job):
