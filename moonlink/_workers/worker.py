@@ -106,7 +106,8 @@ class Worker(Generic[_JobT]):
         after that. This returns after `stop`, or once the client drains or closes. If the source
         ends with an error, the running jobs finish, and then this raises it.
 
-        Cancelling it cancels the running handlers, and their messages go back to the broker.
+        Cancelling it cancels the running handlers, and their messages go back to the broker: on
+        RabbitMQ, once the client closes.
         """
         if not hasattr(source, "_jobs"):
             raise TypeError(

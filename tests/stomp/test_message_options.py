@@ -9,6 +9,7 @@ from moonlink import Outcome, PermissionDenied, Timeout, stomp
 from tests.stomp.helpers import connect, leftovers, on, take
 
 TEXT = "é€\0😀"
+CLASSIC, STREAM = ({"x-queue-type": kind} for kind in ("classic", "stream"))
 
 
 @on("activemq", "rabbitmq")
@@ -54,6 +55,8 @@ async def test_a_delay_needs_the_scheduler_declared_and_spares_the_ttl(broker, q
     [
         ("RabbitMQ/4", {"delay": 1}, ValueError, "RabbitMQ would ignore delay="),
         ("RabbitMQ/4", {"priority": 1}, ValueError, "x-max-priority"),
+        ("RabbitMQ/4", {"priority": 1, "headers": CLASSIC}, ValueError, "x-max-priority"),
+        ("RabbitMQ/4", {"ttl": 1, "headers": STREAM}, ValueError, "a stream would ignore ttl="),
         ("ActiveMQ/5", {"priority": 10}, ValueError, "highest priority is 9"),
         ("ActiveMQ/5", {"priority": -1}, ValueError, "priority must be"),
         ("ActiveMQ/5", {"ttl": 0}, ValueError, "ttl must be"),
@@ -118,6 +121,8 @@ async def test_text_is_read_from_plain_utf8_too_and_never_from_other_bytes(broke
 @pytest.mark.parametrize("is_text", [False, True])
 async def test_forward_keeps_the_senders_headers_and_drops_the_brokers(broker, queue, is_text):
     own = {"mine": "a:b", "correlation-id": "c", "type": "t", "changed": "old"}
+    # Names that mean something only to the other broker.
+    own |= {"durable": "true"} if broker.name == "activemq" else {"timestamp": "7"}
     async with (
         connect(broker) as client,
         client.subscribe(queue) as inbox,

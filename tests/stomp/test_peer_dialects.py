@@ -1,5 +1,6 @@
 """What only a peer with a dialect can show: hours in no time, and the limits of its model."""
 
+import re
 import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
@@ -151,3 +152,25 @@ async def test_an_id_that_is_in_use_is_not_modelled_for_activemq(stomp_peer):
     async with open_line(SimpleNamespace(login_url=stomp_peer.url)) as line:
         await line.do("SUBSCRIBE", headers := {"id": "s", "destination": Q})
         assert "does not support two" in (await line.ask("SUBSCRIBE", headers)).headers["message"]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "count", "stays", "held"),
+    [
+        ("rabbitmq", 5, 60, 2),
+        ("rabbitmq", 1, 60, None),
+        ("rabbitmq", 5, 1, None),
+        ("activemq", 5, 60, None),
+    ],
+)
+async def test_a_client_that_lives_on_hears_what_the_broker_still_holds_for_it(
+    dialect, count, stays, held, clock, caplog
+):
+    async with testing.stomp_peer(dialect=dialect) as peer, stomp.connect(dial=peer.dial) as client:
+        for _ in range(count):
+            await client.send("/queue/a", b"")
+        # One is unread, and the ack brings another that crosses the UNSUBSCRIBE.
+        async with client.subscribe("/queue/a", prefetch=2) as subscription:
+            await (await subscription.receive()).ack()
+        await trio.sleep(stays)
+    assert re.findall(r"gives (\d+) unsettled", caplog.text) == ([str(held)] if held else [])

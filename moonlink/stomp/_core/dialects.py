@@ -8,11 +8,16 @@ from ..._common.options import require_choice, require_flag
 
 # A broker sets these on a MESSAGE. On a SEND they are refused, or expire, delay or drop it,
 # or declare its queue with settings that it does not have.
-_BROKERS_HEADERS = re.compile(
-    r"destination(-type)?|subscription|message-id|ack|content-length|receipt|transaction"
-    r"|redelivered|persistent|(ingress-)?timestamp|expires|expiration|user-id|original-destination"
-    r"|durable|auto-delete|exclusive|scheduledJobId|JMSXUserID|JMSXDeliveryCount|dlqDelivery.*"
-    r"|originalExpiration|(__?AMQ_|AMQ_SCHEDULED_).*"
+_FRAMES_HEADERS = (
+    r"destination|subscription|message-id|ack|content-length|receipt|transaction"
+    r"|redelivered|persistent"
+)
+_JMS_HEADERS = (
+    r"destination-type|(ingress-)?timestamp|expires|original-destination|originalExpiration"
+    r"|scheduledJobId|JMSXUserID|JMSXDeliveryCount|dlqDelivery.*|(__?AMQ_|AMQ_SCHEDULED_).*"
+)
+_AMQP_HEADERS = (
+    r"expiration|user-id|durable|auto-delete|exclusive"
     r"|x-((delivery|acquired)-count|stream-offset|deduplication-header|delay|expires|message-ttl)"
     r"|x-(overflow|death|(first|last)-death-.*|dead-letter-.*|max-(length.*|priority|age)|queue-.*)"
 )
@@ -42,6 +47,8 @@ class Dialect:
     delay_uses_up_ttl: bool = False
     text: Literal["utf-8", "java"] | None = None
     """How a JMS text message is encoded, where there is such a thing."""
+    own_headers: re.Pattern[str] = re.compile(f"{_FRAMES_HEADERS}|{_JMS_HEADERS}|{_AMQP_HEADERS}")
+    """Those that it sets or acts on, so that a message is not sent on with them."""
     routes_by_header: bool = False
     """Whether ``/queue/`` and ``/topic/`` mean nothing without a header that says the same."""
 
@@ -107,6 +114,7 @@ _ACTIVEMQ = Dialect(
     highest_priority=9,
     scheduler="if declared",
     text="java",
+    own_headers=re.compile(f"{_FRAMES_HEADERS}|{_JMS_HEADERS}"),
     has_logs=False,
     renames_reused_ids=True,
     deletes_only_idle_durables=True,
@@ -123,6 +131,7 @@ _RABBITMQ = Dialect(
     expiry_header="expiration",
     highest_priority=255,
     declares_queues=True,
+    own_headers=re.compile(f"{_FRAMES_HEADERS}|{_AMQP_HEADERS}"),
     holds_after_unsubscribe=True,
     can_requeue=True,
     # It would also consume the earlier messages of the connection's other subscriptions.
@@ -145,6 +154,7 @@ _ARTEMIS = Dialect(
     scheduler="always",
     delay_uses_up_ttl=True,
     text="utf-8",
+    own_headers=re.compile(f"{_FRAMES_HEADERS}|{_JMS_HEADERS}"),
     routes_by_header=True,
     prefetch_unit="bytes",
     has_logs=False,
@@ -202,7 +212,3 @@ class DialectChoice:
         if self._scheduler and dialect.scheduler:
             dialect = replace(dialect, scheduler="always")
         return replace(dialect, gives_receipts=self._receipts)
-
-
-def is_the_brokers(header: str) -> bool:
-    return _BROKERS_HEADERS.fullmatch(header) is not None

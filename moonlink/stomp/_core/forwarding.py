@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ..._common.content import HeadersLike, header_pairs, printable
 from ..._workers.jobs import DEAD_PREFIX
-from .dialects import Dialect, is_the_brokers
+from .dialects import Dialect
 from .message import Message
 from .spelling import TEXT_MESSAGE, Pairs, SendOptions, encode_text
 
@@ -29,12 +29,18 @@ def forwarded(
     )
     if any(name.startswith(DEAD_PREFIX) for name in replaced):  # They tell one story, whole.
         replaced.update(name for name in message.headers if name.startswith(DEAD_PREFIX))
+    body, source = message.body, message._origin.sender.dialect
+    replaced.update(
+        name
+        for name in message.headers
+        for each in (source, to)
+        if each.own_headers.fullmatch(name)
+    )
     kept = tuple(
         (_sendable(name), _sendable(value))
         for name, value in message.headers.items()
-        if name and name not in replaced and not is_the_brokers(name)
+        if name and name not in replaced
     )
-    body, source = message.body, message._origin.sender.dialect
     is_text = TEXT_MESSAGE in message.headers.items() or (
         source.text is not None and "content-length" not in message.headers
     )

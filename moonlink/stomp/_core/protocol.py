@@ -67,8 +67,11 @@ class StompProtocol(LinkProtocol):
             named = find_subscription(frame._block)
             route = named and (routes.get(named[1]) or routes.get(named[1].replace(rb"\c", b":")))
             if route is None:
+                if named:
+                    self.routes.leftovers.note_late(named[1].replace(rb"\c", b":"))
                 self.replies.deliver(frame)
                 continue
+            route.owed += 1
             message = Message(frame, route)
             if route.screen is not None and not route.screen(message):
                 continue

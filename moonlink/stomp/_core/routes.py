@@ -7,6 +7,7 @@ from typing import Protocol
 from ..._common.errors import MoonlinkError, SlowConsumer
 from ..._engine.mailbox import Mailbox
 from ..._engine.timers import Timers
+from .leftovers import Leftovers
 from .message import AckMode, Message, Origin
 from .sender import Sender
 
@@ -52,6 +53,7 @@ class Routes:
         self.sender = sender
         self.timers = timers
         self.by_id: dict[bytes, Route] = {}
+        self.leftovers = Leftovers(sender, timers)
         # Of the latest subscriptions to end, where messages may still come under them.
         self._spoilt_ids: deque[str] = deque(maxlen=_SPOILT_IDS_KEPT)
 
@@ -67,6 +69,8 @@ class Routes:
             del self.by_id[route.id.encode()]
             if self.sender.dialect.renames_reused_ids and route.id == route.subscriber.id:
                 self._spoilt_ids.append(route.id)
+            if route.mode != "auto" and not route.is_stream:
+                self.leftovers.note_ended(route.id.encode(), route.mailbox.subject, route.owed)
             route.close(error)
 
     def clear(self) -> None:

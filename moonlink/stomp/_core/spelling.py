@@ -20,7 +20,11 @@ _BEYOND_16_BITS = re.compile("[\U00010000-\U0010ffff]")
 
 
 class SendOptions(TypedDict, total=False):
-    """Keywords of every sending call. One that the broker would ignore is a `ValueError`."""
+    """Keywords of every sending call. One that the broker would ignore is a `ValueError`.
+
+    Behind a RabbitMQ topic, exchange or ``/amq/queue/`` it is the queue that decides, unseen: a
+    stream has no ``ttl``, and only a queue with priorities sorts by them.
+    """
 
     ttl: float | None
     """Seconds until the message expires, counted from when it is due."""
@@ -50,6 +54,8 @@ def spell(
     if wait:
         own += (_delay(dialect, wait),)
     if ttl is not None:
+        if dialect.declares_queues and ("x-queue-type", "stream") in custom:
+            raise ValueError("a stream would ignore ttl=: its x-max-age removes old messages")
         own += (_expiry(dialect, _millis("ttl", ttl) + wait * dialect.delay_uses_up_ttl),)
     if priority is not None:
         own += (_priority(dialect, priority, destination, custom),)
@@ -122,7 +128,7 @@ def _priority(dialect: Dialect, priority: int, destination: str, custom: Pairs) 
     if priority > dialect.highest_priority:
         raise ValueError(f"{dialect.title}'s highest priority is {dialect.highest_priority}")
     is_declared = dialect.declares_queues and destination.startswith("/queue/")
-    if is_declared and not dict(custom).keys() & {"x-max-priority", "x-queue-type"}:
+    if is_declared and "x-max-priority" not in dict(custom):
         raise ValueError(
             f"{dialect.title} would declare {destination} with no priorities, and ignore this one: "
             "add the header x-max-priority, or send to an existing queue under /amq/queue/"

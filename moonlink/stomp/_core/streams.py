@@ -3,8 +3,9 @@
 import re
 import time
 from collections.abc import Mapping
+from typing import Any
 
-from ..._common.content import HeadersLike
+from ..._common.content import Headers, HeadersLike
 from .message import Message
 from .routes import Route
 from .spelling import Pairs
@@ -17,9 +18,15 @@ _OFFSET_OF_A_MESSAGE = re.compile(rb"\nx-stream-offset:([0-9]{1,18})\r?\n")
 
 
 def with_offset_as_text(headers: HeadersLike | None) -> HeadersLike | None:
-    if isinstance(headers, Mapping) and type(headers.get(OFFSET)) is int:
-        return {**headers, OFFSET: str(headers[OFFSET])}
-    return headers
+    def as_text(pair: Any) -> Any:
+        match pair:
+            case (name, offset) if name == OFFSET and type(offset) is int:
+                return name, str(offset)
+        return pair
+
+    if headers is None or isinstance(headers, Headers):
+        return headers
+    return [*map(as_text, headers.items() if isinstance(headers, Mapping) else headers)]
 
 
 def offset_of(message: Message) -> int | None:
