@@ -232,7 +232,7 @@ FIXED_LIMITS = {
     "The first receipt": ("stomp._core.subscription", "FIRST_RECEIPT_PATIENCE"),
     "Private replies": ("stomp._core.requests", "MAX_LASTING_QUEUES"),
     "A STOMP publisher's": ("stomp._core.publisher", "MAX_FRUITLESS_LINKS"),
-    "A peer's backlog": ("testing._peer", "_MAX_BACKLOG_BYTES"),
+    "A NATS peer's backlog": ("testing._nats_peer", "_MAX_BACKLOG_BYTES"),
 }
 
 

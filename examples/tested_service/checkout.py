@@ -4,8 +4,6 @@ Approval may take a person up to an hour. The service is handed its client, so t
 (test_checkout.py) can hand it one that talks to an in-process server.
 """
 
-import os
-
 import trio
 
 import moonlink
@@ -32,12 +30,3 @@ async def serve(
             await request.respond(verdict.data)
 
     await service.serve(nc, task_status=task_status)
-
-
-async def main() -> None:
-    async with nats.connect(os.environ.get("NATS_URL", "nats://127.0.0.1:4222")) as nc:
-        await serve(nc)
-
-
-if __name__ == "__main__":
-    trio.run(main)

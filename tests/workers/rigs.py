@@ -12,7 +12,7 @@ from tests.stomp import brokers
 from tests.stomp.helpers import connect, leftovers, on
 from tests.support import real_nats_server
 
-STOMP = ("peer", "activemq", "rabbitmq")
+STOMP = ("peer", "activemq", "rabbitmq", "activemq-peer", "rabbitmq-peer")
 JETSTREAM = ("jetstream", "jetstream-peer")
 KINDS = ("core", *JETSTREAM, *STOMP)
 on_acknowledging = on(*JETSTREAM, *STOMP)
@@ -76,8 +76,9 @@ class JetStreamRig(CoreRig):
 class StompRig:
     async def open(self, stack, kind):
         self.origin, self.dead_letter = (f"/queue/{uuid.uuid4().hex}" for _ in range(2))
-        if kind == "peer":
-            self.url = (await stack.enter_async_context(testing.stomp_peer())).url
+        if kind.endswith("peer"):
+            peer = testing.stomp_peer(dialect=kind.rpartition("-")[0] or None)
+            self.url = (await stack.enter_async_context(peer)).url
         else:
             self.url = brokers.shared(kind).url
         self.proxy = await stack.enter_async_context(testing.fault_proxy(self.url))

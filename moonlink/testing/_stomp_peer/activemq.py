@@ -85,8 +85,7 @@ class ActiveMq(Broker):
             return
         self._buried.add(message.number)
         headers = dict(message.headers) | notes | {"original-destination": message.destination}
-        if headers["expires"] != "0":
-            headers |= {"originalExpiration": headers["expires"], "expires": "0"}
+        headers |= {"originalExpiration": headers["expires"], "expires": "0"}
         self.route(Message(message.number, _DEAD_LETTERS, list(headers.items()), message.body))
 
     def _expire(self, message: Message) -> None:

@@ -93,6 +93,7 @@ class _Session(Session):
         "SEND": {
             r"(JMSXGroupID|_AMQ_GROUP_ID):.*": "message groups",
             r"_AMQ_DUPL_ID:.*": "duplicate detection",
+            r"_AMQ_LVQ_NAME:.*": "last-value queues",
         },
         "SUBSCRIBE": {
             r"selector:.*": "selectors",
