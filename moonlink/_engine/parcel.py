@@ -148,7 +148,8 @@ class Parcel(Waiter):
         return True
 
     def mark_written(self) -> None:
-        if self.bounds_write and not self.done and trio.current_time() > self.deadline:
+        courier = self._courier  # Which it has until it is settled.
+        if self.bounds_write and courier is not None and courier.home.now() > self.deadline:
             self.settle(Outcome.UNKNOWN, restate(self.timed_out(), Outcome.UNKNOWN))
         self.stage = OUT
         self.release()
