@@ -5,7 +5,6 @@ from collections import deque
 from contextlib import suppress
 
 import trio
-from trio import current_time
 
 from ..._common.errors import Disconnected, MoonlinkError
 from ..._common.events import State
@@ -30,6 +29,7 @@ class ConsumerFeed(Feed):
         self.source = source
         self.stranded: str | None = None
         """What the user must be told of the unread messages, once it has been left."""
+        self._now = source.api.nc._home.now
         self._spare = spare
         self._fetches_ahead = fetches_ahead
         self._closing = False
@@ -97,16 +97,16 @@ class PushedFeed(ConsumerFeed):
 
     async def _start(self) -> None:
         if self.source.info.config.ack_policy != "none":
-            self._renew_at = current_time() + self.source.ack_wait * _RENEWAL
+            self._renew_at = self._now() + self.source.ack_wait * _RENEWAL
         await super()._start()
 
     def take(self, hand: Hand) -> JetStreamMsg:
-        if current_time() >= self._renew_at:
+        if self._now() >= self._renew_at:
             self.note_still_working()
-        return ConsumerFeed.take(self, hand)
+        return Feed.take(self, hand)
 
     def note_still_working(self) -> None:
-        if (now := current_time()) >= self._renew_at:
+        if (now := self._now()) >= self._renew_at:
             self._renew_at = now + self.source.ack_wait * _RENEWAL
             with suppress(MoonlinkError):  # In an outage, a repeat takes its original's place.
                 for msg in self.source.messages:
@@ -125,14 +125,14 @@ class PacedFeed(ConsumerFeed):
         self._watched: JetStreamMsg | None = None  # The newest that was held at the last look.
 
     def ask_for(self, count: int) -> Hand:
-        self._batch_size, now = count, current_time()
+        self._batch_size, now = count, self._now()
         self._note_finished(self.hand(), now)
         if now >= self._stale_at and self.is_handing_out:
             self._give_back_stale(sparing=self._waiting)
         return self.ask()
 
     def take(self, hand: Hand) -> JetStreamMsg:
-        now = current_time()
+        now = self._now()
         self._note_finished(hand, now)
         if now >= self._stale_at and hand.held is not None:
             self._give_back_stale(sparing=1)

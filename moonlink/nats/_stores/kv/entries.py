@@ -10,8 +10,8 @@ from ..._jetstream.errors import WrongLastSequence
 from ..._jetstream.message import JetStreamMsg
 from ..._wire.encoder import encode_subject
 
-_TOKEN = r"[A-Za-z0-9/=_-]+"
-_KEY = re.compile(rf"(?:{_TOKEN}\.)*{_TOKEN}")
+_TOKEN = r"[A-Za-z0-9/=_-]++"
+_KEY = re.compile(rf"{_TOKEN}(?:\.{_TOKEN})*+")
 _PART_WILD = re.compile(r"[^.][*>]|[*>][^.]")
 _SYNTAX = "tokens of A-Z, a-z, 0-9, '-', '_', '/' and '=' joined by dots"
 

@@ -117,7 +117,13 @@ class KeyValue:
 
         If it is cancelled, it may have been stored all the same.
         """
-        return await self._write(checked_key(key), value)
+        api = self._js._api
+        if api.reports.telemetry:
+            return await self._write(checked_key(key), value)
+        # As `publish`, which has nothing to add to a plain put.
+        api.require_home()
+        subject, value = self._write_prefix + checked_key(key), snapshot(value)
+        return int((await store_fields(api.request, subject, value, None, api.timeout))["seq"])
 
     async def create(self, key: str, value: Payload, *, ttl: float | None = None) -> int:
         """Set a key that has no value, and return its revision. Raises `KeyExists` if it has one.
@@ -355,11 +361,6 @@ class KeyValue:
                     f"{self._least_ttl:g}: lower that, or use a bucket with history=1"
                 )
         api, subject = self._js._api, self._write_prefix + existing_key(key)
-        api.require_home()
-        if headers is None and revision is None and ttl is None and not api.reports.telemetry:
-            # As `publish`, which has nothing to add to a plain put.
-            fields = await store_fields(api.request, subject, snapshot(value), None, api.timeout)
-            return int(fields["seq"])
         ack = await self._js.publish(
             subject,
             value,
