@@ -148,7 +148,8 @@ RACES = [
     ),
     Race("kv-put", "Key-value `put`", BUCKET, Job("kv_put"), 1.0),
     Race("kv-get", "Key-value `get`", BUCKET, Job("kv_get"), 1.0),
-    Race("kv-keys", "Key-value `keys()`, by the key", BUCKET, Job("kv_keys"), 1.0),
+    # With only a few keys, nats-py may take the bucket for empty.
+    Race("kv-keys", "Key-value `keys()`, by the key", BUCKET, Job("kv_keys", subjects=2000), 1.0),
     Race("object-put", "Object `put`, 1 MiB", STORE, Job("object_put", size=MIB), 1.0),
     Race("object-get", "Object `get`, 1 MiB", STORE, Job("object_get", size=MIB), 1.0),
     Race("stomp-submit", "STOMP `submit` loop", SINK, Job("submit"), 1.2),
