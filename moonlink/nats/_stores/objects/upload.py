@@ -7,8 +7,7 @@ import logging
 import math
 import os
 from collections import deque
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterable, Awaitable, Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Protocol, TypeAlias, cast
@@ -127,13 +126,17 @@ class Upload:
         self._progress = progress
         self._window = max(1, min(_WINDOW_BYTES // chunker.size, _WINDOW_CHUNKS))
         self._unconfirmed: deque[tuple[PublishTicket, int]] = deque()
-        self._has_stored = self._is_stalled = False
+        self._has_stored = False
+        self._stall = trio.CancelScope()  # Its deadline runs only while the server is waited for.
 
     async def run(self) -> ObjectInfo:
         try:
             async with self._index.js.publisher(window=self._window) as publisher:
                 try:
-                    info = await self._send_chunks(publisher)
+                    with self._stall:
+                        info = await self._send_chunks(publisher)
+                    if self._stall.cancelled_caught:
+                        raise Timeout(f"no chunk was stored for timeout={self._index.timeout:g} s")
                 finally:
                     self._chunker.release()
                     await self._let_chunks_land()
@@ -154,7 +157,7 @@ class Upload:
         return info
 
     async def _take_back(self, error: BaseException) -> None:
-        patience = self._index.timeout / 4 if self._is_stalled else math.inf
+        patience = self._index.timeout / 4 if self._stall.cancelled_caught else math.inf
         has_chunks = self._has_stored or any(
             ticket.outcome not in (Outcome.REJECTED, Outcome.NOT_SENT)
             for ticket, _ in self._unconfirmed
@@ -172,8 +175,9 @@ class Upload:
             await self._confirm_all_but(self._window - 1)
             # An acknowledgement may have to wait behind the whole window.
             timeout = self._index.timeout * self._window
-            with self._making_progress():
-                ticket = await publisher.publish(subject, chunk, timeout=timeout)
+            self._stall.relative_deadline = self._index.timeout
+            ticket = await publisher.publish(subject, chunk, timeout=timeout)
+            self._stall.deadline = math.inf
             digest.update(chunk)
             size, chunks = size + len(chunk), chunks + 1
             self._unconfirmed.append((ticket, size))
@@ -190,23 +194,17 @@ class Upload:
         tickets = self._unconfirmed
         while tickets and (len(tickets) > count or tickets[0][0].done):
             ticket, size = tickets[0]
-            with self._making_progress():
-                await ticket.confirmed()
+            self._stall.relative_deadline = self._index.timeout
+            await ticket.confirmed()
+            self._stall.deadline = math.inf
             self._has_stored = True
             tickets.popleft()
             if self._progress is not None:
                 self._progress(size)
 
-    @contextmanager
-    def _making_progress(self) -> Iterator[None]:
-        with trio.move_on_after(self._index.timeout) as waiting:
-            yield
-        if waiting.cancelled_caught:
-            self._is_stalled = True
-            raise Timeout(f"no chunk was stored for timeout={self._index.timeout:g} s")
-
     async def _let_chunks_land(self) -> None:
         """After a failure, the purge would overtake chunks that are still on their way."""
-        with trio.move_on_after(0 if self._is_stalled else self._index.timeout, shield=True):
+        patience = 0 if self._stall.cancelled_caught else self._index.timeout
+        with trio.move_on_after(patience, shield=True):
             for ticket, _ in self._unconfirmed:
                 await ticket.wait()
