@@ -322,6 +322,28 @@ async def test_a_cancel_scopes_deadline_travels_with_the_frame(script, clock, ex
     assert script.line.bodies == [b"jam", b"scoped"][: 1 + extended]
 
 
+async def test_a_writer_that_stayed_awake_sends_nothing_whose_scope_has_run_out(script, clock):
+    async with script.connect() as client:
+        for _ in range(20):  # Trio may run the caller or the writer first.
+            await client.send(Q, b"wakes")
+            with trio.move_on_after(1) as scope:
+                clock.jump(2)
+                await client.send(Q, b"late")
+            assert scope.cancelled_caught
+    assert script.line.bodies == [b"wakes"] * 20
+
+
+@pytest.mark.parametrize("passes", range(4))
+async def test_a_message_is_written_whenever_it_follows_a_send(script, clock, passes):
+    async with script.connect() as client:
+        for _ in range(20):
+            await client.send(Q, b"wakes")
+            for _ in range(passes):
+                await trio.lowlevel.checkpoint()
+            await client.send(Q, b"follows")
+    assert script.line.bodies == [b"wakes", b"follows"] * 20
+
+
 async def test_receipts_are_matched_by_id(script, clock):
     script.ignored = {"SEND"}
     async with script.connect() as client:
