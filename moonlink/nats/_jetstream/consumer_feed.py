@@ -103,7 +103,7 @@ class PushedFeed(ConsumerFeed):
     def take(self, hand: Hand) -> JetStreamMsg:
         if self._now() >= self._renew_at:
             self.note_still_working()
-        return Feed.take(self, hand)
+        return super().take(hand)
 
     def note_still_working(self) -> None:
         if (now := self._now()) >= self._renew_at:

@@ -360,14 +360,13 @@ class KeyValue:
                     f"the server would raise ttl={ttl:g} to the bucket's marker_ttl, "
                     f"{self._least_ttl:g}: lower that, or use a bucket with history=1"
                 )
-        api, subject = self._js._api, self._write_prefix + existing_key(key)
         ack = await self._js.publish(
-            subject,
+            self._write_prefix + existing_key(key),
             value,
             headers=headers,
             ttl=ttl,
             expected_last_subject_seq=revision,
-            timeout=api.timeout,
+            timeout=self._js._api.timeout,
         )
         return ack.seq
 
