@@ -1,1 +1,1 @@
-"""What the released commit, d0f4a44, offered and wrote. The files here are never regenerated."""
+"""What released commits wrote, which every later one must open. It is never regenerated."""
