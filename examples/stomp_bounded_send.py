@@ -49,7 +49,7 @@ async def send_and_observe(url: str) -> None:
             for _ in BATCH:
                 with trio.fail_after(5):
                     message = await subscription.receive()
-                print(f"received {message.body.decode()}")
+                print(f"received {message.data.decode()}")
                 await message.ack()
 
 

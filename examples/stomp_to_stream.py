@@ -36,7 +36,7 @@ async def bridge(
         for _ in range(count):
             message = await queue.receive()
             # The id is the sender's, since a broker's message-id may change on redelivery.
-            on_stored(await js.publish(SUBJECT, message.body, msg_id=message.headers["order-id"]))
+            on_stored(await js.publish(SUBJECT, message.data, msg_id=message.headers["order-id"]))
             await message.ack(receipt=True)
 
 
@@ -44,7 +44,7 @@ async def run(nats_url: str, stomp_url: str) -> None:
     async with stomp.connect(stomp_url) as client:
         for number, order in enumerate(ORDERS):
             headers = {"order-id": str(number)}
-            await client.send(QUEUE, order, headers=headers, persistent=True, receipt=True)
+            await client.send(QUEUE, order, headers=headers, receipt=True)
 
     acks: list[nats.PubAck] = []
 

@@ -184,15 +184,15 @@ async def services(nc: nats.Client) -> None:
 async def queues(client: stomp.Client) -> None:
     await may_resend(await client.send("/queue/a", b"1", persistent=True, receipt=True))
     assert_type((await client.submit("/queue/a", b"2")).cancel(), bool)
-    assert_type((await client.request("/queue/rpc", b"?")).body, bytes)
+    assert_type((await client.request("/queue/rpc", b"?")).data, bytes)
     async with client.subscribe("/queue/a", ack="client", prefetch=8) as subscription:
         async for message in subscription:
             assert_type(message, stomp.Message)
-            if not message.body:
+            if not message.data:
                 await message.nack(requeue=False)
                 continue
             async with client.transaction() as transaction:
-                await transaction.send("/queue/b", message.body, headers=message.headers)
+                await transaction.send("/queue/b", message.data, headers=message.headers)
                 await transaction.ack(message)
     print(client.session.version, client.pending_sends)
 

@@ -260,7 +260,7 @@ class StompWorkload(Workload):
 
     @staticmethod
     def body_of(message):
-        return message.body
+        return message.data
 
     async def start_background(self, nursery):
         await super().start_background(nursery)
@@ -308,4 +308,4 @@ class StompWorkload(Workload):
     async def _request(self, chooser):
         body = b"%d" % chooser.getrandbits(64)
         reply = await self.client.request(self.broker.service, body, timeout=0.3)
-        self.check_reply(body, reply.body)
+        self.check_reply(body, reply.data)

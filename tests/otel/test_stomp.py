@@ -49,7 +49,7 @@ async def test_a_request_its_handling_and_its_reply_are_one_chain(spans, system,
         nursery.start_soon(answer)
         reply = await otel.traced(client.request)(queue, b"ping", timeout=20)
     with otel.process(reply):
-        assert reply.body == b"pong"
+        assert reply.data == b"pong"
 
     chain = [spans[n] for n in (f"request {queue}", f"process {queue}", "respond", "process")]
     assert [span.parent.span_id for span in chain[1:]] == [s.context.span_id for s in chain[:-1]]

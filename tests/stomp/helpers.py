@@ -55,7 +55,7 @@ async def leftovers(broker, queue, expected=0):
             if len(found) == expected:
                 await client.send(queue, b"sentinel")
             message = await subscription.receive()
-            found.append(message.body)
+            found.append(message.data)
             await message.ack()
     return found[:-1]
 

@@ -90,7 +90,7 @@ async def test_replies_come_to_an_address_of_this_link_alone(script, clock):
     script.reactions["SEND"] = reply
     for _ in range(2):
         async with script.connect() as client:
-            assert (await client.request(Q, b"")).body == b"!"
+            assert (await client.request(Q, b"")).data == b"!"
     first, second = (line.of("SUBSCRIBE")[0].headers for line in script.lines)
     assert first["destination"] != second["destination"]
     assert (first["subscription-type"], first["consumer-window-size"]) == ("MULTICAST", "-1")

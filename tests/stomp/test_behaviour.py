@@ -22,7 +22,7 @@ from tests.stomp.helpers import connect, fill, leftovers, on, take, until_delete
 
 
 def bodies(messages):
-    return [message.body for message in messages]
+    return [message.data for message in messages]
 
 
 async def acknowledge(broker, transaction, message):
@@ -69,7 +69,7 @@ async def test_a_topic_reaches_each_subscriber_from_the_moment_of_entry(broker, 
         await other.send(topic, b"unheard", receipt=True)
         async with client.subscribe(topic) as one, client.subscribe(topic, ack="auto") as two:
             await other.send(topic, b"heard")
-            assert (await one.receive()).body == (await two.receive()).body == b"heard"
+            assert (await one.receive()).data == (await two.receive()).data == b"heard"
 
 
 async def test_what_is_not_acknowledged_comes_again(broker, queue):
@@ -142,7 +142,7 @@ async def test_nack_does_what_was_asked_or_raises(broker, queue):
         else:
             await second.nack(requeue=True)
             again = await subscription.receive()
-            assert (again.body, again.headers["redelivered"]) == (b"1", "true")
+            assert (again.data, again.headers["redelivered"]) == (b"1", "true")
     assert await leftovers(broker, queue, 1) == [b"1"]
 
 
@@ -186,7 +186,7 @@ async def test_unsubscribing_under_load_keeps_the_link_and_loses_nothing(broker,
                 for _ in range(10):
                     message = await subscription.receive()
                     await message.ack()
-                    done.append(message.body)
+                    done.append(message.data)
                 late = await subscription.receive()
             with pytest.raises(SubscriptionClosed) as caught:
                 await late.ack()
@@ -240,12 +240,12 @@ async def test_each_request_gets_its_own_reply(broker, queue):
 
     async def serve(subscription):
         async for request in subscription:
-            await request.respond(request.body * 2, headers={"by": "server"})
+            await request.respond(request.data * 2, headers={"by": "server"})
             await request.ack()
 
     async def ask(client, body):
         reply = await client.request(queue, body)
-        replies[body] = (reply.body, reply.headers["by"])
+        replies[body] = (reply.data, reply.headers["by"])
 
     async with (
         connect(broker) as server,
@@ -309,7 +309,7 @@ async def test_a_text_message_goes_without_a_length(broker, queue):
     async with connect(broker) as client, client.subscribe(queue) as subscription:
         await client.send(queue, "héllo".encode(), headers={"amq-msg-type": "text"})
         message = await subscription.receive()
-    assert message.body.decode() == "héllo"
+    assert message.data.decode() == "héllo"
     if broker.name in ("activemq", "artemis"):  # They give a length to bytes messages only.
         assert "content-length" not in message.headers
 
@@ -353,7 +353,7 @@ async def test_a_new_link_restores_subscriptions_and_nothing_else(broker, queue)
         proxy.cut()
         await take(events, 2)
         fresh = await take(subscription, 2)
-        assert [(each.body, each.gap_before) for each in fresh] == [(b"0", True), (b"1", False)]
+        assert [(each.data, each.gap_before) for each in fresh] == [(b"0", True), (b"1", False)]
         with pytest.raises(Disconnected) as caught:
             await stale.ack()
         assert caught.value.outcome is Outcome.NOT_SENT

@@ -48,7 +48,7 @@ async def test_only_a_persistent_message_of_a_lasting_queue_is_dead_lettered(bro
                 rejected = await subscription.receive()
                 await rejected.nack(receipt=True)
         (letter,) = await dead_letters(client, queue, 1)
-    assert (letter.body, letter.headers["original-destination"]) == (b"1", queue)
+    assert (letter.data, letter.headers["original-destination"]) == (b"1", queue)
     assert (letter.destination, letter.headers["expires"]) == ("/queue/ActiveMQ.DLQ", "0")
     assert letter.headers["originalExpiration"] == rejected.headers["expires"]
     assert letter.headers["message-id"] == rejected.headers["message-id"]
@@ -119,14 +119,14 @@ async def test_amq_queue_uses_a_queue_and_never_makes_one(broker, queue):
         await client.send(f"/amq{queue}", b"b", receipt=True)
         async with client.subscribe(f"/amq{queue}") as subscription:
             messages = await take(subscription, 2)
-    assert [(each.body, each.destination) for each in messages] == [(b"a", queue), (b"b", queue)]
+    assert [(each.data, each.destination) for each in messages] == [(b"a", queue), (b"b", queue)]
 
 
 @on("rabbitmq")
 async def test_a_selector_is_ignored(broker, queue):
     await fill(broker, queue, 1)
     async with connect(broker) as client, client.subscribe(queue, headers={"selector": "a=1"}) as s:
-        assert (await s.receive()).body == b"0"
+        assert (await s.receive()).data == b"0"
 
 
 @on("activemq")
@@ -143,12 +143,12 @@ async def test_only_a_header_makes_a_queue_of_an_address(broker, queue):
         await client.send(address, b"dropped", receipt=True)
         async with client.subscribe(address) as one, client.subscribe(address) as two:
             await client.send(address, b"both")
-            assert (await one.receive()).body == (await two.receive()).body == b"both"
+            assert (await one.receive()).data == (await two.receive()).data == b"both"
             await client.send(address, b"kept", headers={"destination-type": "ANYCAST"})
             await client.send(address, b"everywhere", receipt=True)
-            assert (await one.receive()).body == b"everywhere"
+            assert (await one.receive()).data == b"everywhere"
         async with client.subscribe(address, headers=multicast) as late:
-            assert [each.body for each in await take(late, 2)] == [b"kept", b"everywhere"]
+            assert [each.data for each in await take(late, 2)] == [b"kept", b"everywhere"]
 
 
 @on_dialects
@@ -178,7 +178,7 @@ async def test_a_delayed_message_is_overtaken_and_lives_from_when_it_is_due(brok
         await client.submit(queue, b"late", delay=0.3, ttl=60)
         await client.submit(queue, b"early")
         early, late = await take(subscription, 2)
-    assert (early.body, late.body) == (b"early", b"late")
+    assert (early.data, late.data) == (b"early", b"late")
     assert time.time() > start + 0.299
     assert int(late.headers["expires"]) / 1000 > start + 60.29
     assert "AMQ_SCHEDULED_DELAY" not in late.headers
@@ -204,7 +204,7 @@ async def test_what_unsubscribing_and_closing_do_with_an_unsettled_message(broke
         async with client.subscribe(queue) as subscription:
             await client.send(queue, b"later")
             second = await subscription.receive()
-    assert (second.body, second.headers.get("redelivered")) == {
+    assert (second.data, second.headers.get("redelivered")) == {
         "activemq": (b"0", "true"),
         "rabbitmq": (b"later", "false"),
         "artemis": (b"0", "false"),
@@ -229,7 +229,7 @@ async def test_a_transaction_may_take_more_than_the_prefetch(broker, queue):
 async def test_a_private_reply_needs_no_correlation_id(broker, queue):
     async def serve():
         async for request in requests:
-            await server.send(request.headers["reply-to"], request.body * 2)
+            await server.send(request.headers["reply-to"], request.data * 2)
 
     async with (
         connect(broker) as server,
@@ -240,7 +240,7 @@ async def test_a_private_reply_needs_no_correlation_id(broker, queue):
         nursery.start_soon(serve)
         replies = [await client.request(queue, each, private_reply=True) for each in (b"a", b"b")]
         nursery.cancel_scope.cancel()
-    assert [reply.body for reply in replies] == [b"aa", b"bb"]
+    assert [reply.data for reply in replies] == [b"aa", b"bb"]
 
 
 @on_dialects
@@ -273,7 +273,7 @@ async def test_a_durable_subscription_has_one_consumer_and_one_topic(broker, que
             assert "redelivered" not in (await subscription.receive()).headers
         async with client.subscribe(f"{topic}-new", headers=durable) as subscription:
             await client.send(f"{topic}-new", b"new", persistent=True)
-            assert (await subscription.receive()).body == b"new"
+            assert (await subscription.receive()).data == b"new"
 
 
 @on("rabbitmq")
@@ -318,13 +318,13 @@ async def test_a_durable_subscription_keeps_messages_until_it_is_deleted(broker,
         ):
             await client.send(topic, b"now", persistent=True)
             message = first = await subscription.receive()
-            while message.body != b"now":
+            while message.data != b"now":
                 await message.ack()
                 message = await subscription.receive()
             await message.ack(receipt=True)
             await subscription.unsubscribe(delete_durable=delete)
             await client.send(topic, b"while away", persistent=True, receipt=True)
-        return first.body
+        return first.data
 
     assert [await visit(delete) for delete in (False, True, True)] == [
         b"now",
@@ -351,4 +351,4 @@ async def test_a_durable_subscription_can_be_resumed_and_deleted_on_one_link(bro
         async with client.subscribe(topic, id=name, headers=headers) as subscription:
             await client.send(topic, b"fresh")
             seen.append(await subscription.receive())
-    assert [message.body for message in seen] == [b"kept", b"fresh"]
+    assert [message.data for message in seen] == [b"kept", b"fresh"]

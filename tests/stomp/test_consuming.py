@@ -100,7 +100,7 @@ async def test_an_error_that_names_a_subscription_ends_it_after_its_messages(scr
         script.line.deliver(one, b"1")
         script.line.say("ERROR", {"subscription": one.id, "message": "deleted"})
         script.line.deliver(two, b"2")
-        assert [(await each.receive()).body for each in (two, one)] == [b"2", b"1"]
+        assert [(await each.receive()).data for each in (two, one)] == [b"2", b"1"]
         with pytest.raises(BrokerError, match="deleted"):
             await one.receive()
         script.reactions["SUBSCRIBE"] = lambda frame: script.line.say(
@@ -210,7 +210,7 @@ async def test_an_auto_subscription_may_drop_and_says_so(script, clock):
     async with script.connect(limits=limits) as client, client.subscribe(Q, ack="auto") as sub:
         script.line.deliver(sub, b"1", b"2", b"3")
         await trio.sleep(1)
-        assert [(m.body, m.gap_before) for m in await take(sub, 2)] == [(b"2", True), (b"3", False)]
+        assert [(m.data, m.gap_before) for m in await take(sub, 2)] == [(b"2", True), (b"3", False)]
         assert sub.dropped == 1
 
 
@@ -288,7 +288,7 @@ async def test_a_resubscribe_outlives_a_second_loss_but_not_a_refusal(script, cl
         with pytest.raises(BrokerError, match="gone"):
             await refused.receive()
         script.line.deliver(kept, b"1")
-        assert ((await kept.receive()).body, len(script.lines)) == (b"1", 3)
+        assert ((await kept.receive()).data, len(script.lines)) == (b"1", 3)
         assert client.state is State.CONNECTED
 
 
@@ -302,7 +302,7 @@ async def test_a_late_refusal_spares_the_next_subscription_with_that_id(script, 
         async with client.subscribe(Q, id="same") as subscription:
             script.line.refuse(script.line.of("SUBSCRIBE")[0])
             script.line.deliver(subscription, b"1")
-            assert (await subscription.receive()).body == b"1"
+            assert (await subscription.receive()).data == b"1"
 
 
 async def test_an_ack_that_is_stuck_in_the_queue_still_goes_out(script, clock):
@@ -353,5 +353,5 @@ async def test_a_reused_id_gets_nothing_that_was_meant_for_its_predecessor(scrip
             script.line.deliver(first, b"requeued")
             name = script.line.of("SUBSCRIBE")[1].headers["id"]
             script.line.say("MESSAGE", {"subscription": name}, b"fresh")
-            assert (await second.receive()).body == b"fresh"
+            assert (await second.receive()).data == b"fresh"
     assert [frame.headers["id"] for frame in script.line.of("UNSUBSCRIBE")] == ["same", name]

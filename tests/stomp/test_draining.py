@@ -21,7 +21,7 @@ async def test_each_message_is_finished_once_or_still_on_the_broker(
 ):
     async def work():
         async for message in jobs:
-            begun.append(message.body)
+            begun.append(message.data)
             if len(begun) == 4:
                 all_busy.set()
             await may_finish.wait()
@@ -47,7 +47,7 @@ async def test_each_message_is_finished_once_or_still_on_the_broker(
 async def test_in_auto_mode_all_that_was_accepted_is_handed_out_first(broker, queue):
     async def work():
         async for message in jobs:
-            finished.append(message.body)
+            finished.append(message.data)
 
     finished = []
     async with connect(broker) as client, client.subscribe(queue, ack="auto") as jobs:
@@ -68,7 +68,7 @@ async def test_in_auto_mode_what_comes_before_the_receipt_is_accepted(script, cl
             await jobs.drain()
         script.line.deliver(jobs, b"in flight")
         script.line.confirm(script.line.of("UNSUBSCRIBE")[0])
-        assert [message.body async for message in jobs] == [b"in flight"]
+        assert [message.data async for message in jobs] == [b"in flight"]
     assert waiting.cancelled_caught
     assert commands(script) == ["UNSUBSCRIBE", "DISCONNECT"]
 
@@ -166,4 +166,4 @@ async def test_in_a_rejected_outage_a_subscriptions_drain_changes_nothing(script
             await jobs.drain()
         await client.wait_state(State.CONNECTED)
         script.line.deliver(jobs, b"1")
-        assert (await jobs.receive()).body == b"1"
+        assert (await jobs.receive()).data == b"1"

@@ -226,7 +226,7 @@ async def test_broken_or_oversized_input_ends_the_block_at_once(
             script.line.deliver(subscription, b"before")
             script.line.say_raw(data)
             async for message in subscription:
-                received.append(message.body)
+                received.append(message.data)
 
     received = []
     with pytest.raises(ProtocolError, match=cause):
@@ -291,7 +291,7 @@ async def test_a_request_fails_at_once_with_its_link_and_the_next_one_works(scri
             await client.request(Q, b"first")
         assert (caught.value.outcome_unknown, trio.current_time()) == (True, 0)
         script.reactions["SEND"] = reply
-        assert (await client.request(Q, b"second")).body == b"reply"
+        assert (await client.request(Q, b"second")).data == b"reply"
     assert [len(line.of("SUBSCRIBE")) for line in script.lines] == [1, 1]
     assert script.line.bodies == [b"second"]
 
@@ -386,8 +386,6 @@ async def test_respond_raises_any_refusal_but_that_of_a_late_reply(script, clock
 
 async def test_a_wrong_argument_is_named_and_nothing_is_sent(script, clock):
     async with script.connect() as client, client.transaction() as transaction:
-        with pytest.raises(ValueError, match="no receipts inside a transaction"):
-            await transaction.send(Q, b"", receipt=True)
         with pytest.raises(TypeError, match="Message itself, not str"):
             await transaction.ack("some id")
         for send in (client.send, client.submit, client.request, transaction.send):

@@ -46,7 +46,7 @@ async def test_a_delay_needs_the_scheduler_declared_and_spares_the_ttl(broker, q
         await client.send(queue, b"later", delay=1, ttl=60)
         await client.send(queue, b"now", delay=0)
         now, later = await take(subscription, 2)
-    assert (now.body, later.body) == (b"now", b"later")
+    assert (now.data, later.data) == (b"now", b"later")
     assert int(later.headers["expires"]) - int(now.headers["timestamp"]) > 60_500
 
 
@@ -96,10 +96,10 @@ async def test_text_arrives_whole(broker, queue, body):
         message = await subscription.receive()
     assert message.text == TEXT
     if broker.name == "activemq":  # What Java's DataOutput.writeUTF makes of it.
-        assert message.body == bytes.fromhex("c3a9 e282ac c080 eda0bd edb880")
+        assert message.data == bytes.fromhex("c3a9 e282ac c080 eda0bd edb880")
         assert "content-length" not in message.headers
     else:
-        assert message.body == TEXT.encode()
+        assert message.data == TEXT.encode()
         assert message.headers["content-type"] == "text/plain;charset=utf-8"
 
 
@@ -136,7 +136,7 @@ async def test_forward_keeps_the_senders_headers_and_drops_the_brokers(broker, q
             original, f"{queue}-on", headers={"changed": "new"}, content_type="x/y"
         )
         copy = await outbox.receive()
-    assert (ticket.outcome, copy.body) == (Outcome.CONFIRMED, original.body)
+    assert (ticket.outcome, copy.data) == (Outcome.CONFIRMED, original.data)
     kept = own | {"changed": "new", "persistent": "true", "content-type": "x/y"}
     assert {name: copy.headers.get_all(name) for name in kept} == {n: [v] for n, v in kept.items()}
     assert ("content-length" in copy.headers) == ("content-length" in original.headers)
@@ -178,7 +178,7 @@ async def test_an_id_that_would_come_back_changed_is_refused(script, clock, id):
 @pytest.mark.parametrize("correlation", ["message-id", None])
 async def test_a_private_reply_is_never_another_callers(broker, queue, correlation):
     async def ask(body):
-        replies[body] = (await client.request(queue, body, private_reply=True, timeout=30)).body
+        replies[body] = (await client.request(queue, body, private_reply=True, timeout=30)).data
 
     async def answer(request, body):
         headers = correlation and {"correlation-id": request.headers[correlation]}
@@ -194,7 +194,7 @@ async def test_a_private_reply_is_never_another_callers(broker, queue, correlati
             for body in (b"a", b"b", b"c"):
                 nursery.start_soon(ask, body)
             for request in reversed(await take(requests, 3)):
-                await answer(request, request.body.upper())
+                await answer(request, request.data.upper())
         async with trio.open_nursery() as nursery:
             nursery.start_soon(ask, b"d")
             latest = await requests.receive()

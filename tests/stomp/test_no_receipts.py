@@ -42,7 +42,7 @@ async def test_a_request_needs_only_its_reply(script, clock):
         "MESSAGE", {ours: request.headers[its] for ours, its in names.items()}, b"reply"
     )
     async with script.connect(receipts=False) as client:
-        assert (await client.request(T, b"")).body == b"reply"
+        assert (await client.request(T, b"")).data == b"reply"
 
 
 async def test_what_needs_a_receipt_is_refused(script, clock):

@@ -65,7 +65,7 @@ async def test_a_queue_is_shared_in_turn(stomp_peer, clock):
     ):
         for body in b"0", b"1", b"2", b"3":
             await client.send(Q, body)
-        shares = [[message.body for message in await take(each, 2)] for each in (one, two)]
+        shares = [[message.data for message in await take(each, 2)] for each in (one, two)]
     assert sorted(shares) == [[b"0", b"2"], [b"1", b"3"]]
 
 

@@ -36,7 +36,7 @@ async def test_a_ttl_runs_on_trios_clock(dialect, clock):
         await client.send(Q, b"fresh", ttl=HOUR + 10)
         await trio.sleep(HOUR)
         async with client.subscribe(Q) as subscription:
-            assert (await subscription.receive()).body == b"fresh"
+            assert (await subscription.receive()).data == b"fresh"
 
 
 @pytest.mark.parametrize("dialect", ["activemq", "artemis"])
@@ -46,7 +46,7 @@ async def test_a_delay_runs_on_trios_clock_and_outlasts_no_block(dialect, clock)
             await client.send(Q, b"%d" % hours, delay=hours * HOUR, ttl=60)
         for hours in 1, 2:
             message = await subscription.receive()
-            assert (message.body, trio.current_time()) == (b"%d" % hours, hours * HOUR)
+            assert (message.data, trio.current_time()) == (b"%d" % hours, hours * HOUR)
     assert trio.current_time() == 2 * HOUR
 
 
@@ -70,7 +70,7 @@ async def test_what_expires_unread_becomes_a_dead_letter(dialect, letters, laten
     headers = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "letters"}
     async with client_of(dialect) as client, client.subscribe(letters) as subscription:
         await client.send(Q, b"stale", headers=headers, persistent=True, ttl=HOUR + 15)
-        assert (await subscription.receive()).body == b"stale"
+        assert (await subscription.receive()).data == b"stale"
     assert trio.current_time() == HOUR + 15 + lateness
 
 
@@ -81,7 +81,7 @@ async def test_rabbitmq_drops_what_would_expire_in_a_circle(clock):
         await trio.sleep(90)
         await client.send(Q, b"later")
         async with client.subscribe(Q) as subscription:
-            assert (await subscription.receive()).body == b"later"
+            assert (await subscription.receive()).data == b"later"
 
 
 @pytest.mark.stomp_peer(dialect="artemis")

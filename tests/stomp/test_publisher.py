@@ -197,7 +197,7 @@ def test_ten_thousand_messages_survive_three_restarts(name):
             await client.send(Q, b"-1", persistent=True)
             while not arrived[-1]:
                 message = await subscription.receive()
-                arrived[int(message.body)] += 1
+                arrived[int(message.data)] += 1
                 await message.ack()
         return tickets, arrived
 

@@ -76,7 +76,7 @@ async def test_every_kind_of_queue_carries_messages_in_order(broker, queue, kind
     async with connect(broker) as client, client.subscribe(queue, headers=headers) as messages:
         for body in bodies:
             message = await messages.receive()
-            assert message.body == body
+            assert message.data == body
             await message.ack()
 
 
@@ -89,9 +89,9 @@ async def crash_until_the_poison_is_gone(broker, queue, consume):
     finished = set()
 
     async def handle(message):
-        if message.body == b"20":
+        if message.data == b"20":
             raise Crash
-        finished.add(message.body)
+        finished.add(message.data)
         await message.ack(receipt=True)
 
     for _ in range(21):  # The first delivery, and the limit of twenty more.
@@ -100,8 +100,8 @@ async def crash_until_the_poison_is_gone(broker, queue, consume):
                 await consume(client, handle)
     async with connect(broker) as client, client.subscribe(queue, prefetch=100) as rest:
         await client.send(queue, b"end")
-        while (message := await rest.receive()).body != b"end":
-            finished.add(message.body)
+        while (message := await rest.receive()).data != b"end":
+            finished.add(message.data)
     return finished
 
 
@@ -160,7 +160,7 @@ async def test_a_stream_resumes_after_the_last_message_handed_out(broker, queue,
         await append(range(20, 30))
         proxy.resume()
         seen += await take(messages, 25 - expected)
-    assert [int(message.body) for message in seen] == list(range(expected, 30))
+    assert [int(message.data) for message in seen] == list(range(expected, 30))
     assert not any(message.gap_before for message in seen)
 
 
@@ -176,7 +176,7 @@ async def test_a_stream_that_has_brought_nothing_yet_misses_no_outage(broker, qu
         proxy.cut()
         bodies = await fill(broker, stream, 3)
         proxy.resume()
-        assert [message.body for message in await take(messages, 3)] == bodies
+        assert [message.data for message in await take(messages, 3)] == bodies
 
 
 @on_rabbitmq
@@ -194,7 +194,7 @@ async def test_with_no_offset_to_resume_at_the_gap_is_marked(broker, queue):
         await client.wait_state(State.CONNECTED)
         await client.send(stream, b"after", receipt=True)
         message = await messages.receive()
-    assert (message.body, message.gap_before) == (b"after", True)
+    assert (message.data, message.gap_before) == (b"after", True)
 
 
 @on_rabbitmq
@@ -208,7 +208,7 @@ async def test_a_slow_reader_of_a_stream_gets_whole_chunks(broker, queue):
         for body in bodies:
             message = await messages.receive()
             most_unread = max(most_unread, messages.pending)
-            assert message.body == body
+            assert message.data == body
             await trio.sleep(0.001 if int(body) < 500 else 0)  # The work, and no wait for anything.
             await message.ack()
     assert most_unread < len(bodies) / 2
@@ -221,12 +221,12 @@ async def test_a_worker_sees_a_streams_job_through_though_the_link_is_lost(broke
     runs = []
 
     async def handle(message):
-        runs.append(message.body)
+        runs.append(message.data)
         if runs == [b"0"]:
             proxy.cut()
             await client.wait_state(State.RECONNECTING)
             raise OSError
-        if message.body == b"2":
+        if message.data == b"2":
             await worker.stop()
 
     worker = Worker(handle, concurrency=1, retry=[0.01], on_error=lambda *_: None)
@@ -244,7 +244,7 @@ async def test_a_worker_gives_up_on_a_streams_job_and_goes_on(broker, queue):
     await fill(broker, stream, 3)
 
     async def handle(message):
-        if message.body != b"2":
+        if message.data != b"2":
             raise Reject("no")
         await worker.stop()
 

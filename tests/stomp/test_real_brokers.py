@@ -35,7 +35,7 @@ async def echo(client, queue, body=BINARY):
         await client.send(queue, body, receipt=True)
         message = await subscription.receive()
         await message.ack(receipt=True)
-    return message.body
+    return message.data
 
 
 @on_real_brokers
@@ -157,7 +157,7 @@ async def test_a_selector_filters_and_a_bad_one_raises_on_entry(broker, queue):
         async with client.subscribe(queue, headers={"selector": "kind = 'b'"}) as subscription:
             for kind in "ab":
                 await client.send(queue, kind.encode(), headers={"kind": kind})
-            assert (await subscription.receive()).body == b"b"
+            assert (await subscription.receive()).data == b"b"
 
 
 @on("rabbitmq", real=True)
@@ -188,7 +188,7 @@ async def test_a_refused_resubscribe_ends_that_subscription_alone(broker, queue)
             with pytest.raises(BrokerError, match="NOT_FOUND"):
                 await gone.receive()
             await owner.send(queue, b"still here")
-            assert (await kept.receive()).body == b"still here"
+            assert (await kept.receive()).data == b"still here"
 
 
 @on("activemq", real=True)
@@ -234,7 +234,7 @@ async def test_stomp_py_and_moonlink_understand_each_other(broker, queue):
         await client.send(queue, body, headers=headers, receipt=True)
         theirs = await trio.to_thread.run_sync(exchange)
         ours = await subscription.receive()
-    assert (theirs.body, ours.body) == (body, body[::-1])
+    assert (theirs.data, ours.data) == (body, body[::-1])
     for name, value in headers.items():
         assert theirs.headers[name] == ours.headers[name] == value
 
@@ -252,7 +252,7 @@ async def test_an_id_that_is_reused_under_load_gets_each_message_once(broker, qu
                 if len(seen) == len(bodies):
                     await client.send(queue, b"last")
                 message = await subscription.receive()
-                seen.append(message.body)
+                seen.append(message.data)
                 await message.ack()
     assert sorted(seen) == sorted([*bodies, b"last"])
 

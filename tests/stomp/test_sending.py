@@ -105,7 +105,7 @@ async def test_a_budget_that_rejects_leaves_the_link_up(script, clock):
 
 
 async def test_the_frame_limit_counts_escaped_headers(script, clock):
-    overhead = len(b"SEND\ndestination:/queue/a\nh:\ncontent-length:0\n\n\0")
+    overhead = len(b"SEND\ndestination:/queue/a\npersistent:true\nh:\ncontent-length:0\n\n\0")
     async with script.connect(max_frame_bytes=overhead + 10) as client:
         await client.send(Q, b"", headers={"h": ":" * 5})
         with pytest.raises(MessageTooLarge, match="max_frame_bytes") as caught:
@@ -148,7 +148,12 @@ async def test_text_never_becomes_a_header_or_a_frame(script, clock):
     async with script.connect() as client:
         await client.send(text, b"", headers={text: text})
     (frame,) = script.line.of("SEND")
-    assert frame.headers == {"destination": text, text: text, "content-length": "0"}
+    assert frame.headers == {
+        "destination": text,
+        "persistent": "true",
+        text: text,
+        "content-length": "0",
+    }
 
 
 async def test_endless_destinations_cost_bounded_memory(script, clock):

@@ -222,7 +222,7 @@ async def test_a_senders_headers_make_no_stream_and_no_suspect_of_a_message(scri
         script.line.deliver(subscription, b"1", b"2", **copied)
         message = await subscription.receive()
         await message.nack(requeue=True)
-    assert message.body == b"1"
+    assert message.data == b"1"
 
 
 @pytest.mark.nats_server(

@@ -26,7 +26,6 @@ async def kit(request, nats_peer, stomp_peer, monkeypatch):
         send=lambda client, body: (client.publish if is_nats else client.submit)(
             "/queue/a", body, **({} if is_nats else {"receipt": True, "timeout": HOUR})
         ),
-        body=lambda message: message.data if is_nats else message.body,
     )
 
 
@@ -47,7 +46,7 @@ async def test_a_short_pause_delays_and_loses_nothing(kit, autojump_clock):
         kit.peer.resume()
         await ticket.confirmed()
         message = await subscription.receive()
-        assert (kit.body(message), message.gap_before) == (b"held", False)
+        assert (message.data, message.gap_before) == (b"held", False)
 
 
 async def test_a_long_pause_is_a_missed_heartbeat(kit, autojump_clock):
@@ -69,7 +68,7 @@ async def test_an_hour_long_outage_ends_with_a_reconnect(kit, autojump_clock):
         kit.peer.resume()
         await kit.send(client, b"after")
         message = await subscription.receive()
-        assert (kit.body(message), message.gap_before) == (b"after", True)
+        assert (message.data, message.gap_before) == (b"after", True)
         assert client.statistics().reconnects == 1
 
 

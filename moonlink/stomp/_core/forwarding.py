@@ -29,7 +29,7 @@ def forwarded(
     )
     if any(name.startswith(DEAD_PREFIX) for name in replaced):  # They tell one story, whole.
         replaced.update(name for name in message.headers if name.startswith(DEAD_PREFIX))
-    body, source = message.body, message._origin.sender.dialect
+    body, source = message.data, message._origin.sender.dialect
     replaced.update(
         name
         for name in message.headers

@@ -26,6 +26,8 @@ from .spelling import TEXT_MESSAGE, Pairs, SendOptions, routing, spell
 MAX_CUSTOM_HEADERS = 126
 
 _SET_BY_THE_CLIENT = frozenset(("destination", "content-length", "receipt", "transaction"))
+_PERSISTENT = ("persistent", "true")
+_HINTS = {"receipt": ": pass receipt=True", "persistent": ": pass persistent=False"}
 _OPENINGS_KEPT = 4096
 _LONGEST_OPENING_KEPT = 256
 
@@ -60,9 +62,8 @@ def require_custom(pairs: Pairs, reserved: frozenset[str]) -> None:
         )
     for name, _ in pairs:
         if name in reserved:
-            hint = ": pass receipt=True" if name == "receipt" else ""
             raise ValueError(
-                f"the {name!r} header is the client's own to set{hint} "
+                f"the {name!r} header is the client's own to set{_HINTS.get(name, '')} "
                 f"(leave all of these out of headers: {', '.join(sorted(reserved))})"
             )
 
@@ -130,12 +131,15 @@ class Sender:
     ) -> bytes:
         """Return a whole SEND, which shares no memory that the caller could change."""
         opening = self._openings.get(destination) or self._opening(destination)
-        if persistent:
-            if persistent is not True:
-                raise ValueError(f"persistent must be True or False, not {persistent!r}")
-            own += (("persistent", "true"),)
         is_text = False
         custom = () if headers is None else header_pairs(headers)
+        if persistent is not False:
+            if persistent is not True:
+                raise ValueError(f"persistent must be True or False, not {persistent!r}")
+            if not (custom or own):  # The usual case, which needs no escaping.
+                opening += b"persistent:true\n"
+            elif _PERSISTENT not in custom and not self._declares_transient_queue(custom):
+                own += (_PERSISTENT,)
         if options or type(body) is not bytes:
             spelt, body = spell(self.dialect, destination, body, custom, options)
             own += spelt
@@ -162,6 +166,10 @@ class Sender:
                 outcome=Outcome.NOT_SENT,
             )
         return frame
+
+    def _declares_transient_queue(self, custom: Pairs) -> bool:
+        """RabbitMQ would take ``persistent`` for ``durable``, and declare another kind of queue."""
+        return self.dialect.declares_queues and dict(custom).get("durable") in ("false", "False")
 
     def _opening(self, destination: str) -> bytes:
         require_destination(destination)

@@ -7,7 +7,7 @@ come, each SEND asks for a receipt, all under one id, and they are counted.
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Literal, Unpack
+from typing import Unpack
 
 import trio
 
@@ -48,8 +48,7 @@ class Transaction:
         body: Payload | str,
         *,
         headers: HeadersLike | None = None,
-        persistent: bool = False,
-        receipt: Literal[False] = False,
+        persistent: bool = True,
         timeout: float = 5.0,
         **options: Unpack[SendOptions],
     ) -> SendTicket:
@@ -57,12 +56,7 @@ class Transaction:
 
         This returns once the frame is written. The arguments, and what cancelling leaves behind,
         are those of `Client.send`. A frame that may have been written is part of the transaction.
-        ``receipt=True`` is a `ValueError`: the commit is what confirms it.
         """
-        if receipt:
-            raise ValueError(
-                "there are no receipts inside a transaction: its commit confirms the sends"
-            )
         deadline, sender = deadline_after(timeout), self._sender
         if (telemetry := sender.reports.telemetry) and (traced := telemetry.intercept(self.send)):
             return await traced(

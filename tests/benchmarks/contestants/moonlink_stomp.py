@@ -8,12 +8,14 @@ def _connect(job):
 
 
 class Contestant(OnTrio):
+    """It sends as the other clients do by default: not persistent."""
+
     async def submit(self, job, meter):
         body, destination = job.body, job.destination
         async with _connect(job) as client:
             with meter:
                 for _ in range(job.count):
-                    await client.submit(destination, body)
+                    await client.submit(destination, body, persistent=False)
                 await client.flush()
 
     async def send(self, job, meter, receipt=False):
@@ -21,7 +23,7 @@ class Contestant(OnTrio):
         async with _connect(job) as client:
             with meter:
                 for _ in range(job.count):
-                    await client.send(destination, body, receipt=receipt)
+                    await client.send(destination, body, persistent=False, receipt=receipt)
                 await client.flush()
 
     async def send_with_receipt(self, job, meter):
@@ -32,7 +34,7 @@ class Contestant(OnTrio):
             with meter:
                 async with client.subscribe(job.destination, ack="auto") as messages:
                     async for message in messages:
-                        if meter.arrived(message.body):
+                        if meter.arrived(message.data):
                             break
 
     async def consume_with_ack(self, job, meter):
@@ -41,7 +43,7 @@ class Contestant(OnTrio):
                 async with client.subscribe(job.destination) as messages:
                     async for message in messages:
                         await message.ack()
-                        if meter.arrived(message.body):
+                        if meter.arrived(message.data):
                             break
                     await client.flush()
 
