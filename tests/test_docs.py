@@ -217,7 +217,7 @@ FIXED_LIMITS = {
     "A control line": ("nats._wire.decoder", "MAX_LINE_BYTES"),
     "NATS messages written": ("nats._core.protocol", "_MAX_UNCONFIRMED_WEIGHT"),
     "The wait for replies": ("_engine.protocol", "_LAST_CALL"),
-    "Retries of a JetStream": ("nats._jetstream.publishing", "_RETRIES, _RETRY_PAUSE"),
+    "The pause before a JetStream": ("nats._jetstream.publishing", "_RETRY_PAUSE"),
     "Messages that `consume()`": ("nats._jetstream.window", "WIDEST, _LONGEST_WAIT"),
     "Unread messages of an": ("nats._jetstream.pushing", "_MOST_UNCONTROLLED"),
     "All of a client's": ("nats._jetstream.allowance", "_SHARED_BYTES, _SINGLE_BYTES"),

@@ -55,7 +55,7 @@ from ._jetstream.info import (
 from ._jetstream.message import JetStreamMsg, MsgMetadata, StoredMsg
 from ._jetstream.ordered import OrderedMessages
 from ._jetstream.publisher import Publisher, PublishTicket
-from ._jetstream.publishing import PubAck
+from ._jetstream.publishing import BatchPublishOptions, PubAck, PublishOptions
 from ._service.discovery import ServiceDirectory
 from ._service.endpoints import ServiceGroup, ServiceHandler, ServiceRequest
 from ._service.reports import (
@@ -85,6 +85,7 @@ __all__ = [
     "ApiStats",
     "AsyncFile",
     "Batch",
+    "BatchPublishOptions",
     "BucketStatus",
     "ChangeInDoubt",
     "Client",
@@ -131,6 +132,7 @@ __all__ = [
     "Progress",
     "PubAck",
     "PublishFailed",
+    "PublishOptions",
     "PublishTicket",
     "Publisher",
     "ReplyTicket",

@@ -59,12 +59,120 @@ async def test_ttl(js):
     assert (await js.get_message("S", 1)).headers["Nats-TTL"] == "never"
 
 
-async def test_no_responders_is_tried_three_times(scripted, autojump_clock):
+async def test_a_server_without_jetstream_is_soon_given_up(scripted, autojump_clock):
     start = trio.current_time()
     with pytest.raises(moonlink.NoResponders, match="no stream stores") as caught:
         await JetStream(scripted).publish("s")
     assert trio.current_time() - start == pytest.approx(0.5)
     assert caught.value.outcome is Outcome.REJECTED
+
+
+async def test_a_subject_that_no_stream_stores_does_not_wait_for_the_timeout(js):
+    with pytest.raises(moonlink.NoResponders, match="no stream stores"):
+        await js.publish("nowhere", timeout=math.inf)
+
+
+@pytest.mark.parametrize("options", [{}, {"msg_id": "x"}])
+async def test_a_publish_waits_out_an_election_until_its_timeout(autojump_clock, options):
+    async with testing.nats_peer(jetstream=True) as peer, nats.connect(dial=peer.dial) as nc:
+        js = JetStream(nc)
+        await js.create_stream(StreamConfig(name="S"))
+        peer.hold_election(9)
+        start = trio.current_time()
+        with pytest.raises(moonlink.NoResponders) as caught:
+            await js.publish("S", **options)
+        assert 4.5 <= trio.current_time() - start <= 5
+        assert caught.value.outcome is Outcome.REJECTED
+        assert await js.publish("S", **options) == PubAck(stream="S", seq=1)
+        assert (await js.get_message("S", 1)).headers.get("Nats-Msg-Id") == options.get("msg_id")
+
+
+@pytest.mark.parametrize("answer", [None, b'{"streams": ["S"]}'])
+async def test_only_a_clear_no_ends_the_tries_early(scripted, autojump_clock, nursery, answer):
+    async def look_up(lookups):
+        lookup = await lookups.receive()
+        assert lookup.data == b'{"subject":"$KV.b.k"}'
+        if answer:
+            await lookup.respond(answer)
+
+    async with scripted.subscribe("JS.A.API.STREAM.NAMES") as lookups:
+        nursery.start_soon(look_up, lookups)
+        start = trio.current_time()
+        with pytest.raises(moonlink.NoResponders):
+            await JetStream(scripted, api_prefix="JS.A.API").publish("JS.A.API.$KV.b.k")
+        assert 4.5 <= trio.current_time() - start <= 5
+        assert lookups.pending == 0
+
+
+@pytest.mark.parametrize("options", [{"msg_id": "x"}, {"headers": {"Nats-Msg-Id": "x"}}])
+async def test_a_message_with_an_id_is_sent_until_it_is_answered(
+    scripted, autojump_clock, nursery, options
+):
+    async def answer(requests):
+        await requests.receive()  # by a leader that has died
+        for error in (b'{"code": 409, "err_code": 10158}', b'{"code": 503}'):
+            await (await requests.receive()).respond(b'{"error": %b}' % error)
+        await (await requests.receive()).respond(ACK)
+
+    async with scripted.subscribe("s") as requests:
+        nursery.start_soon(answer, requests)
+        assert (await JetStream(scripted).publish("s", **options)).seq == 7
+
+
+async def test_a_slow_answer_to_the_first_copy_counts(scripted, autojump_clock, nursery):
+    async def answer(requests):
+        first = await requests.receive()
+        await trio.sleep(4.4)
+        await first.respond(ACK)
+
+    async with scripted.subscribe("s") as requests:
+        nursery.start_soon(answer, requests)
+        assert (await JetStream(scripted).publish("s", msg_id="x")).seq == 7
+        assert requests.pending == 2
+
+
+async def test_no_copy_is_sent_after_the_default_duplicate_window(scripted, autojump_clock):
+    async with scripted.subscribe("s") as requests:
+        with pytest.raises(moonlink.Timeout) as caught:
+            await JetStream(scripted).publish("s", msg_id="x", timeout=1000)
+        assert caught.value.outcome_unknown
+        assert requests.pending == len([0, 1, 3, 7, 15, 31, 63])
+
+
+@pytest.mark.parametrize("refusal", [None, b'{"error": {"code": 400, "err_code": 10071}}'])
+async def test_a_refusal_after_a_lost_answer_is_in_doubt(
+    scripted, autojump_clock, nursery, refusal
+):
+    async def answer(task_status):
+        async with scripted.subscribe("s") as requests:
+            task_status.started()
+            await requests.receive()
+            if refusal:
+                await (await requests.receive()).respond(refusal)
+
+    await nursery.start(answer)
+    with pytest.raises(moonlink.MoonlinkError) as caught:
+        await JetStream(scripted).publish("s", msg_id="x", expected_last_seq=0)
+    assert type(caught.value) is (nats.JetStreamError if refusal else moonlink.NoResponders)
+    assert caught.value.outcome_unknown
+
+
+@pytest.mark.parametrize("msg_id", [None, "x"])
+async def test_only_a_message_with_an_id_crosses_a_lost_link(js, proxy, proxied, nursery, msg_id):
+    async def cut():
+        await wait_all_tasks_blocked()
+        proxy.cut()
+        proxy.resume()
+
+    await proxied.publish("s.a")
+    proxy.pause()
+    nursery.start_soon(cut)
+    if msg_id:
+        assert (await proxied.publish("s.a", msg_id=msg_id, timeout=30)).seq == 2
+        assert (await js.stream_info("S")).state.messages == 2
+    else:
+        with pytest.raises(moonlink.Disconnected):
+            await proxied.publish("s.a", timeout=30)
 
 
 async def test_a_stream_that_appears_in_time_gets_the_message(scripted, autojump_clock, nursery):
@@ -77,10 +185,11 @@ async def test_a_stream_that_appears_in_time_gets_the_message(scripted, autojump
     assert (await JetStream(scripted).publish("s")).seq == 7
 
 
-async def test_a_timeout_is_not_retried(scripted, autojump_clock):
+@pytest.mark.parametrize("headers", [None, {"Nats-Msg-Id": ""}, {"nats-msg-id": "x"}])
+async def test_a_timeout_without_an_id_is_not_retried(scripted, autojump_clock, headers):
     async with scripted.subscribe("s") as requests:
         with pytest.raises(moonlink.Timeout) as caught:
-            await JetStream(scripted).publish("s")
+            await JetStream(scripted).publish("s", headers=headers)
         assert caught.value.outcome_unknown
         assert requests.pending == 1
 
@@ -213,5 +322,8 @@ async def test_mistakes_are_named(scripted):
         JetStream(js)
     with pytest.raises(TypeError, match="msg_id must be a str, not int"):
         await js.publish("s.a", msg_id=1)
+    for publish in (js.publish, js.publisher().publish):
+        with pytest.raises(TypeError, match="unexpected keyword argument 'id'"):
+            await publish("s.a", id=None)
     with pytest.raises(RuntimeError, match="async with"):
         await js.publisher().publish("s.a")

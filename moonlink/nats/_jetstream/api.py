@@ -50,11 +50,13 @@ class Api:
         self.prefix = "$JS.API" if prefix is None else prefix.removesuffix(".")
         if not all(token.split() == [token] for token in self.prefix.split(".")):
             raise ValueError(f"api_prefix must be a subject, and {prefix!r} is not")
-        self.is_imported = domain is None and self.prefix != "$JS.API"
+        self.is_default = self.prefix == "$JS.API"
+        self.is_imported = domain is None and not self.is_default
         self.nc = nc
         self.timeout = timeout
         # JetStream's own traffic goes past whatever tracing has put on the instance.
         self.request = partial(Client.request, nc)
+        self.submit_request = partial(Client.submit_request, nc)
         self.publish = partial(Client.publish, nc, tracked=False)
         self.publish_nowait = partial(Client.publish_nowait, nc, tracked=False)
         self.require_home = nc._home.require
@@ -69,7 +71,7 @@ class Api:
     @property
     def is_remote(self) -> bool:
         """Whether it is not the connected server's own, so that a leaf node may lie between."""
-        return self.prefix != "$JS.API" or not self.nc.server_info.jetstream
+        return not (self.is_default and self.nc.server_info.jetstream)
 
     def is_denied(self, path: str) -> bool:
         return path in self._denied
@@ -97,8 +99,8 @@ class Api:
 
     async def submit(self, path: str, /, **fields: Any) -> ReplyTicket:
         """Start a call whose answer must still be readable after a cancellation."""
-        return await Client.submit_request(
-            self.nc, f"{self.prefix}.{path}", encode(fields), timeout=self.timeout
+        return await self.submit_request(
+            f"{self.prefix}.{path}", encode(fields), timeout=self.timeout
         )
 
     def submit_nowait(self, path: str) -> ReplyTicket:

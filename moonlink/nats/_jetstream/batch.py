@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import trio
 
@@ -17,7 +17,7 @@ from .._core.sender import require_payload_fits
 from .._wire.encoder import header_block, publish_head
 from .api import Api
 from .errors import JetStreamError, NotSupported
-from .publishing import PubAck, acknowledgement, no_stream, publish_headers
+from .publishing import BatchPublishOptions, PubAck, acknowledgement, no_stream, publish_headers
 from .tracing import traceable
 
 _INCOMPLETE = 10176
@@ -56,27 +56,16 @@ class Batch:
         subject: str,
         data: Payload = b"",
         *,
-        msg_id: str | None = None,
         headers: HeadersLike | None = None,
-        expected_stream: str | None = None,
-        expected_last_seq: int | None = None,
-        expected_last_subject_seq: int | None = None,
+        **options: Unpack[BatchPublishOptions],
     ) -> None:
-        """Add a message. The options are those of `JetStream.publish`, and count at the commit.
+        """Add a message. Its `BatchPublishOptions` count at the commit.
 
         Only the first message may have ``expected_last_seq``. A bad argument or `MessageTooLarge`
         leaves the batch as it was. After any other error, or a cancellation, nothing of the batch
         is stored, and its block raises too.
         """
-        fields = publish_headers(
-            headers,
-            msg_id,
-            None,
-            expected_stream,
-            expected_last_seq,
-            expected_last_subject_seq,
-            None,
-        )
+        fields = publish_headers(headers, options, BatchPublishOptions)
         try:
             await self._add(_Message(subject, snapshot(data), fields or []))
         except trio.Cancelled:

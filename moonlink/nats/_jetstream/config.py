@@ -5,6 +5,7 @@ when creating and the present value stays when updating.
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, TypeAlias
@@ -26,6 +27,13 @@ def checked_name(kind: str, name: str) -> str:
             f"or any of . * > / \\, and {name!r} is not"
         )
     return name
+
+
+def require_known_options(call: str, options: Mapping[str, object], known: type) -> None:
+    """Refuse a keyword that the `TypedDict` lacks, as Python would for a plain signature."""
+    for name in options:
+        if name not in known.__annotations__:
+            raise TypeError(f"{call}() got an unexpected keyword argument {name!r}")
 
 
 class _Checked:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
+from typing import Unpack
 
 from ..._common.content import HeadersLike, Payload, snapshot
 from ..._common.options import require_count, require_seconds
@@ -15,7 +16,14 @@ from .mapping import Json, require_aware, timestamp
 from .message import StoredMsg
 from .ordered import OrderedFeed, OrderedMessages
 from .publisher import Publisher
-from .publishing import PubAck, publish_headers, require_ttl_kept, store
+from .publishing import (
+    PubAck,
+    PublishOptions,
+    pub_ack,
+    publish_headers,
+    require_ttl_kept,
+    store_fields,
+)
 from .schedules import schedule_headers
 from .source import DEFAULT_BYTES, DEFAULT_HEARTBEAT
 from .stored_many import MOST_SUBJECTS, get_many
@@ -31,27 +39,18 @@ class Streams(Management):
         subject: str,
         data: Payload = b"",
         *,
-        msg_id: str | None = None,
         headers: HeadersLike | None = None,
-        ttl: float | None = None,
-        expected_stream: str | None = None,
-        expected_last_seq: int | None = None,
-        expected_last_subject_seq: int | None = None,
-        expected_last_msg_id: str | None = None,
         schedule: datetime | str | None = None,
         schedule_target: str | None = None,
         schedule_source: str | None = None,
         schedule_ttl: float | None = None,
         schedule_time_zone: str | None = None,
         timeout: float = 5.0,
+        **options: Unpack[PublishOptions],
     ) -> PubAck:
         """Store a message, and return the stream's acknowledgement.
 
-        A stream stores each ``msg_id`` once within its ``duplicate_window``. ``ttl`` is rounded
-        up to whole seconds, and `math.inf` outlasts the stream's ``max_age``. The message is
-        refused unless every ``expected_`` value holds; a sequence of 0 expects no message.
-        The refusal is a `JetStreamError`, for a sequence `WrongLastSequence`. ``ttl`` needs
-        ``allow_msg_ttl``, from server 2.11.
+        ``options`` are ``msg_id``, ``ttl`` and the expectations of `PublishOptions`.
 
         With ``schedule``, an aware datetime or a pattern such as ``"@every 5m"``, the stream
         later copies the message to ``schedule_target``. A subject holds one schedule. The target
@@ -59,31 +58,26 @@ class Streams(Management):
         cron pattern has six fields, and is in UTC unless ``schedule_time_zone`` names a zone, such
         as ``"Europe/Oslo"``. From server 2.12; patterns and ``schedule_source`` from 2.14.
 
-        If no stream answers, as during an election, this tries twice more within half a second
-        and then raises `NoResponders`. Nothing else is retried. After a cancellation, or an error
-        with ``outcome_unknown``, the message may be stored: send it again under the same
-        ``msg_id``.
+        It keeps trying until ``timeout`` while that cannot store the message twice: while no stream
+        answers, as during an election, and with a ``msg_id`` also if the answer is lost. The
+        acknowledgement may then say ``duplicate``. A subject that no stream stores raises
+        `NoResponders` after half a second.
+
+        After a cancellation, or an error with ``outcome_unknown``, the message may be stored: send
+        it again under the same ``msg_id``.
         """
         self._api.require_home()
         require_seconds("timeout", timeout)
         data = snapshot(data)
-        fields = publish_headers(
-            headers,
-            msg_id,
-            ttl,
-            expected_stream,
-            expected_last_seq,
-            expected_last_subject_seq,
-            expected_last_msg_id,
-        )
+        fields = publish_headers(headers, options)
         timing = schedule, schedule_target, schedule_source, schedule_ttl, schedule_time_zone
         if timing != (None, None, None, None, None):
             fields = await schedule_headers(self._api, *timing) + (fields or [])
-        if ttl is None:
-            return await store(self._api.request, subject, data, fields, timeout)
-        await self._api.require_level(1, "a message's ttl")
-        ack = await store(self._api.request, subject, data, fields, timeout)
-        await require_ttl_kept(self._api, ack.stream, ttl)
+        if (ttl := options.get("ttl")) is not None:
+            await self._api.require_level(1, "a message's ttl")
+        ack = pub_ack(await store_fields(self._api, subject, data, fields, timeout))
+        if ttl is not None:
+            await require_ttl_kept(self._api, ack.stream, ttl)
         return ack
 
     @traceable
@@ -199,13 +193,16 @@ class Streams(Management):
         max_bytes: int = DEFAULT_BYTES,
         heartbeat: float = DEFAULT_HEARTBEAT,
     ) -> OrderedMessages:
-        """Read a stream in order, with no gap and no repeat: ``async with js.ordered(...)``.
+        """Read a stream in order, each message once: ``async with js.ordered(...)``.
 
         Reading starts at the first message, or at ``opt_start_seq`` or ``opt_start_time``, or
         where ``deliver_policy`` says. After a reconnect, a restart or a lost message it resumes
         by sequence, so ``last_per_subject`` may then show a superseded message before its
         successor. It raises `StreamNotFound` once the stream is deleted, also if another has taken
         its name. The last three options are those of `Consumer.consume`.
+
+        If the stream's limits remove messages before they are read, the next one has
+        ``gap_before``. What a filter leaves out does not set it.
         """
         implied: DeliverPolicy | None = None
         if opt_start_seq is not None:

@@ -18,9 +18,9 @@ async def add_to_counter(
     require_seconds("timeout", timeout)
     # Through Decimal, since int refuses text of more than 4,300 digits.
     fields = [("Nats-Incr", f"{Decimal(by):+f}")]
-    fields += publish_headers(headers, None, None, None, None, None, None) or []
+    fields += publish_headers(headers, {}) or []
     await api.require_level(2, "a counter")
-    ack = await store_fields(api.request, subject, b"", fields, timeout)
+    ack = await store_fields(api, subject, b"", fields, timeout)
     total = ack.get("val")
     if not isinstance(total, str) or not total.removeprefix("-").isdecimal():
         reason = "it was a duplicate" if ack.get("duplicate") else "it is no counter"

@@ -25,7 +25,7 @@ from .._wire.encoder import answer_head
 from .consumer_feed import ConsumerFeed
 from .mapping import nanoseconds
 from .message import JetStreamMsg, ack_tokens, nak_body, term_body
-from .publishing import store
+from .publishing import store_fields
 from .reading import Reader
 
 _BEATS_PER_ACK_WAIT = 3
@@ -120,7 +120,8 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
             *((DEAD_PREFIX + name, printable(str(value))) for name, value in place.items()),
             *users_headers(message.headers),
         ]
-        await store(self._nc.request, destination, message.data, headers, self._source.api.timeout)
+        api = self._source.api
+        await store_fields(api, destination, message.data, headers, api.timeout, traced=True)
 
     def _note_postponed(self, delay: float) -> None:
         limit, now = self._source.info.config.max_ack_pending or -1, trio.current_time()

@@ -2,12 +2,12 @@
 
 from collections import Counter, deque
 from types import TracebackType
-from typing import Self
+from typing import Self, Unpack
 
 import trio
 
 from ..._common.content import HeadersLike, Payload
-from ..._common.errors import MoonlinkError, NoResponders, restate
+from ..._common.errors import MoonlinkError, restate
 from ..._common.options import require_count
 from ..._common.outcome import Outcome
 from ..._engine.tickets import Ticket
@@ -16,7 +16,14 @@ from .._core.requests import ReplyTicket
 from .api import PARTING_WAIT, Api
 from .errors import JetStreamError, PublishFailed
 from .mapping import Json
-from .publishing import PubAck, no_stream, pub_ack, publish_headers, read_ack, require_ttl_kept
+from .publishing import (
+    PubAck,
+    PublishOptions,
+    pub_ack,
+    publish_headers,
+    read_ticket,
+    require_ttl_kept,
+)
 from .tracing import traceable
 
 
@@ -35,14 +42,8 @@ class PublishTicket(Ticket):
         self._verdict: Json | MoonlinkError | None = None
 
     def _read(self) -> Json | MoonlinkError | None:
-        request = self._request
-        if self._verdict is None and request.done:
-            if (reply := request.reply) is not None:
-                self._verdict = read_ack(self._subject, reply)
-            elif isinstance(request.error, NoResponders):
-                self._verdict = no_stream(self._subject)
-            else:
-                self._verdict = request.error
+        if self._verdict is None and self._request.done:
+            self._verdict = read_ticket(self._subject, self._request)
         return self._verdict
 
     @property
@@ -114,14 +115,9 @@ class Publisher:
         subject: str,
         data: Payload = b"",
         *,
-        msg_id: str | None = None,
         headers: HeadersLike | None = None,
-        ttl: float | None = None,
-        expected_stream: str | None = None,
-        expected_last_seq: int | None = None,
-        expected_last_subject_seq: int | None = None,
-        expected_last_msg_id: str | None = None,
         timeout: float = 5.0,
+        **options: Unpack[PublishOptions],
     ) -> PublishTicket:
         """Send a message as `JetStream.publish` would, but return once it is admitted.
 
@@ -129,15 +125,8 @@ class Publisher:
         an earlier message, and never sends one twice, which would change their order. If it
         raises or is cancelled, the message was not sent.
         """
-        fields = publish_headers(
-            headers,
-            msg_id,
-            ttl,
-            expected_stream,
-            expected_last_seq,
-            expected_last_subject_seq,
-            expected_last_msg_id,
-        )
+        fields = publish_headers(headers, options)
+        ttl = options.get("ttl")
         self._api.require_home()
         if ttl is not None:
             await self._api.require_level(1, "a message's ttl")

@@ -2,29 +2,66 @@
 
 import json
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, TypedDict
 
 import trio
 
 from ..._common.content import HeadersLike, header_pairs
-from ..._common.errors import MoonlinkError, NoResponders
+from ..._common.errors import Disconnected, MoonlinkError, NoResponders, restate
 from ..._common.options import require_seconds
 from ..._common.outcome import Outcome
+from .._core.client import Client
 from .._core.message import Msg
+from .._core.requests import ReplyTicket
 from .api import Api, endpoint
-from .config import least_ttl
-from .errors import JetStreamError, reported_error
+from .config import least_ttl, require_known_options
+from .errors import JetStreamError, JetStreamNotEnabled, reported_error
 from .info import StreamInfo
 from .mapping import Json, load
 
-_RETRIES = 2
 _RETRY_PAUSE = 0.25
+_TRIES_BEFORE_LOOKUP = 3
+"""A stream that has just been made may not have been heard of throughout a cluster."""
+_LOOKUP_TIMEOUT = 1.0
+_DUPLICATE_WINDOW = 120
+"""The server's default. A copy that is sent later than this could be stored too."""
+
+_MSG_ID = "Nats-Msg-Id"
+_UNAVAILABLE = 10008
 _FIRST_COPY_IN_FLIGHT = 10158
 """A cluster is still replicating a message with this ``msg_id``, and may yet store or drop it."""
 
 _decode_json = json.JSONDecoder().raw_decode
+
+
+class BatchPublishOptions(TypedDict, total=False):
+    """Keywords of every JetStream ``publish``, including that of a `Batch`.
+
+    A message is refused unless every ``expected_`` value holds. The refusal is a
+    `JetStreamError`, and for a sequence `WrongLastSequence`.
+    """
+
+    msg_id: str | None
+    """A stream stores each id once within its ``duplicate_window``."""
+    expected_stream: str | None
+    """The name of the stream that stores the subject."""
+    expected_last_seq: int | None
+    """The sequence of the stream's last message, or 0 for none."""
+    expected_last_subject_seq: int | None
+    """The sequence of the last message on this subject, or 0 for none."""
+
+
+class PublishOptions(BatchPublishOptions, total=False):
+    """Keywords of `JetStream.publish` and `Publisher.publish`: `BatchPublishOptions`, and more."""
+
+    expected_last_msg_id: str | None
+    """The ``msg_id`` of the stream's last message."""
+    ttl: float | None
+    """How long the message is kept, rounded up to whole seconds. `math.inf` outlasts the stream's
+    ``max_age``. The stream needs ``allow_msg_ttl``. From server 2.11."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -58,6 +95,14 @@ def read_ack(subject: str, reply: Msg) -> Json | JetStreamError:
     )
 
 
+def read_ticket(subject: str, request: ReplyTicket) -> Json | MoonlinkError:
+    """The same for a publish that was submitted, and is done."""
+    if (reply := request.reply) is not None:
+        return read_ack(subject, reply)
+    assert request.error is not None
+    return no_stream(subject) if isinstance(request.error, NoResponders) else request.error
+
+
 def no_stream(subject: str) -> NoResponders:
     return NoResponders(
         f"no stream stores {subject!r}, or it has no leader", outcome=Outcome.REJECTED
@@ -74,47 +119,144 @@ def pub_ack(fields: Json) -> PubAck:
 
 
 def acknowledgement(subject: str, reply: Msg) -> PubAck:
-    return pub_ack(_accepted(subject, reply))
-
-
-def _accepted(subject: str, reply: Msg) -> Json:
     verdict = read_ack(subject, reply)
     if isinstance(verdict, JetStreamError):
         raise verdict
-    return verdict
-
-
-async def store(
-    request: Callable[..., Awaitable[Msg]],
-    subject: str,
-    data: bytes,
-    fields: HeadersLike | None,
-    timeout: float,
-) -> PubAck:
-    return pub_ack(await store_fields(request, subject, data, fields, timeout))
+    return pub_ack(verdict)
 
 
 async def store_fields(
-    request: Callable[..., Awaitable[Msg]],
+    api: Api,
     subject: str,
     data: bytes,
-    fields: HeadersLike | None,
+    fields: list[tuple[str, str]] | None,
     timeout: float,
+    *,
+    traced: bool = False,
 ) -> Json:
-    """Return the stream's acknowledgement, trying again only if no stream has answered."""
-    deadline = trio.current_time() + timeout
-    retries = _RETRIES
+    """Return the stream's acknowledgement, trying again while that cannot store a message twice.
+
+    ``traced`` gives each attempt a span, for a caller that has none of its own.
+    """
+    client = api.nc if traced else api
+    began = trio.current_time()
+    deadline = began + timeout
+    has_id = fields is not None and _has_id(fields)
+    unanswered, is_in_doubt = 0, False
     while True:
+        verdict: Json | MoonlinkError
         try:
-            reply = await request(subject, data, headers=fields, timeout=timeout)
+            if has_id:
+                verdict = await _send_copies(client, subject, data, fields, timeout)
+            else:
+                reply = await client.request(subject, data, headers=fields, timeout=timeout)
+                verdict = read_ack(subject, reply)
         except NoResponders:
-            timeout = deadline - trio.current_time() - _RETRY_PAUSE
-            if not retries or timeout < _RETRY_PAUSE:
-                raise no_stream(subject) from None
+            verdict = no_stream(subject)
+        except MoonlinkError as error:
+            if is_in_doubt:
+                raise _in_doubt(error) from error
+            raise
+        if isinstance(verdict, dict):
+            return verdict
+        if verdict.outcome_unknown:
+            is_in_doubt, deadline = True, min(deadline, began + _DUPLICATE_WINDOW)
+        if isinstance(verdict, NoResponders):
+            unanswered += 1
+            may_pass = unanswered != _TRIES_BEFORE_LOOKUP or await _may_be_stored(
+                api, subject, deadline
+            )
         else:
-            return _accepted(subject, reply)
-        retries -= 1
+            may_pass = has_id and _is_interruption(verdict)
+        timeout = deadline - trio.current_time() - _RETRY_PAUSE
+        if not may_pass or timeout < _RETRY_PAUSE:
+            raise _in_doubt(verdict) if is_in_doubt else verdict
         await trio.sleep(_RETRY_PAUSE)
+
+
+def _has_id(fields: list[tuple[str, str]]) -> bool:
+    """The server reads a name's first value, and ignores a blank one."""
+    for name, value in fields:
+        if name == _MSG_ID:
+            return isinstance(value, str) and bool(value.strip())
+    return False
+
+
+async def _send_copies(
+    client: Api | Client,
+    subject: str,
+    data: bytes,
+    fields: list[tuple[str, str]] | None,
+    timeout: float,
+) -> Json | MoonlinkError:
+    """Send a message that has an id, and again after 1, 3, 7 ... seconds without an answer.
+
+    What goes to a leader that has just died is never answered. Every copy stays open, because the
+    stream may only be slow.
+    """
+    began = trio.current_time()
+    copies = [await client.submit_request(subject, data, headers=fields, timeout=timeout)]
+    try:
+        while True:
+            with trio.move_on_after(_RETRY_PAUSE):
+                await copies[-1].wait()
+            for copy in copies:
+                if copy.done:
+                    verdict = read_ticket(subject, copy)
+                    if isinstance(verdict, dict) or len(copies) == 1:
+                        return verdict
+                    return _in_doubt(verdict)
+            age = trio.current_time() - began
+            is_due = 2 ** len(copies) - 1 <= age < min(timeout, _DUPLICATE_WINDOW)
+            if is_due and copies[-1].local_write_complete:
+                # If this one cannot be sent, the earlier ones still have their own fates to tell.
+                with trio.move_on_after(_RETRY_PAUSE), suppress(MoonlinkError):
+                    copies.append(
+                        await client.submit_request(
+                            subject, data, headers=fields, timeout=timeout - age
+                        )
+                    )
+    finally:
+        for copy in copies:
+            if not copy.done:
+                copy.cancel()
+
+
+async def _may_be_stored(api: Api, subject: str, deadline: float) -> bool:
+    """Whether an election could be why no stream answers: only a clear "no" rules that out."""
+    own_subject = subject.removeprefix(f"{api.prefix}.")  # as a bucket in another domain knows it
+    with trio.move_on_at(min(deadline, trio.current_time() + _LOOKUP_TIMEOUT)):
+        try:
+            names = await api.call_if_permitted("STREAM.NAMES", subject=own_subject)
+        except JetStreamNotEnabled:
+            # Another domain may be out of reach for now, and an import may leave this call out.
+            return not api.is_default
+        except MoonlinkError:
+            return True
+        return names is None or bool(names.get("streams"))
+    return True
+
+
+def _is_interruption(error: MoonlinkError) -> bool:
+    """Whether a lost link or a change of leader explains it. A full stream says 503 too."""
+    if isinstance(error, JetStreamError):
+        is_leaderless = error.code == 503 and error.err_code in (None, _UNAVAILABLE)
+        return is_leaderless or error.err_code == _FIRST_COPY_IN_FLIGHT
+    return isinstance(error, Disconnected)
+
+
+def _in_doubt(error: MoonlinkError) -> MoonlinkError:
+    """Restate the failure of one copy of a message, when another copy may have been stored."""
+    if error.outcome_unknown:
+        return error
+    if isinstance(error, JetStreamError):  # Not its subclass: that could say "not stored".
+        return JetStreamError(
+            f"{error}, but another attempt may have been stored",
+            code=error.code,
+            err_code=error.err_code,
+            outcome=Outcome.UNKNOWN,
+        )
+    return restate(error, Outcome.UNKNOWN)
 
 
 async def require_ttl_kept(api: Api, stream: str, ttl: float) -> None:
@@ -133,31 +275,16 @@ async def require_ttl_kept(api: Api, stream: str, ttl: float) -> None:
 
 
 def publish_headers(
-    headers: HeadersLike | None,
-    msg_id: str | None,
-    ttl: float | None,
-    stream: str | None,
-    last_seq: int | None,
-    last_subject_seq: int | None,
-    last_msg_id: str | None,
+    headers: HeadersLike | None, options: Mapping[str, Any], known: type = PublishOptions
 ) -> list[tuple[str, str]] | None:
     """Put JetStream's headers before the user's, since the server reads a name's first value."""
     pairs = []
-    if msg_id is not None:
-        pairs.append(("Nats-Msg-Id", header_text("msg_id", msg_id)))
-    if ttl is not None:
-        pairs.append(("Nats-TTL", ttl_text("ttl", ttl)))
-    if stream is not None:
-        pairs.append(("Nats-Expected-Stream", header_text("expected_stream", stream)))
-    if last_seq is not None:
-        pairs.append(("Nats-Expected-Last-Sequence", _sequence("expected_last_seq", last_seq)))
-    if last_subject_seq is not None:
-        sequence = _sequence("expected_last_subject_seq", last_subject_seq)
-        pairs.append(("Nats-Expected-Last-Subject-Sequence", sequence))
-    if last_msg_id is not None:
-        pairs.append(
-            ("Nats-Expected-Last-Msg-Id", header_text("expected_last_msg_id", last_msg_id))
-        )
+    if options:
+        require_known_options("publish", options, known)
+        for option, value in options.items():
+            if value is not None:
+                header, as_text = _HEADERS[option]
+                pairs.append((header, as_text(option, value)))
     if headers is not None:
         pairs += header_pairs(headers)
     return pairs or None
@@ -181,3 +308,13 @@ def _sequence(name: str, value: int) -> str:
     if type(value) is not int or not 0 <= value < 2**63:
         raise ValueError(f"{name} must be a whole number of at least 0, not {value!r}")
     return str(value)
+
+
+_HEADERS: dict[str, tuple[str, Callable[[str, Any], str]]] = {
+    "msg_id": (_MSG_ID, header_text),
+    "ttl": ("Nats-TTL", ttl_text),
+    "expected_stream": ("Nats-Expected-Stream", header_text),
+    "expected_last_seq": ("Nats-Expected-Last-Sequence", _sequence),
+    "expected_last_subject_seq": ("Nats-Expected-Last-Subject-Sequence", _sequence),
+    "expected_last_msg_id": ("Nats-Expected-Last-Msg-Id", header_text),
+}

@@ -123,7 +123,7 @@ class KeyValue:
         # As `publish`, which has nothing to add to a plain put.
         api.require_home()
         subject, value = self._write_prefix + checked_key(key), snapshot(value)
-        return int((await store_fields(api.request, subject, value, None, api.timeout))["seq"])
+        return int((await store_fields(api, subject, value, None, api.timeout))["seq"])
 
     async def create(self, key: str, value: Payload, *, ttl: float | None = None) -> int:
         """Set a key that has no value, and return its revision. Raises `KeyExists` if it has one.
