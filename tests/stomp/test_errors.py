@@ -391,7 +391,7 @@ async def test_a_wrong_argument_is_named_and_nothing_is_sent(script, clock):
         for send in (client.send, client.submit, client.request, transaction.send):
             with pytest.raises(ValueError, match="persistent must be True or False, not 'false'"):
                 await send(Q, b"", persistent="false")
-        with pytest.raises(ValueError, match="content-length, destination, receipt, transaction"):
+        with pytest.raises(ValueError, match="content-length, destination, persistent, receipt"):
             await client.send(Q, b"", headers={"destination": Q})
     assert script.line.of("SEND") + script.line.of("ACK") == []
 
