@@ -1,7 +1,7 @@
 """OpenTelemetry spans for NATS and STOMP messages, with the trace context in their headers.
 
-`instrument` covers a whole client, with metrics too. `traced` wraps one method that sends, and
-`process` covers the handling of one received message. What is not covered carries no context.
+`instrument` covers a whole client, with metrics too, and `process` covers the handling of a message
+that the program reads itself. What is not covered carries no context.
 """
 
 from .._common.extras import require_package as _require_package
@@ -11,8 +11,7 @@ _require_package("opentelemetry-api", "opentelemetry.trace", "moonlink.otel")
 from .._common.exports import adopt_exports as _adopt_exports
 from ._consumer import process
 from ._instrument import instrument
-from ._producer import traced
 
-__all__ = ["instrument", "process", "traced"]
+__all__ = ["instrument", "process"]
 
 _adopt_exports(__name__)

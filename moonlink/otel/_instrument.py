@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import MethodType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from opentelemetry import metrics
 from opentelemetry.metrics import MeterProvider
@@ -25,7 +25,7 @@ _MethodT = TypeVar("_MethodT", bound=Callable[..., object])
 
 class _Telemetry(Sinks):
     def intercept(self, method: _MethodT) -> _MethodT | None:
-        return None if is_sending() else cast(_MethodT, traced(method))
+        return None if is_sending() else traced(method)
 
     def handling(self, message: Any) -> AbstractContextManager[object]:
         return handling(message, None, self, is_handler=True)
@@ -40,8 +40,14 @@ def instrument(
     """Trace and measure all that a client sends from now on, and the handlers that it feeds.
 
     That includes JetStream publishes, replies and transactions, and both workers and services.
-    `traced` and `process` may still be used, and then make the one span. Calling this again
-    replaces the providers.
+    `process` in such a handler makes no second span. Calling this again replaces the providers.
+
+    A sending span ends with its call, and ``moonlink.outcome`` says how far the message had got by
+    then: a call that raises has its error's outcome, and a cancelled one has none. If the given
+    headers hold a trace context already, it is a client span linked to that.
+
+    The global propagator writes the headers, and any that is not printable ASCII is left out. They
+    count against the send budget, and against the broker's own limits, such as ``max_msg_size``.
 
     A span has these attributes, where they apply:
 

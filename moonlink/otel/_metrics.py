@@ -61,10 +61,8 @@ class Metrics:
             client, {"messaging.system": system, "moonlink.client": next(_numbers)}
         )
 
-    def sending(
-        self, facts: Facts, operation: str, template: str | None
-    ) -> AbstractContextManager[None]:
-        return _measured(self._sending, self._sent, facts, operation, "send", template)
+    def sending(self, facts: Facts, operation: str) -> AbstractContextManager[None]:
+        return _measured(self._sending, self._sent, facts, operation, "send", None)
 
     def processing(self, facts: Facts, template: str | None) -> AbstractContextManager[None]:
         return _measured(self._processing, None, facts, "process", "process", template)

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from opentelemetry import trace
-from opentelemetry.trace import Span, SpanKind, TracerProvider
+from opentelemetry.trace import Span, SpanKind
 
 from .._common.content import Headers
 from .._common.errors import MessageTooLarge, MoonlinkError
@@ -18,8 +18,7 @@ from ._propagation import extract, fields_for
 from ._protocols import describer_of, sinks_of
 from ._spans import open_span
 
-_Parameters = ParamSpec("_Parameters")
-_ResultT = TypeVar("_ResultT")
+_MethodT = TypeVar("_MethodT", bound=Callable[..., object])
 
 _OUTCOME = "moonlink.outcome"
 
@@ -53,51 +52,12 @@ class _Call:
         return result
 
 
-def traced(
-    method: Callable[_Parameters, _ResultT],
-    *,
-    template: str | None = None,
-    tracer_provider: TracerProvider | None = None,
-) -> Callable[_Parameters, _ResultT]:
-    """Wrap a method that sends, so that each call makes a span and carries it in the headers.
-
-    ``otel.traced(nc.publish)`` takes, returns and raises what ``nc.publish`` does, and cancelling
-    it leaves the same behind. The span ends with the call, and its ``moonlink.outcome`` attribute
-    says how far the message had got by then. A message that the trace headers would make too
-    large for the client to send goes without them.
-
-    The span is named ``publish``, ``request`` or ``respond`` if the method's name has that word,
-    and otherwise ``send``. A call that raises has its error's outcome, and a cancelled one has
-    none. If the given headers hold a trace context already, it is a client span linked to that.
-
-    The global propagator writes the headers, and any that is not printable ASCII is left out. They
-    count against the send budget, and against the broker's own limits, such as ``max_msg_size``.
-
-    Args:
-        method: A bound method that publishes, sends, requests or responds, of a NATS or STOMP
-            client, a message, a service's request, JetStream, its publisher or batch, or a
-            transaction.
-        template: Stands for the destination in the span's name, such as ``"orders.{id}"``.
-        tracer_provider: Where spans go, if not to the global provider.
-    """
-    inner = getattr(method, "__wrapped__", None)
-    if (
-        inspect.ismethod(inner)
-        and getattr(inner.__self__, "__dict__", {}).get(inner.__name__) is method
-    ):
-        method = inner  # It is what `instrument` has put on a client.
-    owner, function = getattr(method, "__self__", None), getattr(method, "__func__", None)
-    if owner is None and inspect.ismethod(inner):
-        raise TypeError(
-            f"this {inner.__qualname__} is already traced, or otherwise wrapped: "
-            "traced takes the method itself"
-        )
+def traced(method: _MethodT) -> _MethodT:
+    """Wrap a bound method that sends, so that each call makes a span and carries it in headers."""
+    assert inspect.ismethod(method)
+    owner, function = method.__self__, method.__func__
     describer = describer_of(owner)
-    if describer is None or function is None or function not in describer.SENDS:
-        raise TypeError(
-            "traced takes a bound method that sends a message, such as nc.publish, js.publish, "
-            f"msg.respond or client.send, not {getattr(method, '__qualname__', type(method))}"
-        )
+    assert describer is not None
 
     @contextmanager
     def begin(args: tuple[object, ...], kwargs: dict[str, object]) -> Iterator[_Call]:
@@ -113,10 +73,7 @@ def traced(
             facts.more["messaging.batch.message_count"] = len(payloads)
         # A message that is forwarded with its headers keeps the span that created it.
         creator = trace.get_current_span(extract(given)[0]).get_span_context()
-        sinks, operation = (
-            sinks_of(describer, owner, tracer_provider),
-            _operation(function.__name__),
-        )
+        sinks, operation = sinks_of(describer, owner), _operation(function.__name__)
         # A dead letter, or the answer to a handler that has raised, is sent outside any span.
         parent = None
         if sinks.metrics and not trace.get_current_span().get_span_context().is_valid:
@@ -129,10 +86,10 @@ def traced(
                 kind=SpanKind.CLIENT if creator.is_valid else SpanKind.PRODUCER,
                 parent=parent,
                 links=[creator],
-                template=template,
+                template=None,
                 tracer_provider=sinks.tracer_provider,
             ) as span,
-            sinks.metrics.sending(facts, operation, template) if sinks.metrics else nullcontext(),
+            sinks.metrics.sending(facts, operation) if sinks.metrics else nullcontext(),
         ):
             fields = given.items() + ([] if creator.is_valid else fields_for(span, given))
             outer = _is_sending.set(True)
@@ -180,7 +137,7 @@ def traced(
         wrapper = call_and_wait
     elif inspect.isasyncgenfunction(inspect.unwrap(function)):
         wrapper = call_and_enter
-    return cast("Callable[_Parameters, _ResultT]", functools.wraps(method)(wrapper))
+    return cast(_MethodT, functools.wraps(method)(wrapper))
 
 
 def _operation(method_name: str) -> str:

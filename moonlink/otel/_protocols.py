@@ -41,7 +41,9 @@ class Sinks:
     metrics: Metrics | None = None
 
 
-def sinks_of(describer: Describer, owner: object, tracer_provider: TracerProvider | None) -> Sinks:
+def sinks_of(
+    describer: Describer, owner: object, tracer_provider: TracerProvider | None = None
+) -> Sinks:
     """Return those of an instrumented client, but with this provider if one is given."""
     reports = describer.reports_of(owner)
     own = reports.telemetry if reports and isinstance(reports.telemetry, Sinks) else Sinks()

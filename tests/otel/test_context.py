@@ -11,7 +11,7 @@ from opentelemetry import baggage, context, propagate, trace
 from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from moonlink import nats, otel, stomp
+from moonlink import otel, stomp
 
 TRACEPARENT = f"00-{7:032x}-{9:016x}-01"
 
@@ -36,6 +36,8 @@ def with_propagator(propagator):
 
 
 async def test_each_worker_has_its_own_messages_span(spans, nc, sub, autojump_clock):
+    otel.instrument(nc)
+
     async def work():
         async for message in sub:
             with otel.process(message) as span:
@@ -44,7 +46,7 @@ async def test_each_worker_has_its_own_messages_span(spans, nc, sub, autojump_cl
             assert trace.get_current_span() is trace.INVALID_SPAN
 
     for n in range(6):
-        await otel.traced(nc.publish)(f"a.{n}")
+        await nc.publish(f"a.{n}")
     async with trio.open_nursery() as nursery:
         for _ in range(3):
             nursery.start_soon(work)
@@ -82,7 +84,8 @@ async def test_an_error_or_a_cancellation_fails_the_span_and_passes_on(spans, nc
 
 @pytest.mark.parametrize("name", ["traceparent", "Traceparent"])
 async def test_a_forwarded_message_keeps_its_context(spans, nc, sub, name):
-    await otel.traced(nc.publish)("a.b", headers={name: TRACEPARENT})
+    otel.instrument(nc)
+    await nc.publish("a.b", headers={name: TRACEPARENT})
     with otel.process(message := await sub.receive()):
         assert message.headers == {name: TRACEPARENT}
     assert spans["publish a.b"].kind is SpanKind.CLIENT
@@ -91,8 +94,9 @@ async def test_a_forwarded_message_keeps_its_context(spans, nc, sub, name):
 
 
 async def test_the_users_own_baggage_header_wins(spans, nc, sub):
+    otel.instrument(nc)
     with with_baggage("context"):
-        await otel.traced(nc.publish)("a.b", headers={"Baggage": "who=header"})
+        await nc.publish("a.b", headers={"Baggage": "who=header"})
     assert (await sub.receive()).headers.keys() == ["Baggage", "traceparent"]
 
 
@@ -110,27 +114,32 @@ async def test_a_malformed_context_starts_a_new_trace(spans, stomp_peer, headers
     async with stomp.connect(dial=stomp_peer.dial) as client, client.subscribe("/queue/a") as sub:
         await client.send("/queue/a", b"", headers=headers)
         with otel.process(await sub.receive()):
-            await otel.traced(client.send)("/queue/b", b"", receipt=True)
+            otel.instrument(client)
+            await client.send("/queue/b", b"", receipt=True)
     span = spans["process /queue/a"]
     assert (span.parent, span.links, span.status.is_ok) == (None, (), True)
 
 
 async def test_baggage_of_any_text_arrives(spans, nc, sub):
+    otel.instrument(nc)
     with with_baggage("Jürgen\r\n世界"):
-        await otel.traced(nc.publish)("a.b")
+        await nc.publish("a.b")
     with otel.process(await sub.receive()):
         assert baggage.get_baggage("who") == "Jürgen\r\n世界"
     assert baggage.get_baggage("who") is None
 
 
 async def test_baggage_that_cannot_be_encoded_is_left_behind(spans, nc, sub):
+    otel.instrument(nc)
     with with_baggage("\udcff"):
-        await otel.traced(nc.publish)("a.b")
+        await nc.publish("a.b")
     assert (await sub.receive()).headers.keys() == ["traceparent"]
     assert spans.all("moonlink.propagation_error") == ["UnicodeEncodeError"]
 
 
 async def test_a_careless_propagator_breaks_nothing(spans, nc, sub):
+    otel.instrument(nc)
+
     class Careless(TraceContextTextMapPropagator):
         def inject(self, carrier, context, setter):
             carrier.update({"fine": "1", "name": "Jürgen", "a b": "1", "c": "\r\n", "": "1"})
@@ -139,7 +148,7 @@ async def test_a_careless_propagator_breaks_nothing(spans, nc, sub):
             return {"fine": context}[getter.keys(carrier)[0].upper()]
 
     with with_propagator(Careless()):
-        await otel.traced(nc.publish)("a.b")
+        await nc.publish("a.b")
         with otel.process(message := await sub.receive()):
             assert message.headers == {"fine": "1"}
     assert spans["process a.b"].attributes["moonlink.propagation_error"] == "KeyError"
@@ -155,28 +164,27 @@ async def test_a_subject_that_is_not_utf_8_can_be_exported(spans, nats_peer, sub
 
 
 async def test_another_provider(spans, other_spans, nc, sub):
-    await otel.traced(nc.publish, tracer_provider=other_spans.provider)("a.b")
+    otel.instrument(nc, tracer_provider=other_spans.provider)
+    await nc.publish("a.b")
     with otel.process(await sub.receive(), tracer_provider=other_spans.provider):
         pass
     assert (spans.names, other_spans.names) == ([], ["publish a.b", "process a.b"])
 
 
 async def test_without_an_sdk_a_message_gains_nothing(nc, sub):
-    await otel.traced(nc.publish, tracer_provider=trace.NoOpTracerProvider())("a.b", b"x")
+    otel.instrument(nc, tracer_provider=trace.NoOpTracerProvider())
+    await nc.publish("a.b", b"x")
     assert (await sub.receive()).size == 1
 
 
 async def test_a_wrapper_looks_like_its_method(nc):
-    assert inspect.signature(otel.traced(nc.publish)) == inspect.signature(nc.publish)
-    assert inspect.iscoroutinefunction(otel.traced(nc.publish))
+    signature = inspect.signature(nc.publish)
+    otel.instrument(nc)
+    assert inspect.signature(nc.publish) == signature
+    assert inspect.iscoroutinefunction(nc.publish)
 
 
 async def test_other_things_are_refused(nc, stomp_peer):
-    for method in nc.flush, nc, nats.Client.publish, print:
-        with pytest.raises(TypeError, match="a bound method that sends"):
-            otel.traced(method)
-    with pytest.raises(TypeError, match=r"Client\.publish is already traced"):
-        otel.traced(otel.traced(nc.publish))
     async with stomp.connect(dial=stomp_peer.dial) as client:
         for message in b"x", nc, client:
             with pytest.raises(TypeError, match="a received message"), otel.process(message):
@@ -206,7 +214,8 @@ from moonlink.testing import {0}_peer
 
 async def main():
     async with {0}_peer() as peer, {0}.connect(dial=peer.dial) as client:
-        await otel.traced(client.{1})("/queue/a", b"")
+        otel.instrument(client)
+        await client.{1}("/queue/a", b"")
 
 trio.run(main)
 print([name for name in ("_nats", "_stomp") if "moonlink.otel." + name in sys.modules])

@@ -18,7 +18,7 @@ async def test_all_that_a_nats_client_sends_has_one_span(spans, nc, sub):
     await nc.publish("a.1", b"")
     nc.publish_nowait("a.2", b"")
     await nc.publish_many("a.3", [b""])
-    await otel.traced(nc.publish, template="a.*")("a.4", b"")
+    await nc.publish("a.4", b"")
     ticket = await nc.submit_request("a.5", b"")
     received = [await sub.receive() for _ in range(5)]
     await received[-1].respond(b"")

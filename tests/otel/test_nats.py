@@ -8,7 +8,8 @@ from moonlink import MessageTooLarge, NoResponders, Outcome, Timeout, nats, otel
 
 
 async def test_a_publish_and_its_processing_make_one_trace(spans, nc, sub):
-    ticket = await otel.traced(nc.publish)("a.b", b"x", headers={"Own": "1"})
+    otel.instrument(nc)
+    ticket = await nc.publish("a.b", b"x", headers={"Own": "1"})
     with otel.process(message := await sub.receive()):
         assert message.headers.keys() == ["Own", "traceparent"]
     assert (message.data, await ticket.wait()) == (b"x", Outcome.CONFIRMED)
@@ -37,29 +38,30 @@ async def test_a_publish_and_its_processing_make_one_trace(spans, nc, sub):
 
 
 async def test_the_other_ways_to_publish(spans, nc, sub):
-    otel.traced(nc.publish_nowait)(subject="a.now", headers=iter([("Own", "1")]))
-    await otel.traced(nc.publish_many)("a.many", (b"%d" % n for n in range(2)))
-    await nc.publish("a.plain")
-    messages = [await sub.receive() for _ in range(4)]
-    assert [message.data for message in messages] == [b"", b"0", b"1", b""]
+    otel.instrument(nc)
+    nc.publish_nowait(subject="a.now", headers=iter([("Own", "1")]))
+    await nc.publish_many("a.many", (b"%d" % n for n in range(2)))
+    messages = [await sub.receive() for _ in range(3)]
+    assert [message.data for message in messages] == [b"", b"0", b"1"]
     assert [message.headers.keys() for message in messages] == [
         ["Own", "traceparent"],
         ["traceparent"],
         ["traceparent"],
-        [],
     ]
     assert spans.names == ["publish a.now", "publish a.many"]
     assert spans.all("messaging.batch.message_count") == [None, 2]
 
 
 async def test_a_request_its_handling_and_its_reply_are_one_chain(spans, nc, sub):
+    otel.instrument(nc)
+
     async def answer():
         with otel.process(message := await sub.receive()):
-            await otel.traced(message.respond)(b"pong")
+            await message.respond(b"pong")
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(answer)
-        reply = await otel.traced(nc.request)("a.b", b"ping")
+        reply = await nc.request("a.b", b"ping")
     with otel.process(reply):
         assert reply.data == b"pong"
 
@@ -70,8 +72,9 @@ async def test_a_request_its_handling_and_its_reply_are_one_chain(spans, nc, sub
 
 
 async def test_requests_that_return_before_their_replies(spans, nc, sub):
-    ticket = await otel.traced(nc.submit_request)("a.one")
-    async with otel.traced(nc.request_many)("a.all", max_replies=1) as replies:
+    otel.instrument(nc)
+    ticket = await nc.submit_request("a.one")
+    async with nc.request_many("a.all", max_replies=1) as replies:
         assert spans.names == ["request a.one", "request a.all"]
         for _ in range(2):
             message = await sub.receive()
@@ -80,11 +83,12 @@ async def test_requests_that_return_before_their_replies(spans, nc, sub):
     await ticket.confirmed()
     assert f"{spans['request a.one'].context.span_id:016x}".encode() in ticket.reply.data
     assert f"{spans['request a.all'].context.span_id:016x}".encode() in reply.data
-    assert spans.all("moonlink.outcome") == ["pending", "pending"]
+    assert spans.all("moonlink.outcome") == ["pending"] * 4
 
 
 async def test_a_failed_call_says_how_far_it_got(spans, nc, sub, autojump_clock):
-    request = otel.traced(nc.request)
+    otel.instrument(nc)
+    request = nc.request
     with pytest.raises(NoResponders):
         await request("nobody")
     with pytest.raises(Timeout) as timeout:
@@ -106,11 +110,12 @@ async def test_a_failed_call_says_how_far_it_got(spans, nc, sub, autojump_clock)
 
 
 async def test_no_server_is_named_while_there_is_none(spans, nats_peer, nc, autojump_clock):
+    otel.instrument(nc)
     nats_peer.refuse()
     nats_peer.cut()
     await trio.sleep(1)
     with pytest.raises(Timeout):
-        await otel.traced(nc.request)("a.b")
+        await nc.request("a.b")
     assert "server.address" not in spans["request a.b"].attributes
     assert spans.all("moonlink.outcome") == ["not_sent"]
 
@@ -122,13 +127,14 @@ async def test_a_message_that_only_just_fits_goes_without_the_context(spans):
         nats.connect(dial=peer.dial) as nc,
         nc.subscribe("a") as sub,
     ):
-        await otel.traced(nc.publish)("a", full)
-        otel.traced(nc.publish_nowait)("a", full)
-        await otel.traced(nc.publish_many)("a", iter([full]))
-        async with otel.traced(nc.request_many)("a", full):
+        otel.instrument(nc)
+        await nc.publish("a", full)
+        nc.publish_nowait("a", full)
+        await nc.publish_many("a", iter([full]))
+        async with nc.request_many("a", full):
             await nc.flush()
         with pytest.raises(MessageTooLarge, match="101 bytes") as refusal:
-            await otel.traced(nc.publish)("a", full + b"x")
+            await nc.publish("a", full + b"x")
         await nc.flush()
         assert [(m.data, m.headers) for m in await sub.receive_batch(9)] == [(full, {})] * 4
     assert refusal.value.__context__ is None
@@ -137,38 +143,40 @@ async def test_a_message_that_only_just_fits_goes_without_the_context(spans):
 
 
 async def test_a_services_handler(spans, nc, nursery):
+    otel.instrument(nc)
     service = nats.Service("calc", version="1.0.0")
 
     @service.endpoint("calc.*")
     async def calculate(request):
         with otel.process(request, template="calc.*"):
             if request.data:
-                await otel.traced(request.respond)(request.data)
+                await request.respond(request.data)
             else:
-                await otel.traced(request.respond_error)(400, "empty")
+                await request.respond_error(400, "empty")
 
     await nursery.start(service.serve, nc)
-    request = otel.traced(nc.request, template="calc.{verb}")
+    request = nc.request
     assert (await request("calc.echo", b"1")).data == b"1"
     with pytest.raises(nats.ServiceError, match="empty"):
         (await request("calc.echo")).raise_for_error()
     await service.stop()
-    assert spans.names == ["respond", "process calc.*", "request calc.{verb}"] * 2
-    assert spans.all("messaging.destination.template")[:3] == [None, "calc.*", "calc.{verb}"]
+    assert spans.names == ["respond", "process calc.*", "request calc.echo"] * 2
+    assert spans.all("messaging.destination.template")[:3] == [None, "calc.*", None]
     assert len({span.context.trace_id for span in spans.get_finished_spans()}) == 2
 
 
 @pytest.mark.nats_server(jetstream=True)
 async def test_jetstream_carries_the_context_in_the_users_messages_alone(spans, nats_server):
     async with nats.connect(nats_server.url) as nc, nc.subscribe("$JS.>") as internal:
+        otel.instrument(nc)
         js = nats.JetStream(nc)
         await js.create_stream(nats.StreamConfig(name="S", subjects=["s.*"]))
-        assert (await otel.traced(js.publish)("s.one", msg_id="1")).seq == 1
+        assert (await js.publish("s.one", msg_id="1")).seq == 1
         async with js.publisher() as publisher:
-            ticket = await otel.traced(publisher.publish)("s.two")
+            ticket = await publisher.publish("s.two")
         assert ticket.ack.seq == 2
         with pytest.raises(nats.WrongLastSequence):
-            await otel.traced(js.publish)("s.late", expected_last_seq=1)
+            await js.publish("s.late", expected_last_seq=1)
 
         with otel.process(await js.get_message("S", 1), template="stored"):
             consumer = await js.create_consumer("S", nats.ConsumerConfig(durable_name="c"))

@@ -38,7 +38,7 @@ async def test_a_request_its_handling_and_its_reply_are_one_chain(spans, system,
 
     async def answer():
         with otel.process(message := await requests.receive()):
-            await otel.traced(message.respond)(b"pong")
+            await message.respond(b"pong")
             await message.ack()
 
     async with (
@@ -46,8 +46,9 @@ async def test_a_request_its_handling_and_its_reply_are_one_chain(spans, system,
         client.subscribe(queue) as requests,
         trio.open_nursery() as nursery,
     ):
+        otel.instrument(client)
         nursery.start_soon(answer)
-        reply = await otel.traced(client.request)(queue, b"ping", timeout=20)
+        reply = await client.request(queue, b"ping", timeout=20)
     with otel.process(reply):
         assert reply.data == b"pong"
 
@@ -61,15 +62,17 @@ async def test_a_request_its_handling_and_its_reply_are_one_chain(spans, system,
 
 
 async def test_each_way_to_send_claims_only_what_it_knows(spans, client):
-    await otel.traced(client.submit)(Q, b"")
-    await otel.traced(client.send)(Q, b"")
-    await otel.traced(client.send)(destination=Q, body=b"", receipt=True)
+    otel.instrument(client)
+    await client.submit(Q, b"")
+    await client.send(Q, b"")
+    await client.send(destination=Q, body=b"", receipt=True)
     assert spans.names == [f"send {Q}"] * 3
     assert spans.all("moonlink.outcome") == ["pending", "written", "confirmed"]
 
 
 async def test_a_traced_submits_failure_still_reaches_flush(spans, client, autojump_clock):
-    ticket = await otel.traced(client.submit)(Q, b"", timeout=1)
+    otel.instrument(client)
+    ticket = await client.submit(Q, b"", timeout=1)
     autojump_clock.jump(2)
     with pytest.raises(Timeout):
         await client.flush()
@@ -80,10 +83,11 @@ async def test_a_traced_submits_failure_still_reaches_flush(spans, client, autoj
 @pytest.mark.parametrize("aborts", [False, True])
 async def test_a_transaction_inside_the_processing_of_a_message(spans, client, aborts):
     await client.send(Q, b"")
+    otel.instrument(client)
     async with client.subscribe(Q) as jobs:
         with suppress(KeyError), otel.process(job := await jobs.receive()):
             async with client.transaction() as tx:
-                await otel.traced(tx.send)("/queue/b", b"")
+                await tx.send("/queue/b", b"")
                 await tx.ack(job)
                 if aborts:
                     raise KeyError("no such order")
@@ -95,7 +99,8 @@ async def test_a_transaction_inside_the_processing_of_a_message(spans, client, a
 
 
 async def test_a_message_at_the_header_limit_goes_without_the_context(spans, client):
-    await otel.traced(client.send)(Q, b"", headers={f"h{n}": "" for n in range(126)})
+    otel.instrument(client)
+    await client.send(Q, b"", headers={f"h{n}": "" for n in range(126)})
     async with client.subscribe(Q) as subscription:
         headers = (await subscription.receive()).headers
     assert "h125" in headers

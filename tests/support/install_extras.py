@@ -26,7 +26,8 @@ async def main(extra, url, seed):
     async with nats.connect(url, nkey_seed=seed if extra == "nkeys" else None) as nc:
         if extra == "otel":
             from moonlink import otel
-            await otel.traced(nc.publish)("traced")
+            otel.instrument(nc)
+            await nc.publish("traced")
         await nc.flush()
 
 trio.run(main, *sys.argv[1:])
