@@ -1,11 +1,14 @@
 """What docs/threads.md says beside its programs, and the mistakes that it warns of."""
 
+import ast
 import asyncio
+from contextlib import suppress
 
 import pytest
 from anyio.from_thread import start_blocking_portal
 
 from moonlink import nats, testing
+from tests.test_docs import ROOT, blocks_of
 
 
 @pytest.fixture
@@ -71,3 +74,30 @@ def test_cancelling_in_asyncio_cancels_the_call(portal, nc):
         portal.call(nc.flush)
         portal.call(nc.publish, "rows", b"for the next call")
         assert portal.call(rows.receive).data == b"for the next call"
+
+
+def test_the_manuals_way_to_receive_loses_nothing_to_timeouts(portal, nc):
+    program = ast.parse(blocks_of(ROOT / "docs" / "threads.md")[1])
+    program.body = [node for node in program.body if not isinstance(node, ast.With)]
+    exec(compile(program, "threads.md", "exec"), recipe := {})
+    received, waits = [], []
+
+    async def race(rows):
+        queue = asyncio.Queue(maxsize=1)
+        async with asyncio.TaskGroup() as tasks:
+            forwarding = tasks.create_task(recipe["forward"](portal, rows, queue))
+            while received[-1:] != [b"end"]:
+                # From no time at all up to about what a message takes to cross over.
+                waits.append(len(waits) % 20 / 1e5)
+                with suppress(TimeoutError):
+                    received.append((await asyncio.wait_for(queue.get(), waits[-1])).data)
+                if not rows.pending:
+                    await recipe["call"](portal, nc.publish, "rows", b"end")
+            forwarding.cancel()
+
+    sent = [b"%d" % number for number in range(500)]
+    with portal.wrap_async_context_manager(nc.subscribe("rows")) as rows:
+        portal.call(nc.publish_many, "rows", sent)
+        asyncio.run(race(rows))
+    assert received == [*sent, b"end"]
+    assert len(waits) > len(received)
