@@ -204,7 +204,8 @@ def test_the_table_of_defaults_is_right_and_whole():
 
 
 FIXED_LIMITS = {
-    "A mailbox with no": ("_engine.mailbox", "ROOMY_LIMITS.max_messages, ROOMY_LIMITS.max_bytes"),
+    "A mailbox that nobody": ("_engine.mailbox", "_UNREAD_MESSAGES, _UNREAD_BYTES"),
+    "A mailbox with no": ("_engine.mailbox", "ROOMY_MESSAGES, ROOMY_BYTES"),
     "The wait for slow": ("_engine.patience", "_FOR_ALL, _PERIOD"),
     "A task's turn": ("_engine.pacing", "TURN, _CALLS_PER_TURN"),
     "Queued subscribe": ("_engine.outbox", "_CONTROL_ITEMS, _CONTROL_BYTES"),
@@ -216,6 +217,8 @@ FIXED_LIMITS = {
     "A NATS client's name": ("nats._core.handshake", "_MAX_NAME_BYTES"),
     "A control line": ("nats._wire.decoder", "MAX_LINE_BYTES"),
     "NATS messages written": ("nats._core.protocol", "_MAX_UNCONFIRMED_WEIGHT"),
+    "The time that a queue": ("nats._core.protocol", "_INTEREST_SPREADS_WITHIN"),
+    "Error 503s": ("nats._service.serving", "_MAX_REFUSALS_OWED"),
     "The wait for replies": ("_engine.protocol", "_LAST_CALL"),
     "The pause before a JetStream": ("nats._jetstream.publishing", "_RETRY_PAUSE"),
     "Messages that `consume()`": ("nats._jetstream.window", "WIDEST, _LONGEST_WAIT"),

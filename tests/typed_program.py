@@ -83,7 +83,7 @@ async def core(nc: nats.Client) -> None:
         await may_resend(await nc.publish_many("jobs.a", [b"1", memoryview(b"2")]))
         assert_type(await jobs.receive(), nats.Msg)
         assert_type(await jobs.receive_batch(8), list[nats.Msg])
-        jobs.drain_nowait()
+        await jobs.drain()
         async for job in jobs:
             assert_type(job.headers.get("Trace-Id"), str | None)
             assert_type(job.headers.get("Attempt", 0), str | int)

@@ -62,20 +62,32 @@ class SendBudget:
 class MailboxLimits:
     """How much a subscription holds for a consumer that has not read it yet.
 
-    Limits that you give hold exactly, so a message larger than ``max_bytes`` always overflows.
+    A field that is left out behaves as if no limits had been given. Those that you give hold
+    exactly, so a message larger than ``max_bytes`` always overflows.
     """
 
-    max_messages: int = 1024
-    """Unread messages."""
-    max_bytes: int = 8 * 2**20
-    """Their bodies and raw header blocks."""
-    on_overflow: Literal["close", "drop_oldest", "drop_newest"] = "close"
-    """Whether one more ends the subscription with `SlowConsumer`, or costs a counted drop."""
+    max_messages: int | None = None
+    """Unread messages. By default 65,536, or 1,024 until a task first asks for one."""
+    max_bytes: int | None = None
+    """Their bodies and raw header blocks. By default 64 MiB, or 8 MiB until then."""
+    on_overflow: Literal["close", "drop_oldest", "drop_newest"] | None = None
+    """Whether one more costs a counted drop, or as by default ends it with `SlowConsumer`."""
 
     def __post_init__(self) -> None:
-        require_count("max_messages", self.max_messages)
-        require_count("max_bytes", self.max_bytes)
-        require_choice("on_overflow", self.on_overflow, "close", "drop_oldest", "drop_newest")
+        if self.max_messages is not None:
+            require_count("max_messages", self.max_messages)
+        if self.max_bytes is not None:
+            require_count("max_bytes", self.max_bytes)
+        if self.on_overflow is not None:
+            require_choice("on_overflow", self.on_overflow, "close", "drop_oldest", "drop_newest")
+
+    def _or(self, default: "MailboxLimits") -> Self:
+        return replace(
+            self,
+            max_messages=self.max_messages or default.max_messages,
+            max_bytes=self.max_bytes or default.max_bytes,
+            on_overflow=self.on_overflow or default.on_overflow,
+        )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

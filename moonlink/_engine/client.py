@@ -31,10 +31,9 @@ class _Events(trio.abc.ReceiveChannel[Event]):
         self._home.require()
         await self._channel.aclose()
 
-    def __getattr__(self, name: str) -> object:
-        if name != "statistics":
-            self._home.require()
-        return getattr(self._channel, name)
+    def receive_nowait(self) -> Event:
+        self._home.require()
+        return self._channel.receive_nowait()
 
 
 class BaseClient(Generic[ProtocolT]):
@@ -55,7 +54,7 @@ class BaseClient(Generic[ProtocolT]):
     @property
     def servers(self) -> list[str]:
         """The known servers as ``host:port``: the configured ones, then the discovered ones."""
-        return [str(address) for address in self._connection.dialer.addresses]
+        return list(dict.fromkeys(map(str, self._connection.dialer.addresses)))
 
     async def wait_state(self, state: State, /, *others: State) -> State:
         """Wait until the client is in one of these states, and return which.

@@ -161,13 +161,16 @@ class Connection(Generic[ProtocolT]):
         """Run links until `stop`. This raises no `Exception`."""
         try:
             with self._crash_as_loss(), self._supervisor:
-                while True:
-                    await self._run_link(running)
-                    if (link := await self._next_link()) is None:
-                        return
-                    self.reports.reconnects += 1
-                    self.reports.announce(LinkRestored(str(link.address)))
-                    self._adopt(link)
+                # One nursery for all links, since in a move the next starts before the last ends.
+                async with trio.open_nursery() as nursery:
+                    running.set()
+                    await self._run_link(nursery)
+                    while (link := await self._next_link()) is not None:
+                        self.reports.reconnects += 1
+                        self.reports.announce(LinkRestored(str(link.address)))
+                        self._adopt(link)
+                        await self._run_link(nursery)
+                    nursery.cancel_scope.cancel()
         finally:
             self.stop()
             if self._successor is not None:
@@ -229,21 +232,25 @@ class Connection(Generic[ProtocolT]):
             self.stop(cause)
             self.link.close(cause)
 
-    async def _run_link(self, running: trio.Event) -> None:
+    async def _run_link(self, nursery: trio.Nursery) -> None:
         link = self.link
+        link.start(nursery)
         try:
-            async with trio.open_nursery() as nursery:
-                link.start(nursery)
-                running.set()
-                try:
-                    await self._find_successor(link)
-                    await self._move_from(link)
-                finally:
-                    self._end_errand()
+            with link.while_up:
+                await self._find_successor(link)
+                await self._move_from(link, nursery)
+                self._end_errand()
+                await trio.sleep_forever()
         finally:
+            self._end_errand()
             await link.hang_up()
 
     async def _next_link(self) -> Link[ProtocolT] | None:
+        successor = self._successor
+        if successor and successor.cause and self.lifecycle.allows(Move.LOSE_SUCCESSOR):
+            self.lifecycle.make(Move.LOSE_SUCCESSOR)
+            self._successor = None
+            await successor.hang_up()
         if self._successor is None and self.lifecycle.allows(Move.CONNECT):
             assert self.reconnect is not None
             try:
@@ -292,14 +299,16 @@ class Connection(Generic[ProtocolT]):
             self._errand.done.set()
             self._errand = None
 
-    async def _move_from(self, link: Link[ProtocolT]) -> None:
+    async def _move_from(self, link: Link[ProtocolT], nursery: trio.Nursery) -> None:
         """Change over to the successor, behind a barrier."""
         if self._successor is None or not self.lifecycle.allows(Move.CHANGE_SERVER):
             return
         self.lifecycle.make(Move.CHANGE_SERVER)
         link.outbox.stop_accepting()
+        self._successor.start(nursery)
         with trio.move_on_after(self.lifecycle.close_timeout), suppress(MoonlinkError):
             await link.protocol.round_trip()
+            await link.protocol.hand_over(self._successor.protocol)
             await link.protocol.wait_for_replies()
         why = "which is shutting down" if link.protocol.retiring.is_set() else "as asked"
         link.close(Disconnected(f"moved away from {link.address}, {why}"))

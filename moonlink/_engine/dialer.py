@@ -79,7 +79,10 @@ class Dialer:
             return
         by_name = {str(address): address for address in announced}
         for address in self._configured:
-            by_name.pop(str(address), None)
+            # A listed server that has no login of its own is also tried with its announcer's.
+            twin = by_name.get(str(address))
+            if twin is not None and (address.login or not twin.login):
+                del by_name[str(address)]
         self._discovered = self._arranged(list(by_name.values())[:_MAX_DISCOVERED])
 
     async def check_tls(self) -> None:
@@ -218,4 +221,4 @@ def _without(unwanted: Address, addresses: list[Address]) -> list[Address]:
 
 
 def _ending_with(last: Address | None, addresses: list[Address]) -> list[Address]:
-    return sorted(addresses, key=lambda address: address == last)
+    return sorted(addresses, key=lambda address: str(address) == str(last))

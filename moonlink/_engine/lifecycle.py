@@ -37,6 +37,8 @@ class Move(enum.Enum):
     LOSE_LINK = enum.auto()
     """A link has closed, and the policy allows another."""
     CHANGE_SERVER = enum.auto()
+    LOSE_SUCCESSOR = enum.auto()
+    """The link that the client was changing to has closed as well."""
     DRAIN = enum.auto()
     LEAVE = enum.auto()
     CLOSE = enum.auto()
@@ -59,6 +61,7 @@ MOVES: dict[Phase, dict[Move, Phase]] = {
     Phase.RECONNECTING: {Move.CONNECT: Phase.CONNECTED, **_ENDINGS},
     Phase.MOVING: {
         Move.LOSE_LINK: Phase.MOVING,
+        Move.LOSE_SUCCESSOR: Phase.RECONNECTING,
         Move.CONNECT: Phase.CONNECTED,
         Move.LEAVE: Phase.LEAVING,
         **_ENDINGS,

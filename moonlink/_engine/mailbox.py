@@ -16,10 +16,10 @@ from .reports import Reports
 from .waiting import WaitList
 
 DEFAULT_LIMITS = MailboxLimits()
-"""This very object means that the user gave none. It holds until the mailbox has a reader."""
 
-ROOMY_LIMITS = MailboxLimits(max_messages=2**16, max_bytes=64 * 2**20)
-"""What the default becomes then."""
+# What holds for a limit that is left out: before a mailbox has a reader, and from then on.
+_UNREAD_MESSAGES, _UNREAD_BYTES = 1024, 8 * 2**20
+ROOMY_MESSAGES, ROOMY_BYTES = 2**16, 64 * 2**20
 
 # The reader goes on once half is free, or else this much.
 _ENOUGH_MESSAGES = 512
@@ -55,10 +55,10 @@ class Mailbox(Generic[MessageT]):
         "_limits",
         "_max_bytes",
         "_max_messages",
+        "_on_drop",
         "_onlooker",
         "_receivers",
         "_reports",
-        "_turn_away",
         "_wanted",
         "asking",
         "dropped",
@@ -85,12 +85,12 @@ class Mailbox(Generic[MessageT]):
         self.is_slow = False
         """Whether the reader has given up waiting for it, until it has been emptied."""
         self._limits = limits
-        self._max_messages = limits.max_messages
-        self._max_bytes = self._free_bytes = limits.max_bytes
+        self._max_messages = limits.max_messages or _UNREAD_MESSAGES
+        self._max_bytes = self._free_bytes = limits.max_bytes or _UNREAD_BYTES
         self._reports = reports
         self._receivers = WaitList()
         self._onlooker: Onlooker | None = None
-        self._turn_away: Callable[[MessageT], None] | None = None
+        self._on_drop: Callable[[MessageT], None] | None = None
         self._wanted = 0
         self._had = 0  # Unread, when a consumer last began a turn.
 
@@ -111,7 +111,7 @@ class Mailbox(Generic[MessageT]):
 
     def put_when_full(self, message: MessageT) -> Iterator[Self]:
         """Yield to the reader if waiting may help, then accept, drop or overflow."""
-        if self._limits is DEFAULT_LIMITS:
+        if self._limits.max_bytes is None:
             self.widen(0, 2 * message.size)  # What the broker allows must not be too large here.
             if self.put(message):
                 return
@@ -121,27 +121,26 @@ class Mailbox(Generic[MessageT]):
             yield self
         if self.ending is not None:
             return
+        policy = self._limits.on_overflow or "close"
         while not self.put(message):
-            self.dropped += 1
-            self._reports.dropped(self.subject)
-            if self._turn_away is not None:
-                self._turn_away(message)
-                return
-            if self._limits.on_overflow == "close":
+            if policy == "close":
+                self._drop(message)
                 self.end(self._overflow(message))
                 return
-            if self._limits.on_overflow == "drop_newest" or not can_ever_fit:
+            if policy == "drop_newest" or not can_ever_fit:
+                self._drop(message)
                 self.gap = True
                 return
-            self._free_bytes += self.messages.popleft().size
+            self._drop(oldest := self.messages.popleft())
+            self._free_bytes += oldest.size
             if self.messages:
                 self.messages[0].gap_before = True
             else:
                 self.gap = True
 
-    def on_overflow(self, turn_away: Callable[[MessageT], None]) -> None:
-        """Give this what does not fit, in place of what the limits say. It runs in the reader."""
-        self._turn_away = turn_away
+    def on_drop(self, listener: Callable[[MessageT], None]) -> None:
+        """Give this each message that is dropped. It runs in the reader."""
+        self._on_drop = listener
 
     def has_room(self) -> bool:
         """Whether the reader need wait no longer."""
@@ -171,9 +170,9 @@ class Mailbox(Generic[MessageT]):
     # What consumers do.
 
     def note_reader(self) -> None:
-        if self._limits is DEFAULT_LIMITS:
-            self.widen(ROOMY_LIMITS.max_messages, ROOMY_LIMITS.max_bytes)
-            self._note_room()
+        limits = self._limits
+        self.widen(limits.max_messages or ROOMY_MESSAGES, limits.max_bytes or ROOMY_BYTES)
+        self._note_room()
 
     def begin_asking(self) -> None:
         self.asking += 1
@@ -213,6 +212,12 @@ class Mailbox(Generic[MessageT]):
             self._max_messages = max(self._max_messages, max_messages)
             self._free_bytes += max(max_bytes - self._max_bytes, 0)
             self._max_bytes = max(self._max_bytes, max_bytes)
+
+    def _drop(self, message: MessageT) -> None:
+        self.dropped += 1
+        self._reports.dropped(self.subject)
+        if self._on_drop is not None:
+            self._on_drop(message)
 
     def _note_room(self) -> None:
         if not self.messages:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import trio
 
@@ -67,6 +67,9 @@ class LinkProtocol(ABC):
     @abstractmethod
     async def round_trip(self) -> None:
         """Return once the broker has read all that was admitted before the call."""
+
+    async def hand_over(self, successor: Self) -> None:  # noqa: B027
+        """Move what can move without a gap, while both links run. `begin` restores the rest."""
 
     async def goodbye(self) -> None:  # noqa: B027
         """Take leave after the last round trip, where the protocol has a way to."""

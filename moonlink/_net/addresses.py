@@ -33,6 +33,14 @@ class Scheme:
 
 
 @dataclass(frozen=True)
+class UrlLogin:
+    """What stood before the ``@`` of a URL. A lone user may be a token, so it is secret too."""
+
+    user: str = field(repr=False)
+    password: str | None = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Address:
     """One server, and how to reach it."""
 
@@ -43,27 +51,24 @@ class Address:
     path: str = field(default="/", repr=False)  # Gateways take tokens in the query.
     server_name: str | None = None
     """The name that the certificate must bear, if not `host`."""
+    login: UrlLogin | None = None
+    """From its URL, or from that of the server that announced it."""
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
-    def sibling(self, text: str) -> "Address":
+    def sibling(self, text: str, *, over_tls: bool) -> "Address":
         """Return the address of a server that this one announced as ``host:port``.
 
-        Clusters announce IP addresses, which certificates seldom list, so those are verified
-        under this server's name. If this one has no name either, each stands for itself.
+        Anybody on the path can alter plaintext, so a server announced in it is verified under
+        this server's name. So is an IP address, which certificates seldom list, unless this
+        server is known only by one too.
         """
         host, port = _split_host_and_port(text, self.port)
-        own_name = self.server_name or (None if _is_ip(self.host) else self.host)
-        return replace(self, host=host, port=port, server_name=own_name if _is_ip(host) else None)
-
-
-@dataclass(frozen=True)
-class UrlLogin:
-    """What stood before the ``@`` of a URL. A lone user may be a token, so it is secret too."""
-
-    user: str = field(repr=False)
-    password: str | None = field(repr=False)
+        own_name = self.server_name or self.host
+        stands_for_itself = over_tls and (_is_ip(own_name) or not _is_ip(host))
+        name = None if stands_for_itself else own_name
+        return replace(self, host=host, port=port, server_name=name)
 
 
 def plain_host(host: str) -> str:
@@ -76,31 +81,31 @@ def plain_host(host: str) -> str:
     return host.removesuffix(".")
 
 
-def parse_addresses(
-    given: str | Iterable[str], schemes: Mapping[str, Scheme]
-) -> tuple[list[Address], UrlLogin | None]:
-    """Parse a URL, ``host:port`` or a list of them, and lift out the login that they share.
+def parse_addresses(given: str | Iterable[str], schemes: Mapping[str, Scheme]) -> list[Address]:
+    """Parse a URL, ``host:port`` or a list of them.
 
     The first of `schemes` applies where an address names none.
     """
     addresses: dict[Address, None] = {}
-    logins: set[UrlLogin] = set()
     texts = _split_list(given)
     for position, text in enumerate(texts, start=1):
         try:
-            address, login = _parse_url(text, schemes)
+            addresses[_parse_url(text, schemes)] = None
         except ValueError as error:
             which = f"address {position} of {len(texts)}" if len(texts) > 1 else "the address"
             error.args = (f"{which} is not valid: {error}",)
             raise
-        addresses[address] = None
-        if login is not None:
-            logins.add(login)
     if not addresses:
         raise ValueError("no address was given")
+    return list(addresses)
+
+
+def shared_login(addresses: list[Address]) -> UrlLogin | None:
+    """Return the one login that these addresses hold, if any."""
+    logins = {address.login for address in addresses} - {None}
     if len(logins) > 1:
         raise ValueError("the addresses hold different logins, and a client has only one")
-    return list(addresses), next(iter(logins), None)
+    return next(iter(logins), None)
 
 
 def _split_list(given: str | Iterable[str]) -> list[str]:
@@ -120,7 +125,7 @@ def _split_list(given: str | Iterable[str]) -> list[str]:
     return texts
 
 
-def _parse_url(text: str, schemes: Mapping[str, Scheme]) -> tuple[Address, UrlLogin | None]:
+def _parse_url(text: str, schemes: Mapping[str, Scheme]) -> Address:
     scheme = next(iter(schemes.values()))
     if _NOT_TEXT.search(text):
         raise ValueError("it holds bytes that are not UTF-8")
@@ -151,7 +156,7 @@ def _parse_url(text: str, schemes: Mapping[str, Scheme]) -> tuple[Address, UrlLo
             "settings, such as a virtual host, are arguments of connect()"
         )
     path = quote(path, safe="%/?:=&+;!$'()*")
-    return Address(host, port, scheme.tls, scheme.websocket, path), _parse_login(login)
+    return Address(host, port, scheme.tls, scheme.websocket, path, login=_parse_login(login))
 
 
 def _parse_login(text: str) -> UrlLogin | None:

@@ -43,7 +43,7 @@ def parse(given):
     ],
 )
 def test_one_address(text, expected):
-    assert parse(text) == ([expected], None)
+    assert parse(text) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_one_address(text, expected):
     ],
 )
 def test_lists_keep_their_order(given):
-    assert parse(given) == ([Address("a", 1), Address("b", 2)], None)
+    assert parse(given) == [Address("a", 1), Address("b", 2)]
 
 
 @pytest.mark.parametrize(
@@ -71,20 +71,18 @@ def test_lists_keep_their_order(given):
         ("nats://m%40e:p%2C%3A%2F%C3%A9+@a", UrlLogin("m@e", "p,:/é+")),
         ("nats://me:p@s:s/w?o#r%d@a", UrlLogin("me", "p@s:s/w?o#r%d")),
         ("nats://me:pw@a,nats://me:pw@a", UrlLogin("me", "pw")),
-        ("nats://me:pw@a,a", UrlLogin("me", "pw")),
-        ("a,nats://me:pw@a", UrlLogin("me", "pw")),
         ("nats://@a", None),
     ],
 )
-def test_a_login_is_lifted_out(text, login):
-    assert parse(text) == ([Address("a", 4222)], login)
+def test_a_login_stays_with_its_address(text, login):
+    assert parse(text) == [Address("a", 4222, login=login)]
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.text(st.characters(codec="utf-8"), min_size=1), st.text(st.characters(codec="utf-8")))
 def test_any_login_survives_percent_encoding(user, password):
     url = f"ws://{quote(user, safe='')}:{quote(password, safe='')}@a/b"
-    assert parse(url) == ([Address("a", 80, False, True, "/b")], UrlLogin(user, password))
+    assert parse(url) == [Address("a", 80, False, True, "/b", login=UrlLogin(user, password))]
 
 
 def test_reprs_hold_no_secret():
@@ -120,7 +118,6 @@ def test_reprs_hold_no_secret():
         ("nats://hunter,2@a", "%2C"),
         ("nats://:hunter@a", "no user"),
         ("nats://me:hunter%ff@a", "%25"),
-        ("nats://me:hunter1@a,nats://me:hunter2@b", "different logins"),
     ],
 )
 def test_errors_name_the_cause_and_no_secret(given, cause):
@@ -134,11 +131,11 @@ def test_errors_name_the_cause_and_no_secret(given, cause):
 @given(st.lists(st.sampled_from([*"a1:/@[]%,.? \r\n\0é", "ws://", "::1"])).map("".join))
 def test_whatever_is_accepted_can_be_written_and_read_again(text):
     try:
-        addresses, _ = parse(text)
+        addresses = parse(text)
     except ValueError:
         return
     for address in addresses:
-        assert parse(str(address)) == ([Address(address.host, address.port)], None)
+        assert parse(str(address)) == [Address(address.host, address.port)]
 
 
 def test_str_is_host_and_port():
@@ -148,17 +145,29 @@ def test_str_is_host_and_port():
 
 def test_announced_ips_are_verified_under_the_announcers_name():
     first = Address("broker.example", 443, True, True, "/p")
-    second = first.sibling("10.0.0.2:8443")
+    second = first.sibling("10.0.0.2:8443", over_tls=True)
     assert second == Address("10.0.0.2", 8443, True, True, "/p", "broker.example")
-    assert second.sibling("[::1]:1") == Address("::1", 1, True, True, "/p", "broker.example")
-    assert second.sibling("other.example:1") == Address("other.example", 1, True, True, "/p")
+    assert second.sibling("[::1]:1", over_tls=True) == Address(
+        "::1", 1, True, True, "/p", "broker.example"
+    )
+    assert second.sibling("other.example:1", over_tls=True) == Address(
+        "other.example", 1, True, True, "/p"
+    )
 
 
 def test_an_announcer_known_only_by_ip_has_no_name_to_lend():
-    assert Address("10.0.0.1", 1).sibling("10.0.0.2:2") == Address("10.0.0.2", 2)
+    assert Address("10.0.0.1", 1).sibling("10.0.0.2:2", over_tls=True) == Address("10.0.0.2", 2)
 
 
 @pytest.mark.parametrize("text", ["", ":1", "a:b", "a b:1", "nats://a:1", "me@a:1", "a\r\n:1"])
 def test_announced_garbage_is_refused(text):
     with pytest.raises(ValueError, match=r"host|port|colons"):
-        Address("a", 1).sibling(text)
+        Address("a", 1).sibling(text, over_tls=True)
+
+
+@pytest.mark.parametrize("given", ["broker.example", "10.0.0.1"])
+@pytest.mark.parametrize("announced", ["other.example:1", "10.0.0.2:1"])
+def test_what_is_announced_in_plaintext_is_verified_under_the_given_name(given, announced):
+    second = Address(given, 1).sibling(announced, over_tls=False)
+    third = second.sibling("third.example:1", over_tls=False)
+    assert second.server_name == third.server_name == given

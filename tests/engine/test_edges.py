@@ -140,7 +140,7 @@ async def test_another_thread_is_refused_and_changes_nothing():
             ),
             *(block.__aenter__ for block in (nc.subscribe("b"), client.subscribe(Q), nc.events())),
             *(events.receive, events.aclose, lambda: events.receive_nowait()),
-            *(sub.drain_nowait, message.respond, letter.ack, letter.nack),
+            *(message.respond, letter.ack, letter.nack),
             *(ticket.cancel, ticket.wait, ticket.written, partial(letter.respond, b"")),
             *(partial(nc.publish_many, "a", [b""]), client.transaction().__aenter__),
         ]:

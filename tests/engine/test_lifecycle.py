@@ -23,6 +23,8 @@ STOPPED       -         -            -             -        -       -        -  
 """
 HEAD, *ROWS = (line.split() for line in TABLE.strip().splitlines())
 EXPECTED = {(row[0], move): to for row in ROWS for move, to in zip(HEAD, row[1:], strict=True)}
+EXPECTED |= {(row[0], "LOSE_SUCCESSOR"): "-" for row in ROWS}
+EXPECTED["MOVING", "LOSE_SUCCESSOR"] = "RECONNECTING"
 
 WAYS = {
     "CONNECTING": ("", State.RECONNECTING),

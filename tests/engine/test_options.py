@@ -12,7 +12,6 @@ KINDS = [SendBudget, MailboxLimits, Reconnect, Tls]
 
 def test_the_defaults():
     assert SendBudget().when_full == "wait"
-    assert MailboxLimits() == MailboxLimits(max_messages=1024, max_bytes=2**23, on_overflow="close")
     assert Reconnect() == Reconnect(
         max_attempts=None, min_delay=0.05, max_delay=2.0, initial=False, when_down="wait"
     )

@@ -47,7 +47,7 @@ def addresses(data):
     for text in text_of(data), with_login("nats", data), with_login("ws", data):
         found = []
         with only(ValueError):
-            found, _ = parse_addresses(text, NATS_SCHEMES)
+            found = parse_addresses(text, NATS_SCHEMES)
         for address in found[:2]:
             require_dialable(address)
             if address.websocket:

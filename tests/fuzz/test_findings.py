@@ -59,7 +59,7 @@ def test_an_address_must_be_text(url):
 @pytest.mark.parametrize("text", ["[fe80::1%a\0]:1", "[fe80::1%\ud800]", "fe80::1%a\r\nb"])
 def test_an_ipv6_zone_must_be_printable_ascii(text):
     with pytest.raises(ValueError, match="IPv6 address"):
-        Address("seed", 4222).sibling(text)
+        Address("seed", 4222).sibling(text, over_tls=True)
 
 
 @pytest.mark.parametrize("url", ["tcp://me:a?hunter2=b@host", "(tcp://me:a)?hunter2=b@host"])

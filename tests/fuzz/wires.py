@@ -64,7 +64,7 @@ def nats_info(data):
             if isinstance(announced := info.fields.get("connect_urls"), list):
                 for text in announced:
                     with only(ValueError):
-                        require_dialable(Address("seed", 4222).sibling(str(text)))
+                        require_dialable(Address("seed", 4222).sibling(str(text), over_tls=True))
 
 
 @target(

@@ -55,8 +55,8 @@ async def next_event(events, kind):
 
 
 async def fields(nonce, **options):
-    unset = dict.fromkeys(["token", "user", "password", "nkey_seed", "credentials", "from_url"])
-    return await Login(**unset | options).fields(nonce)
+    unset = dict.fromkeys(["token", "user", "password", "nkey_seed", "credentials", "is_in_url"])
+    return await Login(**unset | options).fields(nonce, None)
 
 
 def everything_said_by(error):

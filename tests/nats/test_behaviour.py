@@ -311,8 +311,9 @@ async def test_unsubscribe_discards_what_is_unread_and_the_server_forgets(nc):
 
 async def test_a_drained_subscription_loses_nothing_and_the_client_goes_on(nc):
     async with nc.subscribe("a") as sub:
-        await nc.publish_many("a", [b"x"] * 3000)
-        sub.drain_nowait()
+        await nc.publish_many("a", [b"x"] * 3001)
+        await sub.receive()
+        await sub.drain()
         await nc.publish("a", b"too late")
         assert [message.data async for message in sub] == [b"x"] * 3000
     async with echoing(nc, "a"):

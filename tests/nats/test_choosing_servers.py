@@ -23,7 +23,7 @@ from moonlink import (
 from moonlink._engine.search import Failures
 from moonlink._net.addresses import Address
 from moonlink.testing._memory import memory_connection
-from tests.nats.reconnecting import reconnecting, take_down
+from tests.nats.reconnecting import reconnecting, replace, take_down
 from tests.nats.scripted import listening, scripted
 from tests.support import eventually, nats_cluster, port_of, real_nats_server
 
@@ -374,3 +374,36 @@ async def test_reconnect_is_refused_in_a_drain_and_without_a_policy(autojump_clo
     async with scripted() as (nc, _):
         with pytest.raises(RuntimeError, match="reconnect=None"):
             await nc.reconnect()
+
+
+@pytest.mark.parametrize(
+    ("servers", "options", "second"),
+    [
+        ("ada:secret@one:1,two:2", {}, None),
+        ("ada:secret@one:1,bob:other@two:2", {}, "other"),
+        ("one:1,two:2", {"user": "ada", "password": "secret"}, "secret"),
+    ],
+)
+async def test_a_login_in_a_url_is_for_that_server(servers, options, second, autojump_clock):
+    async with reconnecting(servers, **options) as (nc, one):
+        two = await replace(one)
+        assert nc.statistics().server == "two:2"
+        assert (one.connect["pass"], two.connect.get("pass")) == ("secret", second)
+
+
+async def test_a_login_in_a_url_is_also_for_the_servers_that_it_announces(autojump_clock):
+    async with reconnecting("secret@one:1") as (nc, one):
+        await one.info(connect_urls=["two:2"])
+        await wait_all_tasks_blocked()
+        two = await replace(one)
+        assert (nc.statistics().server, two.connect["auth_token"]) == ("two:2", "secret")
+
+
+async def test_a_listed_server_that_is_announced_too_gets_its_announcers_login():
+    config = "authorization { user: ada, password: secret }"
+    async with nats_cluster(2, config=config) as (first, second):
+        urls = [first.url.replace("://", "://ada:secret@"), second.url]
+        async with nats.connect(urls) as nc:
+            await nc.reconnect()
+            assert nc.servers == [node.url.removeprefix("nats://") for node in (first, second)]
+            assert nc.statistics().server == nc.servers[1]

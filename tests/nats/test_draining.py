@@ -82,7 +82,7 @@ async def test_a_consumer_can_drain_its_own_subscription(autojump_clock):
         received = []
         async for message in sub:
             received.append(message.data)
-            sub.drain_nowait()
+            await sub.drain()
         assert received == [b"stop", b"more"]
         assert [op.verb for op in server.seen].count("UNSUB") == 1
 

@@ -238,11 +238,11 @@ async def test_an_overflowed_subscription_is_not_restored(autojump_clock):
             await sub.receive()
 
 
-@pytest.mark.parametrize("how", ["unsubscribe", "drain_nowait"])
+@pytest.mark.parametrize("how", ["unsubscribe", "drain"])
 async def test_a_subscription_ended_while_down_is_not_restored(how, autojump_clock):
     async with reconnecting() as (nc, server), server.entering(nc.subscribe("a")) as (sub, _):
         await take_down(nc, server)
-        await (getattr(sub, how)() or trio.lowlevel.checkpoint())
+        await getattr(sub, how)()
         with pytest.raises(SubscriptionClosed):
             sub.receive_nowait()
         assert await (await bring_back(server)).lines() == []

@@ -1,10 +1,13 @@
 """Moving away from a server that says it is about to shut down."""
 
+from contextlib import asynccontextmanager
+
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
 from moonlink import (
+    Disconnected,
     Outcome,
     Reconnect,
     State,
@@ -100,3 +103,103 @@ async def test_leaving_in_the_middle_of_a_move_closes_both_connections(autojump_
     assert await new.read() is None
     await old.read_available()
     assert await old.read() is None
+
+
+@asynccontextmanager
+async def moving_member(**options):
+    """A member of a queue group, whose SUB the new server has read and not yet confirmed."""
+    async with (
+        reconnecting("one:1,two:2", **options) as (nc, old),
+        old.entering(nc.subscribe("a", queue="q")) as (sub, sid),
+    ):
+        await old.info(ldm=True)
+        new = await old.listener.greet()
+        await old.expect("PING")
+        await old.pong()
+        await new.expect(f"SUB a q {sid}", "PING")
+        yield nc, old, new, sub, sid
+
+
+async def take(sub, count):
+    return [((m := await sub.receive()).data, m.gap_before) for _ in range(count)]
+
+
+async def test_a_queue_member_is_on_the_new_link_before_it_drains_the_old(autojump_clock):
+    async with moving_member() as (nc, old, new, sub, sid):
+        await trio.sleep(1)
+        assert await old.lines() == []
+        confirmed_at = trio.current_time()
+        await new.send(msg("a", sid, b"early"))
+        new.serve()
+        await old.expect(f"UNSUB {sid}")
+        assert trio.current_time() - confirmed_at == pytest.approx(0.1)
+        await old.send(msg("a", sid, b"in flight"))
+        old.serve()
+        await nc.flush()
+        await new.send(msg("a", sid, b"later"))
+        assert await take(sub, 3) == [(b"early", False), (b"in flight", False), (b"later", False)]
+        assert [op.verb for op in new.seen].count("SUB") == 1
+
+
+async def test_a_member_that_drains_in_a_move_takes_what_both_links_bring(autojump_clock):
+    async with moving_member() as (_, old, new, sub, sid):
+        draining = old.spawn(sub.drain)
+        await old.expect(f"UNSUB {sid}")
+        await old.send(msg("a", sid, b"old"))
+        old.serve()
+        await wait_all_tasks_blocked()
+        await new.send(msg("a", sid, b"new"))
+        new.serve()
+        assert [message.data async for message in sub] == [b"old", b"new"]
+        await draining.result()
+        assert f"UNSUB {sid}" in [op.line for op in new.seen]
+
+
+async def test_a_member_that_unsubscribes_in_a_move_leaves_both_links(autojump_clock):
+    async with moving_member() as (nc, old, new, sub, sid):
+        await sub.unsubscribe()
+        for server in old, new:
+            server.serve()
+        await nc.flush()
+        assert all(f"UNSUB {sid}" in [op.line for op in server.seen] for server in (old, new))
+
+
+async def test_a_member_is_told_of_a_gap_if_the_old_link_is_lost_in_a_move(autojump_clock):
+    async with moving_member() as (nc, old, new, sub, sid):
+        old.cut()
+        new.serve()
+        await nc.flush()
+        await new.send(msg("a", sid, b"next"))
+        assert await take(sub, 1) == [(b"next", True)]
+
+
+async def test_losing_the_new_link_in_a_move_is_an_ordinary_outage(autojump_clock):
+    async with moving_member(reconnect=Reconnect(when_down="reject")) as (nc, old, new, sub, sid):
+        new.cut()
+        await old.expect(f"UNSUB {sid}")
+        await old.send(msg("a", sid, b"in flight"))
+        old.serve()
+        await wait_all_tasks_blocked()
+        with pytest.raises(Disconnected):
+            await nc.publish("b")
+        third = await old.listener.greet()
+        await third.expect(f"SUB a q {sid}")
+        await third.send(msg("a", sid, b"next"))
+        third.serve()
+        assert (await sub.receive()).data == b"in flight"
+        assert await take(sub, 1) == [(b"next", True)]
+
+
+@pytest.mark.parametrize("options", [{}, {"queue": "q", "max_messages": 5}])
+async def test_other_subscriptions_are_told_of_the_gap(options, autojump_clock):
+    async with (
+        reconnecting("one:1,two:2") as (nc, old),
+        old.entering(nc.subscribe("a", **options)) as (sub, sid),
+    ):
+        await old.info(ldm=True)
+        new = await old.listener.greet()
+        old.serve()
+        new.serve()
+        await trio.sleep(1)
+        await new.send(msg("a", sid, b"next"))
+        assert await take(sub, 1) == [(b"next", True)]

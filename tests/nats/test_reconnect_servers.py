@@ -197,3 +197,26 @@ async def test_what_is_published_across_a_move_all_arrives():
             if (data := (await seen.receive()).data) != b"probe":
                 arrived.append(int(data))
         assert sorted(arrived) == list(range(published))
+
+
+async def test_the_only_member_of_a_queue_group_misses_nothing_in_a_move(nats_server, fault_proxy):
+    async def move():
+        for _ in range(5):
+            await nc.reconnect()
+
+    async with (
+        nats.connect(nats_server.url) as sender,
+        nats.connect(fault_proxy.url) as nc,
+        nc.subscribe("jobs", queue="workers", limits=ROOMY) as jobs,
+    ):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(move)
+            sent = 0
+            while nursery.child_tasks:
+                await (await sender.publish("jobs", b"%d" % sent)).written()
+                sent += 1
+        await sender.flush()
+        await nc.flush()
+        received = unread(jobs)
+    assert sorted(int(job.data) for job in received) == list(range(sent))
+    assert not any(job.gap_before for job in received)

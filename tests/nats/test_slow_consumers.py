@@ -32,8 +32,12 @@ async def read_slowly(sub, pause, received):
         ({}, False, MIB, 8),
         ({}, True, 0, 65536),
         ({}, True, MIB, 64),
-        ({"limits": MailboxLimits()}, True, 0, 1024),
-        ({"limits": MailboxLimits()}, True, MIB, 8),
+        ({"limits": MailboxLimits(on_overflow="close")}, False, 0, 1024),
+        ({"limits": MailboxLimits(on_overflow="close")}, True, 0, 65536),
+        ({"limits": MailboxLimits(max_messages=100)}, True, 0, 100),
+        ({"limits": MailboxLimits(max_messages=100)}, True, MIB, 64),
+        ({"limits": MailboxLimits(max_bytes=8 * MIB)}, True, MIB, 8),
+        ({"limits": MailboxLimits(max_bytes=8 * MIB)}, True, 0, 65536),
     ],
 )
 async def test_the_default_is_roomy_once_read_and_given_limits_are_exact(
@@ -48,6 +52,17 @@ async def test_the_default_is_roomy_once_read_and_given_limits_are_exact(
         assert len(await sub.receive_batch(10**6)) == held
         with pytest.raises(SlowConsumer, match=f"limit of {held * size or held} "):
             await sub.receive()
+
+
+async def test_what_a_subscriptions_limits_leave_out_is_the_clients(autojump_clock):
+    limits = MailboxLimits(on_overflow="drop_newest")
+    async with (
+        scripted(limits=MailboxLimits(max_messages=2000)) as (nc, server),
+        server.entering(nc.subscribe("a", limits=limits)) as (sub, sid),
+    ):
+        await server.send(msg("a", sid) * 2003)
+        await trio.sleep(1)
+        assert (sub.pending, sub.dropped) == (2000, 3)
 
 
 async def test_a_burst_waits_for_a_handler_that_awaits_and_delays_nothing(autojump_clock):

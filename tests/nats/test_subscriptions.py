@@ -211,7 +211,7 @@ async def test_an_overflow_unsubscribes_and_absorbs_what_is_in_flight(autojump_c
 async def test_max_bytes_counts_raw_header_blocks_and_reading_gives_it_back(autojump_clock):
     block = b"NATS/1.0\r\nA:" + b" " * (2**19 - 17) + b"1\r\n\r\n"
     async with (
-        scripted(limits=MailboxLimits()) as (nc, server),
+        scripted(limits=MailboxLimits(max_bytes=8 * 2**20)) as (nc, server),
         server.entering(nc.subscribe("a")) as (sub, sid),
     ):
         mebibyte = msg("a", sid, bytes(2**19), block=block)

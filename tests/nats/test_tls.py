@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import ssl
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -217,3 +219,40 @@ async def test_discovered_ips_are_verified_under_the_announcers_name(certificate
             assert restored.server == f"127.0.0.1:{port_of(second.url)}"
             await assert_works(nc)
             assert await is_encrypted(second)
+
+
+@pytest.mark.parametrize(
+    ("announced", "certified", "is_followed"),
+    [
+        ("in plaintext", "other.test", False),
+        ("in plaintext", "home.test", True),
+        ("over TLS", "other.test", True),
+    ],
+)
+async def test_the_name_under_which_an_announced_server_is_verified(
+    certificates, trusting, nursery, announced, certified, is_followed
+):
+    news, heard = b'"connect_urls":["other.test:1"]', {"home.test": b"", "other.test": b""}
+
+    async def serve(stream, host):
+        extra = b"," + news if announced == "in plaintext" else b""
+        await stream.send_all(b'INFO {"tls_required":true,"headers":true%b}\r\n' % extra)
+        identity = certificates.issue(host if host == "home.test" else certified)
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.load_cert_chain(identity.cert_file, identity.key_file)
+        stream = trio.SSLStream(stream, context, server_side=True)
+        with suppress(trio.BrokenResourceError):
+            if announced == "over TLS":
+                await stream.send_all(b"INFO {%b}\r\n" % news)
+            async for data in stream:
+                heard[host] += data
+                await stream.send_all(b"PONG\r\n" * data.count(b"PING\r\n"))
+
+    async def dial(host, port):
+        ours, theirs = memory_stream_pair()
+        nursery.start_soon(serve, theirs, host)
+        return ours
+
+    async with nats.connect("tls://home.test:1", token="secret", tls=trusting(), dial=dial) as nc:
+        await nc.reconnect()
+    assert (b"secret" in heard["other.test"]) == is_followed

@@ -15,6 +15,7 @@ from moonlink import (
     NoResponders,
     Reconnect,
     Reject,
+    SendBudget,
     SlowConsumer,
     State,
     nats,
@@ -42,6 +43,12 @@ async def serving(*services):
         yield caller
         for service in services:
             await service.stop()
+
+
+async def codes(tickets):
+    for ticket in tickets:
+        await ticket.confirmed()
+    return [ticket.reply.headers.get("Nats-Service-Error-Code") for ticket in tickets]
 
 
 def calc(**options):
@@ -355,27 +362,53 @@ async def test_a_link_lost_for_good_is_raised_by_serve(autojump_clock):
 
 async def test_an_overflow_is_raised_after_the_accepted_requests(autojump_clock):
     service = calc()
-    service.endpoint("slow", max_concurrency=1, limits=MailboxLimits(max_messages=2))(slow_echo)
+    limits = MailboxLimits(max_messages=2, on_overflow="close")
+    service.endpoint("slow", max_concurrency=1, limits=limits)(slow_echo)
     async with clients() as (_, nc, caller), trio.open_nursery() as nursery:
         nursery.start_soon(serve_until, SlowConsumer, service, nc)
         await wait_all_tasks_blocked()
         tickets = await submit(caller, "slow", 1) + await submit(caller, "slow", 5)
         assert await answers(tickets[:3]) == [0, 0, 1]
+        assert await codes(tickets[3:4]) == ["503"]
 
 
 async def test_a_burst_past_dropping_limits_is_shed_and_counted_and_serving_goes_on(autojump_clock):
     service = calc()
-    service.endpoint("slow", max_concurrency=64, limits=MailboxLimits(on_overflow="drop_oldest"))(
-        slow_echo
-    )
+    service.endpoint("slow", max_concurrency=64, limits=MailboxLimits(max_messages=1024))(slow_echo)
     async with clients() as (_, nc, caller), trio.open_nursery() as nursery:
         await nursery.start(service.serve, nc)
         tickets = await submit(caller, "slow", 1200)
         assert await answers(tickets[-1:]) == [1199]
         assert (await caller.request("slow", b"x")).data == b"x"
         await service.stop()
-        unanswered = sum(ticket.reply is None for ticket in tickets)
-        assert nc.statistics().messages_dropped == unanswered > 0
+        refused = (await codes(tickets)).count("503")
+        assert nc.statistics().messages_dropped == refused > 0
+        assert service.stats().endpoints[0].num_errors == refused
+
+
+async def test_a_default_endpoint_answers_what_it_drops_with_503(autojump_clock):
+    service = calc()
+
+    @service.endpoint("slow")
+    async def slow(request):
+        await trio.sleep(1)
+        await request.respond()
+
+    async with serving(service) as caller:
+        tickets = [await caller.submit_request("slow", bytes(2**20), timeout=60) for _ in range(90)]
+        assert await codes(tickets) == [None] * 16 + ["503"] * 10 + [None] * 64
+
+
+async def test_a_503_waits_for_room_in_the_send_budget(autojump_clock):
+    service = calc()
+    service.endpoint("slow", max_concurrency=1, limits=MailboxLimits(max_messages=1))(slow_echo)
+    async with (
+        clients(budget=SendBudget(max_items=1)) as (_, nc, caller),
+        trio.open_nursery() as nursery,
+    ):
+        await nursery.start(service.serve, nc)
+        assert await codes(await submit(caller, "slow", 50)) == [None] + ["503"] * 48 + [None]
+        await service.stop()
 
 
 async def test_an_endpoint_may_have_limits_of_its_own(autojump_clock):
@@ -633,8 +666,8 @@ async def test_what_does_not_fit_is_answered_with_503_at_once(autojump_clock):
     async with serving(service) as caller:
         tickets = await submit(caller, "echo", 20)
         await trio.sleep(0.5)
-        codes = [ticket.reply.headers["Nats-Service-Error-Code"] for ticket in tickets[5:]]
-        assert codes == ["503"] * 15
+        assert all(ticket.done for ticket in tickets[5:])
+        assert await codes(tickets[5:]) == ["503"] * 15
         assert await answers(tickets[:5]) == list(range(5))
 
 

@@ -26,10 +26,10 @@ class Login:
         password: Secret | None,
         nkey_seed: Secret | None,
         credentials: Provided[Credentials | str | os.PathLike[str]] | None,
-        from_url: UrlLogin | None,
+        is_in_url: bool,
     ) -> None:
         ways = {
-            "a login in the address": from_url,
+            "a login in the address": is_in_url or None,
             "token": token,
             "user and password": password if user is None else user,
             "nkey_seed": nkey_seed,
@@ -41,10 +41,6 @@ class Login:
             raise ValueError(f"give only one way to log in, not {' as well as '.join(chosen)}")
         if (user is None) != (password is None):
             raise ValueError("password needs user" if user is None else "user needs password")
-        if from_url is not None and from_url.password is None:
-            token = from_url.user
-        elif from_url is not None:
-            user, password = from_url.user, from_url.password
         if nkey_seed is not None:
             require_nkeys("nkey_seed")
 
@@ -62,12 +58,15 @@ class Login:
             require_nkeys("credentials")
             _require_path(credentials)
 
-    async def fields(self, nonce: str | None) -> dict[str, str]:
+    async def fields(self, nonce: str | None, from_url: UrlLogin | None) -> dict[str, str]:
         """Return this connection's fields, asking the functions and reading the file anew."""
         values = {
             option: _require_text(option, await reveal(secret))
             for option, secret in self._secrets.items()
         }
+        if from_url is not None:
+            user, password = from_url.user, from_url.password
+            values = {"token": user} if password is None else {"user": user, "password": password}
         if "nkey_seed" in values:
             key = UserKey("nkey_seed", values["nkey_seed"])
             return {"nkey": key.public, **await proof(key.sign, nonce)}

@@ -65,7 +65,8 @@ def connect(
 
     Args:
         servers: A URL (``nats://``, ``tls://``, ``ws://``, ``wss://``) or ``host:port``, or
-            several, as a sequence or separated by commas. They are tried in order.
+            several, as a sequence or separated by commas. They are tried in order. A login in
+            a URL is for that server and those that it announces.
         token: One way to log in. This and the other secrets may each be a function, plain or
             async, which is asked again for every link.
         user: Another way, together with ``password``.
@@ -93,14 +94,14 @@ def connect(
         close_timeout: How long leaving the block may take.
         dial: An async function from host and port to a stream, in place of TCP.
     """
-    addresses, from_url = parse_addresses(servers, _SCHEMES)
+    addresses = parse_addresses(servers, _SCHEMES)
     login = Login(
         token=token,
         user=user,
         password=password,
         nkey_seed=nkey_seed,
         credentials=credentials,
-        from_url=from_url,
+        is_in_url=any(address.login for address in addresses),
     )
     require_instance("limits", limits, MailboxLimits)
     session = NatsSession(inbox_prefix=inbox_prefix, dedicated_inboxes=dedicated_inboxes)

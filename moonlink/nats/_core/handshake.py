@@ -81,20 +81,22 @@ class Greeter:
         if address.websocket:
             await dialer.start_websocket(transport, address)
         exchange = _Exchange(transport, address)
-        greeting = await exchange.greeting()
+        greeting, greeted_over_tls = await exchange.greeting(), transport.secure
         if not transport.secure and not address.websocket:
             await _upgrade(dialer, transport, address, greeting)
             if transport.secure:
                 # What came with the plaintext greeting must not pass for the server's word.
                 exchange = _Exchange(transport, address)
         nonce = greeting.fields.get("nonce")
-        login = await self._login.fields(nonce if isinstance(nonce, str) else None)
+        login = await self._login.fields(nonce if isinstance(nonce, str) else None, address.login)
         connect = encode_connect({**self._fields, "tls_required": transport.secure, **login})
         await exchange.round_trip(connect)
         # An account's own max_payload comes in an INFO that follows the first PONG.
         await exchange.round_trip()
-        infos = [greeting, Info(exchange.news)]
-        return self._make_protocol(address, outbox, timers, exchange.decoder, infos)
+        infos = [(greeting, greeted_over_tls), (Info(exchange.news), transport.secure)]
+        return self._make_protocol(
+            address, outbox, timers, exchange.decoder, infos, is_secure=transport.secure
+        )
 
 
 async def _upgrade(dialer: Dialer, transport: Transport, address: Address, greeting: Info) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from ..._common.errors import ClientClosed, MoonlinkError
 from ..._engine.mailbox import Mailbox
@@ -20,7 +21,7 @@ class Interest(BaseInterest[Msg]):
 
     __slots__ = (
         "_frame",
-        "_installation",
+        "_is_in_group",
         "_live",
         "_remaining",
         "_routes",
@@ -41,6 +42,7 @@ class Interest(BaseInterest[Msg]):
         *,
         max_messages: int | None,
         resubscribe: bool,
+        is_in_group: bool = False,
     ) -> None:
         super().__init__(work, mailbox)
         self.sid = str(sid)
@@ -52,8 +54,14 @@ class Interest(BaseInterest[Msg]):
         self._remaining = max_messages
         self._wanted = resubscribe
         self._survives = False  # Whether the next link gets it too. Not while half installed.
-        self._routes: Routes | None = None
-        self._installation: Barrier | None = None
+        self._is_in_group = is_in_group
+        self._routes: dict[Routes, Barrier | None] = {}
+        """The links that it is on, each with its SUB until that is confirmed. Two, in a move."""
+
+    @property
+    def is_lasting_member(self) -> bool:
+        """Whether it is in a queue group, and is to stay in it on the next link."""
+        return self._is_in_group and self._survives and not self.is_stopped
 
     @property
     def frames(self) -> bytes:
@@ -61,14 +69,22 @@ class Interest(BaseInterest[Msg]):
             return self._frame
         return self._frame + encode_unsub(int(self.sid), max_messages=self._remaining)
 
+    def is_on(self, routes: Routes) -> bool:
+        return routes in self._routes
+
     def install(self, routes: Routes, *, charge: bool) -> Barrier:
-        self._routes = routes
         self._live[self.sid] = self
         routes.add(self.sid, self.deliverer(), self._refused)
-        self._installation = barrier = Barrier(self.frames, sid=self.sid)
-        barrier.on_settled(self._installed)
+        self._routes[routes] = barrier = Barrier(self.frames, sid=self.sid)
+        barrier.on_settled(partial(self._installed, routes))
         routes.outbox.put(barrier, charge=charge)
         return barrier
+
+    def join_early(self, routes: Routes) -> None:
+        """Subscribe on the next link while the present one still delivers."""
+        # Two servers that each count to max_messages would take too many from the group.
+        if self._remaining is None:
+            self.install(routes, charge=False)
 
     def deliverer(self) -> Callable[[Msg], bool]:
         is_plain = self._remaining is None and self.screen is None
@@ -82,45 +98,56 @@ class Interest(BaseInterest[Msg]):
             self._count()
 
     def stop_taking(self) -> None:
-        """Unsubscribe, and accept what is in flight until the server's next PONG."""
-        if self._routes is None:
+        if not self._routes:
             self.end()  # With no link, nothing is in flight.
-            return
-        # It is no barrier, so that those of a whole client share one PING.
-        frame = encode_unsub(int(self.sid))
-        parcel = Control([frame], len(frame))
-        parcel.on_settled(self._drained)
-        self._routes.outbox.put(parcel, charge=False)
-        self._routes.outbox.nudge(urgent=True)
+        for routes in self._routes:
+            self.drain_link(routes)
+
+    def drain_link(self, routes: Routes) -> None:
+        """Unsubscribe there, and accept what is in flight until that server's next PONG."""
+        if routes in self._routes:
+            # It is no barrier, so that those of a whole client share one PING.
+            frame = encode_unsub(int(self.sid))
+            parcel = Control([frame], len(frame))
+            parcel.on_settled(partial(self._drained, routes))
+            routes.outbox.put(parcel, charge=False)
+            routes.outbox.nudge(urgent=True)
 
     def end(self, error: MoonlinkError | None = None, *, tell_server: bool = True) -> None:
         """Accept no more messages. Those already accepted stay."""
         self.mailbox.end(error)
         self._live.pop(self.sid, None)
         self.note_progress()
-        routes, self._routes = self._routes, None
-        if routes is None:
-            return
-        if self._installation is not None and self._installation.stage == QUEUED:
-            self._installation.abandon()
-        never_sent = self._installation is not None and self._installation.stage == WITHDRAWN
-        routes.remove(self.sid, tell_server=tell_server and not (never_sent or self.is_stopped))
+        while self._routes:
+            routes, installation = self._routes.popitem()
+            if installation is not None and installation.stage == QUEUED:
+                installation.abandon()
+            never_sent = installation is not None and installation.stage == WITHDRAWN
+            routes.remove(self.sid, tell_server=tell_server and not (never_sent or self.is_stopped))
 
-    def link_lost(self, cause: MoonlinkError) -> None:
-        self._routes = None
+    def link_lost(self, routes: Routes, cause: MoonlinkError) -> None:
+        del self._routes[routes]
         if self._survives and not self.is_stopped:
             self.mailbox.mark_gap()
         else:
             self.end(None if isinstance(cause, ClientClosed) else cause)
 
-    def _installed(self, barrier: Barrier) -> None:
-        if barrier.error is None:
-            self._installation = None
+    def _installed(self, routes: Routes, barrier: Barrier) -> None:
+        if barrier.error is None and routes in self._routes:
+            self._routes[routes] = None
             self._survives = self._wanted
 
-    def _drained(self, parcel: Control) -> None:
-        if parcel.error is None:  # Otherwise the link is closing, which ends it.
+    def _drained(self, routes: Routes, parcel: Control) -> None:
+        if parcel.error is not None or routes not in self._routes:
+            return  # After an error the link is closing, and `link_lost` follows.
+        del self._routes[routes]
+        routes.remove(self.sid, tell_server=False)
+        if self._routes:
+            return
+        if self.is_stopped:
             self.end()
+        else:
+            self.mailbox.mark_gap()
 
     def _deliver(self, message: Msg) -> bool:
         if self.screen is not None and self.screen(message):

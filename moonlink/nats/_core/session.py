@@ -35,13 +35,18 @@ class NatsSession(BaseSession):
     def count_subscriptions(self) -> int:
         return len(self.live)
 
+    def queue_members(self) -> list[Interest]:
+        return [interest for interest in self.live.values() if interest.is_lasting_member]
+
     def restore(self, routes: Routes) -> None:
         for interest in self.live.values():
-            interest.install(routes, charge=False)
+            if not interest.is_on(routes):
+                interest.install(routes, charge=False)
 
-    def detach(self, cause: MoonlinkError) -> None:
+    def detach(self, routes: Routes, cause: MoonlinkError) -> None:
         for interest in list(self.live.values()):
-            interest.link_lost(cause)
+            if interest.is_on(routes):
+                interest.link_lost(routes, cause)
 
     def end_all(self, error: MoonlinkError | None) -> None:
         for interest in list(self.live.values()):

@@ -68,12 +68,6 @@ class Subscription(BaseSubscription[Msg]):
         """
         await self.aclose()
 
-    def drain_nowait(self) -> None:
-        """Begin to drain, without waiting for the consumer. The consumer itself may call this."""
-        self._connection.home.require()
-        if self._opened:
-            self._intake.stop()
-
     def _jobs(self, concurrency: int, dead_letter: str | None) -> Jobs[Msg]:
         if dead_letter is not None:
             encode_subject(dead_letter, role="dead_letter")

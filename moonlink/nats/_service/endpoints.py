@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias, TypeVar
 
 from ..._common.content import Headers, HeadersLike, Payload, header_pairs
 from ..._common.options import MailboxLimits, require_choice, require_count, require_instance
-from ..._engine.mailbox import ROOMY_LIMITS
+from ..._engine.mailbox import ROOMY_BYTES, ROOMY_MESSAGES
 from ..._engine.tickets import Ticket
 from ..._workers.handlers import require_async
 from .._core.checks import checked_metadata
@@ -22,7 +22,9 @@ from .reports import EndpointInfo, EndpointStats
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 # Were an overflow to end the subscription, any caller could stop a service with one burst.
-_SHED_LOAD = replace(ROOMY_LIMITS, on_overflow="drop_oldest")
+_SHED_LOAD = MailboxLimits(
+    max_messages=ROOMY_MESSAGES, max_bytes=ROOMY_BYTES, on_overflow="drop_oldest"
+)
 
 
 def checked_name(role: str, name: str) -> str:
@@ -119,7 +121,6 @@ class Endpoint:
     queue: str | None = None
     max_concurrency: int = 1
     limits: MailboxLimits | None = None
-    rejects_overload: bool = False
     metadata: dict[str, str] = field(default_factory=dict)
     own_stats: Callable[[], object] | None = None
     tally: Tally = field(default_factory=Tally)
@@ -182,9 +183,10 @@ class ServiceGroup:
                 every request.
             max_concurrency: How many handlers may run at once.
             limits: How many requests may wait for a handler, and what one more does. By default
-                the oldest is dropped and counted. `None` means the client's limits.
-            overload: With ``"reject"``, a request that does not fit ``limits`` is answered with
-                error 503, whatever their ``on_overflow``.
+                the oldest is dropped. Every dropped request is counted, and answered with error
+                503. `None` means the client's limits.
+            overload: With ``"reject"`` it is the newest request that is dropped, whatever the
+                limits' ``on_overflow``.
             metadata: Shown by ``INFO``.
             stats: Returns something that JSON can hold, which ``STATS`` shows as ``data``.
         """
@@ -198,6 +200,10 @@ class ServiceGroup:
         require_choice("overload", overload, "drop", "reject")
         if stats is not None and not callable(stats):
             raise ValueError(f"stats must be a function, not {stats!r}")
+        if limits is not None:
+            limits = limits._or(_SHED_LOAD)
+        if overload == "reject":
+            limits = replace(limits or MailboxLimits(), on_overflow="drop_newest")
         fixed_metadata = checked_metadata(metadata)
 
         def register(handler: _HandlerT) -> _HandlerT:
@@ -210,7 +216,6 @@ class ServiceGroup:
                     queue=queue_group,
                     max_concurrency=max_concurrency,
                     limits=limits,
-                    rejects_overload=overload == "reject",
                     metadata=fixed_metadata,
                     own_stats=stats,
                 )

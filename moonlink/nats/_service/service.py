@@ -36,7 +36,7 @@ _SEMVER = re.compile(
 )
 
 # However eagerly it is monitored, that must not stop a service.
-_DISCOVERY_LIMITS = MailboxLimits(max_bytes=2**20, on_overflow="drop_oldest")
+_DISCOVERY_LIMITS = MailboxLimits(max_messages=1024, max_bytes=2**20, on_overflow="drop_oldest")
 
 
 def _log_traceback(request: ServiceRequest, error: Exception) -> None:

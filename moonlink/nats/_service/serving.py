@@ -4,6 +4,7 @@ Whatever ends one listener drains them all, so no accepted request is dropped on
 Only a cancellation cuts handlers short.
 """
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -13,10 +14,12 @@ import trio
 
 from ..._common.errors import Disconnected, MoonlinkError, Reject, SubscriptionClosed
 from ..._common.events import State
+from ..._engine.work import Intake
 from ..._workers.crew import Crew
 from ..._workers.handlers import rejection, run_handler, runs_under, tell
 from .._core.client import Client
 from .._core.message import Msg
+from .._core.sender import Sender
 from .._core.service_errors import error_headers
 from .._core.subscription import Subscription
 from .._wire.encoder import answer_head, header_block
@@ -27,6 +30,7 @@ ErrorHook: TypeAlias = Callable[[ServiceRequest, Exception], object]
 _INTERNAL_ERROR = 500, "internal error"
 _OVERLOADED = 503, "overloaded"
 _BAD_REQUEST = 400
+_MAX_REFUSALS_OWED = 2**16
 
 
 class Serving:
@@ -35,7 +39,8 @@ class Serving:
         self._nc = nc
         self._on_error = on_error
         self._nursery: trio.Nursery | None = None
-        self._subscriptions: list[Subscription] = []
+        self._intakes: list[Intake] = []
+        self._refusals_owed: deque[str] = deque()  # The reply subjects of dropped requests.
         self._entries: set[trio.CancelScope] = set()
         self._stopping = False
         self._failure: Exception | None = None
@@ -67,8 +72,8 @@ class Serving:
         self.require_home()
         self._failure = self._failure or failure
         self._stopping = True
-        while self._subscriptions:
-            self._subscriptions.pop().drain_nowait()
+        while self._intakes:
+            self._intakes.pop().stop()
         if self._nc.state is State.RECONNECTING:  # no server has them, so no request is cut off
             for entry in self._entries:
                 entry.cancel()
@@ -102,15 +107,14 @@ class Serving:
             requests = self._nc.subscribe(
                 endpoint.subject, queue=endpoint.queue, limits=endpoint.limits
             )
-            if endpoint.rejects_overload:
-                requests._mailbox.on_overflow(partial(_turn_away, endpoint))
+            requests._mailbox.on_drop(partial(self._turn_away, endpoint))
             return requests
 
         try:
             async with AsyncExitStack() as stack:
                 if (requests := await self._enter(stack, subscribe)) is None:
                     raise SubscriptionClosed
-                self._subscriptions.append(requests)
+                self._intakes.append(intake := requests._intake)
                 if self._stopping:
                     self.stop()
                 task_status.started()
@@ -118,7 +122,7 @@ class Serving:
                 assert self._nursery is not None
                 await Crew(
                     requests,
-                    requests._intake,
+                    intake,
                     partial(self._handle, endpoint),
                     size=endpoint.max_concurrency,
                     name=endpoint.handler,
@@ -152,6 +156,23 @@ class Serving:
         else:
             endpoint.tally.count(trio.current_time() - began, request._error)
 
+    def _turn_away(self, endpoint: Endpoint, message: Msg) -> None:
+        # The reader calls this and cannot wait, but under overload the send budget is often full.
+        endpoint.tally.count(0.0, "{}:{}".format(*_OVERLOADED))
+        owed = self._refusals_owed
+        if message.reply is not None and len(owed) < _MAX_REFUSALS_OWED:
+            if not owed:
+                assert self._nursery is not None
+                self._nursery.start_soon(self._send_refusals, message._sender)
+            owed.append(message.reply)
+
+    async def _send_refusals(self, sender: Sender) -> None:
+        block, owed = header_block(error_headers(*_OVERLOADED)), self._refusals_owed
+        while owed:
+            with suppress(ValueError, MoonlinkError):  # Its reply subject is bad, or the link gone.
+                await sender.send(answer_head(owed[0]), block, b"", tracked=False)
+            owed.popleft()
+
     async def _report(self, request: ServiceRequest, error: Exception) -> None:
         try:
             await _answer_with_error(request, *_INTERNAL_ERROR)
@@ -164,12 +185,3 @@ async def _answer_with_error(request: ServiceRequest, code: int, description: st
     if not request._answered:
         with suppress(ValueError, MoonlinkError):  # There may be no reply subject, or no link.
             await request.respond_error(code, description)
-
-
-def _turn_away(endpoint: Endpoint, message: Msg) -> None:
-    endpoint.tally.count(0.0, "{}:{}".format(*_OVERLOADED))
-    if message.reply is not None:
-        # With no link or no room to answer in, its caller times out as after a drop.
-        with suppress(ValueError, MoonlinkError):
-            block = header_block(error_headers(*_OVERLOADED))
-            message._sender.send_nowait(answer_head(message.reply), block, b"", tracked=False)

@@ -18,7 +18,7 @@ from ..._engine.block import open_block
 from ..._engine.connection import Connection
 from ..._engine.dialer import Dialer
 from ..._engine.mailbox import DEFAULT_LIMITS
-from ..._net.addresses import Scheme, parse_addresses
+from ..._net.addresses import Scheme, parse_addresses, shared_login
 from ..._net.transport import Dial
 from .._wire.decoder import Decoder
 from .client import Client
@@ -105,9 +105,9 @@ async def connect(
     require_instance("limits", limits, MailboxLimits)
     beats = heartbeat or Heartbeat(send=0, receive=0)
     servers, shuffle, reconnect = unfold_failover(servers, shuffle, reconnect)
-    addresses, from_url = parse_addresses(servers, _SCHEMES)
+    addresses = parse_addresses(servers, _SCHEMES)
     choice = DialectChoice(dialect, receipts=receipts, scheduler=scheduler)
-    hello = ConnectFrame(user, password, from_url, vhost, beats, headers, choice)
+    hello = ConnectFrame(user, password, shared_login(addresses), vhost, beats, headers, choice)
     new_decoder = partial(
         Decoder,
         max_inbound_bytes=max_inbound_bytes,
