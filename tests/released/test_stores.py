@@ -1,17 +1,23 @@
-"""Today's code reads all of a bucket and an object store that the released commit wrote."""
+"""Today's code reads the buckets, objects, leases and dead letters that releases wrote."""
 
 import json
 from pathlib import Path
 
 import pytest
+import trio
 
 from moonlink import nats
 from tests.jetstream.conftest import nc, series, server
+from tests.jetstream.peer import PEER
 from tests.stores.helpers import initial
 
 __all__ = ["nc", "series", "server"]
 
-STREAMS = json.loads(Path(__file__).with_name("stores.json").read_text())
+STREAMS = [
+    stream
+    for name in ("stores.json", "leases_and_letters.json")
+    for stream in json.loads(Path(__file__).with_name(name).read_text())
+]
 NAME, CONTENT = "résumé/日本 *.>", b"\0\xff three chunks"
 HISTORY = {
     "counter": [(2, "PUT", b"2"), (3, "PUT", b"3"), (4, "PUT", b"4")],
@@ -91,3 +97,37 @@ async def test_the_object_store_is_read_whole_and_can_be_written(js):
 
     await store.put(NAME, b"later")
     assert await store.get("link") == b"later"
+
+
+async def test_leases_are_read_as_held_and_as_released(js):
+    kv = await js.key_value("locks")
+    assert await kv.keys() == ["held"]
+    with trio.fail_after(10):  # Far less than the ttl that it was held with.
+        async with kv.lease("released", ttl=0.5) as lease:
+            assert lease.revision == 4
+
+
+@pytest.mark.parametrize("series", [PEER])
+async def test_a_held_lease_is_taken_over_after_its_own_ttl(js):
+    kv, began = await js.key_value("locks"), trio.current_time()
+    async with kv.lease("held", ttl=1) as lease:
+        assert trio.current_time() - began == pytest.approx(30, abs=0.5)
+        assert lease.revision == 4
+
+
+async def test_dead_letters_are_read_whole(js):
+    async with js.ordered("DEAD") as messages:
+        rejected, failed = [message async for message in messages.backlog()]
+    assert (rejected.data, rejected.headers.get_all("Tag")) == (b"\0\xff", ["a", "b"])
+    assert rejected.headers["Moonlink-Dead-Code"] == "404"
+    notes = {name.removeprefix("Moonlink-Dead-"): value for name, value in failed.headers.items()}
+    assert notes == {
+        "Reason": "KeyError: 'id'",
+        "Attempts": "2",
+        "Origin": "jobs.failing",
+        "Stream": "JOBS",
+        "Consumer": "billing",
+        "Sequence": "2",
+    }
+    job = await js.get_message(notes["Stream"], int(notes["Sequence"]))
+    assert (job.subject, job.data) == (notes["Origin"], failed.data)

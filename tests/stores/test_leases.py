@@ -7,9 +7,11 @@ import pytest
 import trio
 
 from moonlink import nats
-from tests.jetstream.helpers import newest_and_peer
-from tests.jetstream.peer import connect_to, use_real_time
+from tests.jetstream.helpers import newest, newest_and_peer
+from tests.jetstream.peer import PEER, connect_to, use_real_time
 from tests.support import eventually, nats_cluster
+
+on_the_peer = pytest.mark.parametrize("series", [PEER])
 
 
 class Holders:
@@ -140,6 +142,108 @@ async def test_update_takes_a_ttl(js):
         return await kv.keys() == []
 
     await eventually(is_gone)
+
+
+@pytest.mark.parametrize("remove", ["delete", "purge"])
+@pytest.mark.parametrize("was_waiting", [True, False])
+@newest_and_peer
+async def test_removing_a_held_key_makes_no_second_holder(js, remove, was_waiting):
+    kv, holders = await js.create_key_value("locks"), Holders()
+    async with trio.open_nursery() as nursery:
+        await nursery.start(holders.hold, kv, 1, trio.sleep_forever)
+        if was_waiting:
+            nursery.start_soon(holders.hold, kv, 1, trio.lowlevel.checkpoint)
+            await eventually(lambda: is_watched(kv))
+        await getattr(kv, remove)("leader")
+        if not was_waiting:
+            await holders.hold(kv, 1, trio.lowlevel.checkpoint)
+    assert (len(holders.tokens), holders.lost) == (2, 1)
+
+
+async def is_watched(kv):
+    return (await kv.status()).stream_info.state.consumer_count
+
+
+@on_the_peer
+async def test_after_a_deletion_a_waiter_goes_by_the_holders_ttl(kv):
+    holders = Holders()
+    async with trio.open_nursery() as nursery:
+        await nursery.start(holders.hold, kv, 600, trio.sleep_forever)
+        nursery.start_soon(holders.hold, kv, 1, trio.lowlevel.checkpoint)
+        await trio.sleep(10)
+        await kv.delete("leader")
+    assert (len(holders.tokens), holders.lost) == (2, 1)
+
+
+@on_the_peer
+async def test_an_old_deletion_and_an_expiry_hold_nobody_up(js):
+    kv = await js.create_key_value("locks", marker_ttl=600)
+    await kv.delete("deleted")
+    await kv.create("expired", b"", ttl=60)
+    await trio.sleep(61)
+    with trio.fail_after(1):
+        async with kv.lease("deleted", ttl=60), kv.lease("expired", ttl=60):
+            assert await kv.keys() == ["deleted", "expired"]
+
+
+@on_the_peer
+async def test_a_hand_over_costs_the_same_however_many_wait(js, nc):
+    async def cost_with(waiters):
+        kv = await js.create_key_value(f"locks{waiters}")
+        holders, turns = Holders(), trio.Semaphore(0)
+        async with trio.open_nursery() as nursery:
+            for _ in range(waiters):
+                nursery.start_soon(holders.hold, kv, 600, turns.acquire)
+            await trio.sleep(1)
+            before = nc.statistics().messages_sent
+            turns.release()
+            await trio.sleep(1)
+            cost = nc.statistics().messages_sent - before
+            assert len(holders.tokens) == 2
+            nursery.cancel_scope.cancel()
+        return cost
+
+    assert await cost_with(3) == await cost_with(100)
+
+
+async def hold_many(nursery, kv, count):
+    async def hold(key, task_status):
+        async with kv.lease(key, ttl=600):
+            task_status.started()
+            await trio.sleep_forever()
+
+    for number in range(count):
+        await nursery.start(hold, f"key{number}")
+
+
+@pytest.mark.slow
+@newest
+async def test_thousands_of_leases_that_end_at_once_are_all_released(kv):
+    async with trio.open_nursery() as nursery:
+        await hold_many(nursery, kv, 6000)
+        nursery.cancel_scope.cancel()
+    assert await kv.keys() == []
+
+
+@on_the_peer
+async def test_a_silent_server_holds_up_many_releases_no_longer_than_one(kv, proxy):
+    async with connect_to(proxy) as nc:
+        async with trio.open_nursery() as nursery:
+            await hold_many(nursery, await nats.JetStream(nc).key_value("config"), 200)
+            proxy.pause()
+            began = trio.current_time()
+            nursery.cancel_scope.cancel()
+        assert trio.current_time() - began == pytest.approx(1)
+        proxy.resume()
+
+
+async def test_a_full_bucket_raises_what_the_server_said(js):
+    kv = await js.create_key_value("locks", max_bytes=1000)
+    await kv.put("a", bytes(900))
+    with pytest.raises(nats.JetStreamError, match="maximum bytes") as caught:
+        async with kv.lease("leader"):
+            pass
+    assert caught.value.err_code == 10077
 
 
 @pytest.mark.slow

@@ -9,15 +9,28 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from ..._common.errors import PermissionDenied
+from ..._common.errors import MessageTooLarge, MoonlinkError, PermissionDenied
+from ..._common.outcome import Outcome
 from .._jetstream.api import endpoint
 from .._jetstream.config import DeliverPolicy
 from .._jetstream.context import Streams
-from .._jetstream.errors import MessageNotFound
+from .._jetstream.errors import JetStreamError, MessageNotFound
 from .._jetstream.message import JetStreamMsg, StoredMsg, count_in
 from .._jetstream.ordered import OrderedMessages
 
 _HEADERS_AHEAD = 16384  # So many that the server, and not this client, races the writers.
+_ROOM_FOR_HEADERS = 512  # A direct get adds about 160 bytes, and a write has headers of its own.
+_STORE_FAILED = 10077
+_OUT_OF_RESOURCES = 10002, 10023  # Those of the account, and those of the server.
+
+
+def is_full(error: MoonlinkError) -> bool:
+    """Whether a write was refused for want of room, which no amount of waiting makes."""
+    if not isinstance(error, JetStreamError):
+        return False
+    if error.err_code == _STORE_FAILED:
+        return "maximum" in str(error).rpartition(": ")[2]
+    return error.err_code in _OUT_OF_RESOURCES
 
 
 @dataclass(slots=True)
@@ -33,6 +46,17 @@ class Shelf:
         self.stream = stream
         self._is_direct = is_direct
         self._largest = largest
+
+    def require_readable(self, subject: str, size: int) -> None:
+        """Refuse to write what a direct get would return in a reply over ``max_payload``."""
+        limit = self.js._api.nc.max_payload
+        room = limit - _ROOM_FOR_HEADERS - len(self.stream) - len(subject.encode(errors="replace"))
+        if size > max(room, 0):
+            raise MessageTooLarge(
+                f"{size} bytes are over the {room} that {subject!r} can hold: with the headers of "
+                f"a get, they must fit the server's max_payload of {limit}",
+                outcome=Outcome.NOT_SENT,
+            )
 
     def reader(
         self, subjects: list[str], start: DeliverPolicy | int, *, headers_only: bool = False

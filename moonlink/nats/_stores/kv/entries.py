@@ -2,10 +2,11 @@
 
 import enum
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Protocol
 
-from ...._common.content import Headers
+from ...._common.content import Headers, HeadersLike
 from ..._jetstream.errors import WrongLastSequence
 from ..._jetstream.message import JetStreamMsg
 from ..._wire.encoder import encode_subject
@@ -45,6 +46,22 @@ class KeyValueEntry:
     operation: KeyOperation
     created: datetime
     """When the server stored it."""
+    headers: Headers = field(default=Headers(), repr=False, compare=False)
+    """Those of the message that holds it."""
+
+
+class Write(Protocol):
+    """Stores a key's next entry, and returns its revision."""
+
+    async def __call__(
+        self,
+        key: str,
+        value: bytes,
+        headers: HeadersLike | None = None,
+        *,
+        revision: int,
+        ttl: float | None = None,
+    ) -> int: ...
 
 
 def checked_key(key: str) -> str:

@@ -3,16 +3,20 @@
 Every write expects the revision before it, so the stream's leader decides who holds the key. The
 value names the holder and its ``ttl``. A waiter overwrites an entry once that has stood for so
 long. The holder counts from before it sent that entry, and stops a tenth earlier.
+
+A deletion that is not the holder's own release has to stand for as long, because the holder knows
+nothing of it until its next renewal.
 """
 
 import json
 import math
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -23,13 +27,17 @@ from ..._core.client import Client
 from ..._jetstream.config import StreamConfig
 from ..._jetstream.errors import WrongLastSequence, is_transient
 from ..buckets import BucketStatus
+from ..shelf import is_full
 from ..watcher import Watcher
-from .entries import KeyOperation, KeyValueEntry
+from .entries import OPERATION_HEADER, KeyOperation, KeyValueEntry, Write
 
 _SAFE_SHARE = 0.9
 _RENEWALS_PER_TTL = 3
 _PAUSE = 0.1
 _RELEASE_WAIT = 1.0
+_RELEASES_AT_ONCE = 64
+_LEASE_HEADER = "Moonlink-Lease"
+_RELEASE = [(OPERATION_HEADER, "DEL"), (_LEASE_HEADER, "released")]
 
 
 class LeaseLost(MoonlinkError):
@@ -47,8 +55,6 @@ class Lease:
 
 class Bucket(Protocol):
     async def status(self) -> BucketStatus: ...
-    async def update(self, key: str, value: bytes, revision: int, *, ttl: float | None) -> int: ...
-    async def delete(self, key: str, *, revision: int) -> int: ...
     def watch(self, *patterns: str) -> Watcher[KeyValueEntry]: ...
     async def _find(
         self, key: str, revision: None, *, consistent: bool
@@ -76,12 +82,49 @@ def _require_safe(config: StreamConfig, ttl: float) -> None:
             )
 
 
+class Queues:
+    """Where one client's claims on one bucket take turns, however many they are."""
+
+    def __init__(self) -> None:
+        self._waiters: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._releases = trio.Semaphore(_RELEASES_AT_ONCE)
+        self._answered_at = self._found_silent_at = -math.inf
+
+    def waiting_for(self, key: str) -> trio.Lock:
+        """Only the first waiter asks the server, or each would answer every hand-over."""
+        return self._waiters.setdefault(key, trio.Lock())
+
+    async def release(self, attempt: Callable[[], Awaitable[None]], timeout: float) -> None:
+        """Its time runs from its turn. Once the server is silent, all who wait give up."""
+        queued_at = trio.current_time()
+        async with self._releases:
+            if self._found_silent_at > queued_at:
+                return
+            began_at = trio.current_time()
+            with trio.move_on_after(timeout) as waiting:
+                await attempt()
+                self._answered_at = trio.current_time()
+            if waiting.cancelled_caught and self._answered_at <= began_at:
+                self._found_silent_at = trio.current_time()
+
+
+_queues: WeakValueDictionary[tuple[Client, str], Queues] = WeakValueDictionary()
+
+
+def queues_of(nc: Client, bucket: str) -> Queues:
+    return _queues.setdefault((nc, bucket), Queues())
+
+
 class Claim:
     """One attempt to get a key and keep it."""
 
-    def __init__(self, nc: Client, bucket: Bucket, key: str, ttl: float) -> None:
+    def __init__(
+        self, nc: Client, bucket: Bucket, write: Write, queues: Queues, key: str, ttl: float
+    ) -> None:
         self._nc = nc
         self._bucket = bucket
+        self._write_entry = write
+        self._queues = queues
         self._key = key
         self._ttl = ttl
         self._value = json.dumps({"holder": secrets.token_hex(16), "ttl": ttl}).encode()
@@ -89,15 +132,17 @@ class Claim:
         self._revision = 0
         self._sent_at = -math.inf  # Of the last write that succeeded.
         self._round_trip = 0.0
-        self._may_hold = False
+        self._may_hold = self._has_held = False
+        self._holders_ttl = ttl  # Of the last holder that was seen. Until then, it is a guess.
         self._body = trio.CancelScope()
         self._trouble = "no renewal was answered in time"
 
     @asynccontextmanager
     async def hold(self) -> AsyncIterator[Lease]:
         try:
-            while not await self._try_to_acquire():  # noqa: ASYNC110 - it pauses between tries
-                await trio.sleep(_PAUSE)
+            async with self._queues.waiting_for(self._key):
+                while not await self._try_to_acquire():  # noqa: ASYNC110 - it pauses between tries
+                    await trio.sleep(_PAUSE)
             async with sidekick(self._renew, "moonlink.lease"):
                 with self._body:
                     yield Lease(key=self._key, revision=self._revision)
@@ -106,7 +151,9 @@ class Claim:
                     raise LeaseLost(f"the lease on {self._key!r} was lost: {self._trouble}")
         finally:
             if self._may_hold:
-                await self._release()
+                # If this fails, the key is free after its ttl.
+                with trio.CancelScope(shield=True), suppress(MoonlinkError):
+                    await self._queues.release(self._release, min(_RELEASE_WAIT, self._ttl))
 
     async def _try_to_acquire(self) -> bool:
         try:
@@ -128,7 +175,7 @@ class Claim:
             return
         async with self._bucket.watch(self._key) as changes:
             opened = changes._opened_at(), trio.current_time()
-            entry, look_at = None, trio.current_time()
+            entry, look_at = last, self._free_at(last, *opened)
             while True:
                 with trio.move_on_at(look_at) as waiting:
                     news = await changes.receive()
@@ -147,8 +194,11 @@ class Claim:
 
     def _ttl_in(self, entry: KeyValueEntry | None) -> float | None:
         """Return how long an entry holds the key, or `None` for a value that is no lease."""
-        if entry is None or entry.operation is not KeyOperation.PUT or entry.value == self._value:
+        if entry is None or entry.value == self._value:
             return 0.0
+        if entry.operation is not KeyOperation.PUT:
+            has_expired = entry.headers.get("Nats-Marker-Reason") == "MaxAge"
+            return 0.0 if has_expired or _LEASE_HEADER in entry.headers else self._holders_ttl
         with suppress(ValueError, TypeError, KeyError, RecursionError):
             fields = json.loads(entry.value)
             if isinstance(fields["holder"], str) and 0 < fields["ttl"] < math.inf:
@@ -159,6 +209,7 @@ class Claim:
         ttl = self._ttl_in(entry)
         if ttl is None:  # It is never overwritten, but it may expire unannounced.
             return trio.current_time() + self._ttl
+        self._holders_ttl = ttl or self._holders_ttl
         if entry is not None and entry.created < server_time:
             return then + ttl - (server_time - entry.created).total_seconds()
         return trio.current_time() + ttl
@@ -172,6 +223,7 @@ class Claim:
             return False
         # An answer that took too long would leave no time for the first renewal.
         if trio.current_time() < self._sent_at + self._ttl / 2:
+            self._has_held = True
             self._body.deadline = self._sent_at + _SAFE_SHARE * self._ttl
             return True
         return False
@@ -179,8 +231,8 @@ class Claim:
     async def _write(self) -> None:
         sent_at, may_hold, self._may_hold = trio.current_time(), self._may_hold, True
         try:
-            self._revision = await self._bucket.update(
-                self._key, self._value, self._revision, ttl=self._expiry
+            self._revision = await self._write_entry(
+                self._key, self._value, revision=self._revision, ttl=self._expiry
             )
         except WrongLastSequence:
             self._may_hold = may_hold
@@ -196,6 +248,8 @@ class Claim:
 
     def _raise_unless_passing(self, error: MoonlinkError) -> None:
         may_pass = isinstance(error, WrongLastSequence | NoResponders) or is_transient(error)
+        if is_full(error):  # A holder goes on trying for as long as its lease lasts.
+            may_pass = self._has_held
         if self._nc.state is State.CLOSED or not may_pass:
             raise error
 
@@ -235,13 +289,10 @@ class Claim:
         return True
 
     async def _release(self) -> None:
-        """If this fails, the key is free after its ``ttl``."""
-        with (
-            trio.move_on_after(min(_RELEASE_WAIT, self._ttl), shield=True),
-            suppress(MoonlinkError),
-            self._nc._work.cleaning_up(),
-        ):
-            while await self._is_still_ours():
+        with self._nc._work.cleaning_up():
+            is_ours = self._has_held or await self._is_still_ours()
+            while is_ours:
                 with suppress(WrongLastSequence):
-                    await self._bucket.delete(self._key, revision=self._revision)
+                    await self._write_entry(self._key, b"", _RELEASE, revision=self._revision)
                     return
+                is_ours = await self._is_still_ours()

@@ -10,6 +10,7 @@ import trio
 
 from ...._common.blocks import async_block
 from ...._common.content import HeadersLike, Payload, snapshot
+from ...._common.errors import PermissionDenied
 from ...._common.options import require_count, require_seconds
 from ..._jetstream.api import Api
 from ..._jetstream.config import StreamConfig, least_ttl
@@ -31,11 +32,12 @@ from .entries import (
     has_value,
     operation_of,
 )
-from .lease import Claim, Lease
+from .lease import Claim, Lease, queues_of
+from .own_writes import own_writes
 
 STREAM_PREFIX = "KV_"
 
-_CREATE_PAUSES = (0, 0, 0, 0.01, 0.03, 0.1, 0.3)
+_PAUSES = (0, 0, 0, 0.01, 0.03, 0.1, 0.3)
 _STATED_SEQUENCE = re.compile(r"wrong last sequence: (\d+) \(err_code 10071\)$")
 
 
@@ -64,7 +66,8 @@ class KeyValue:
 
     It holds no resources, and any number of tasks may share it. Cancelling a read leaves nothing
     behind. A write that is cancelled, or that fails with ``outcome_unknown``, is stored whole or
-    not at all.
+    not at all. A value must leave room in the server's ``max_payload`` for 512 bytes, the key, and
+    the bucket's name twice, or the write raises `MessageTooLarge`.
     """
 
     def __init__(self, js: Streams, config: StreamConfig) -> None:
@@ -81,6 +84,7 @@ class KeyValue:
         external = config.mirror and config.mirror.external
         api = external.api if external else js._api.prefix
         self._write_prefix = theirs if api == "$JS.API" else f"{api}.{theirs}"
+        self._own_writes = own_writes(js._api.nc)
 
     @property
     def bucket(self) -> str:
@@ -97,7 +101,8 @@ class KeyValue:
         """Return the key's value, or the one that it had at ``revision``.
 
         That is `None` if the key is absent, deleted or expired, or if the bucket does not hold that
-        revision of it. In a cluster any replica may answer, so a very recent write may be missing.
+        revision of it. The answer is never older than what this client has written. In a cluster
+        any replica may give it, so a very recent write of another client may be missing.
 
         A ``consistent`` answer has every write that the leader had acknowledged; for a mirror, the
         leader of its origin. If that cannot be had, this raises.
@@ -108,9 +113,40 @@ class KeyValue:
         """
         if revision is not None:
             require_count("revision", revision)
-        bucket = await self._origin() if consistent else self
-        entry = await bucket._find(key, revision, consistent=consistent, or_fail=consistent)
+        if consistent:
+            entry = await self._ask_leader(key, revision)
+        else:
+            written = self._own_writes.at_most(self._write_prefix, existing_key(key))
+            entry = await self._find(key, revision, consistent=False)
+            if _may_lag(entry, revision, written) and not self._leaves_out(key):
+                entry = await self._find_written(key, revision, written)
         return entry if entry is not None and entry.operation is KeyOperation.PUT else None
+
+    async def _ask_leader(self, key: str, revision: int | None) -> KeyValueEntry | None:
+        return await (await self._origin())._find(key, revision, consistent=True, or_fail=True)
+
+    async def _find_written(
+        self, key: str, revision: int | None, written: int
+    ) -> KeyValueEntry | None:
+        """A replica lacks this client's write. Either it lags, or that entry is gone."""
+        refusal = None
+        try:
+            entry = await self._ask_leader(key, revision)
+        except PermissionDenied as error:
+            # Who may ask only the replicas can but give them time.
+            is_recent = self._own_writes.remembers(self._write_prefix, key)
+            for pause in _PAUSES if is_recent else [0]:
+                await trio.sleep(pause)
+                entry = await self._find(key, revision, consistent=False)
+                if not _may_lag(entry, revision, written):
+                    return entry
+            refusal = error if is_recent and entry is not None else None
+        if revision is None:
+            last = 0 if entry is None else entry.revision
+            self._own_writes.note(self._write_prefix, key, last, written)
+        if refusal is not None:
+            raise PermissionDenied(f"{key!r} is older than this client has written, and {refusal}")
+        return entry
 
     async def put(self, key: str, value: Payload) -> int:
         """Set the key, and return its new revision.
@@ -123,7 +159,11 @@ class KeyValue:
         # As `publish`, which has nothing to add to a plain put.
         api.require_home()
         subject, value = self._write_prefix + checked_key(key), snapshot(value)
-        return int((await store_fields(api, subject, value, None, api.timeout))["seq"])
+        self._shelf.require_readable(self._prefix + key, len(value))
+        before = self._own_writes.at_most(self._write_prefix, key)
+        revision = int((await store_fields(api, subject, value, None, api.timeout))["seq"])
+        self._own_writes.note(self._write_prefix, key, revision, before)
+        return revision
 
     async def create(self, key: str, value: Payload, *, ttl: float | None = None) -> int:
         """Set a key that has no value, and return its revision. Raises `KeyExists` if it has one.
@@ -134,7 +174,7 @@ class KeyValue:
         self._js._api.require_home()
         key, value, revision = checked_key(key), snapshot(value), 0
         is_stale = False
-        for pause in _CREATE_PAUSES:
+        for pause in _PAUSES:
             await trio.sleep(pause)
             try:
                 return await self._write(key, value, revision=revision, ttl=ttl)
@@ -232,11 +272,12 @@ class KeyValue:
 
         A task under the block renews it. If it cannot be sure that it still holds the key, it
         cancels the block before anybody else can get that, and raises `LeaseLost`. Leaving, also
-        by cancellation, releases the key. If the holder dies, it is free after ``ttl`` seconds.
+        by cancellation, releases the key. If the holder dies, or somebody else deletes the key, it
+        is free after ``ttl`` seconds.
 
         Raises `ValueError` for a bucket in which a lease cannot be safe: one in memory, with a
         shorter ``ttl``, with ``persist_mode="async"``, with limits and ``discard="old"``, or with
-        a mirror or sources.
+        a mirror or sources. If the bucket is full, it raises what a `put` would.
 
         Waiting goes on through outages. In a cluster, the servers' times of day must agree within
         a tenth of ``ttl``.
@@ -245,7 +286,9 @@ class KeyValue:
         if math.isinf(ttl):
             raise ValueError("ttl must be finite, or a dead holder would keep the key for ever")
         checked_key(key)
-        async with Claim(self._js._api.nc, self, key, ttl).hold() as lease:
+        nc = self._js._api.nc
+        queues = queues_of(nc, self._write_prefix)
+        async with Claim(nc, self, self._write, queues, key, ttl).hold() as lease:
             yield lease
 
     async def history(self, key: str) -> list[KeyValueEntry]:
@@ -317,6 +360,14 @@ class KeyValue:
             )
         return KeyValue(js, config)
 
+    def _leaves_out(self, key: str) -> bool:
+        """Whether this is a mirror of a part of a bucket, and the key lies outside that part."""
+        if (mirror := self._mirror) is None:
+            return False
+        subject = f"$KV.{mirror.name.removeprefix(STREAM_PREFIX)}.{key}"
+        filters = [each.src for each in mirror.subject_transforms or ()] or [mirror.filter_subject]
+        return not any(_matches(each or ">", subject) for each in filters)
+
     def _subjects(self, patterns: tuple[str, ...]) -> list[str]:
         return [self._prefix + checked_pattern(pattern) for pattern in patterns or [">"]]
 
@@ -327,6 +378,7 @@ class KeyValue:
             revision=msg.metadata.stream_seq,
             operation=operation_of(msg.headers),
             created=msg.metadata.timestamp,
+            headers=msg.headers,
         )
 
     async def _find(
@@ -342,6 +394,7 @@ class KeyValue:
             revision=stored.seq,
             operation=operation_of(stored.headers),
             created=stored.time,
+            headers=stored.headers,
         )
 
     async def _write(
@@ -360,18 +413,35 @@ class KeyValue:
                     f"the server would raise ttl={ttl:g} to the bucket's marker_ttl, "
                     f"{self._least_ttl:g}: lower that, or use a bucket with history=1"
                 )
+        key, value = existing_key(key), snapshot(value)
+        self._shelf.require_readable(self._prefix + key, len(value))
+        before = self._own_writes.at_most(self._write_prefix, key)
         ack = await self._js.publish(
-            self._write_prefix + existing_key(key),
+            self._write_prefix + key,
             value,
             headers=headers,
             ttl=ttl,
             expected_last_subject_seq=revision,
             timeout=self._js._api.timeout,
         )
+        self._own_writes.note(self._write_prefix, key, ack.seq, before)
         return ack.seq
 
     def __repr__(self) -> str:
         return f"<KeyValue {self.bucket!r}>"
+
+
+def _may_lag(entry: KeyValueEntry | None, revision: int | None, written: int) -> bool:
+    """Whether a replica that has not got as far as ``written`` would give this answer."""
+    if revision is not None:
+        return entry is None and revision <= written
+    return (0 if entry is None else entry.revision) < written
+
+
+def _matches(pattern: str, subject: str) -> bool:
+    wildcards = {"*": "[^.]+", ">": ".+"}
+    tokens = (wildcards.get(token) or re.escape(token) for token in pattern.split("."))
+    return re.fullmatch(r"\.".join(tokens), subject) is not None
 
 
 def _transformed_prefix(config: StreamConfig) -> str | None:

@@ -13,17 +13,19 @@ import trio
 from ...._common.errors import Disconnected, MoonlinkError
 from ...._common.outcome import Outcome
 from ..._core.client import Client
+from ..._jetstream.api import endpoint
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import JetStreamError, WrongLastSequence
+from ..._jetstream.info import StreamInfo
+from ..._jetstream.mapping import load
 from ..buckets import ROLLUP, speaking_of, stream_name
-from ..shelf import Shelf
+from ..shelf import Shelf, is_full
 from .errors import ChangeInDoubt, ObjectNotFound
 from .records import ObjectInfo, decode_info, encode_info, encode_name, salvage_info
 
 STREAM_PREFIX = "OBJ_"
 
 _MAX_CONFLICTS = 100
-_STORE_FAILED = 10077
 _HEAD_START = 0.25
 
 
@@ -81,12 +83,14 @@ class Index:
         for _ in range(_MAX_CONFLICTS):
             seq, earlier = await self._read(subject)
             info = successor(None if earlier is None or earlier.deleted else earlier)
+            if not info.deleted:
+                self.shelf.require_readable(subject, len(encode_info(info)))
             await trio.lowlevel.checkpoint_if_cancelled()
             with trio.CancelScope(shield=True), suppress(WrongLastSequence):
                 try:
                     await self._write_surely(subject, info, seq)
                 except JetStreamError as error:
-                    if not (info.deleted and _is_full(error)):
+                    if not (info.deleted and is_full(error)):
                         raise
                     await self._delete_when_full(
                         subject, info, seq, None if keep_chunks else earlier
@@ -103,7 +107,7 @@ class Index:
             try:
                 await self._write_surely(subject, deletion, seq)
             except JetStreamError as error:
-                if not _is_full(error):
+                if not is_full(error):
                     raise
                 await self.js.purge_stream(self.stream, subject=subject, before_seq=seq + 1)
         except (WrongLastSequence, ChangeInDoubt):
@@ -145,6 +149,17 @@ class Index:
             if prefixed.reply is not None or plain.reply is not None:
                 self._write_prefix = "" if prefixed.reply is None else f"{api.prefix}."
         return self._write_prefix or ""
+
+    async def require_chunks(self, info: ObjectInfo) -> None:
+        """Raise if `reclaim`, or a limit of the store, has removed any during the upload."""
+        subject, path = self.chunk_subject(info.nuid), endpoint("STREAM.INFO", self.stream)
+        reply = await self.js._api.call_if_permitted(path, subjects_filter=subject)
+        if reply and load(reply, StreamInfo).state.subjects.get(subject, 0) < info.chunks:
+            raise JetStreamError(
+                f"object {info.name!r} of {self.bucket!r} is not stored: some of its chunks were "
+                "reclaimed, or expired, before the upload ended",
+                outcome=Outcome.REJECTED,
+            )
 
     async def discard_chunks(
         self, info: ObjectInfo | None, patience: float = math.inf
@@ -199,7 +214,3 @@ class Index:
             expected_last_subject_seq=seq,
             timeout=self.timeout,
         )
-
-
-def _is_full(error: JetStreamError) -> bool:
-    return error.err_code == _STORE_FAILED and "maximum" in str(error).rpartition(": ")[2]

@@ -14,18 +14,20 @@ from typing import TypeVar
 import trio
 
 from ...._common.content import Headers, HeadersLike
-from ...._common.options import require_count, require_instance
+from ...._common.options import require_count, require_instance, require_seconds
 from ...._common.outcome import Outcome
 from ..._core.checks import checked_metadata
 from ..._jetstream.config import StreamConfig
 from ..._jetstream.errors import AlreadyExists, JetStreamError
 from ..._jetstream.message import JetStreamMsg
 from ..buckets import BucketStatus
+from ..shelf import is_full
 from ..watcher import Watcher
 from .download import write_whole
 from .errors import CorruptObject, ObjectReplaced
 from .index import Index
 from .reader import ObjectReader
+from .reclaiming import reclaim
 from .records import ObjectInfo, ObjectLink, encode_name, salvage_info
 from .renaming import rename
 from .upload import Chunker, ObjectSource, Progress, Upload
@@ -74,7 +76,8 @@ class ObjectStore:
 
         If it fails or is cancelled, the earlier version stays whole, and this removes its own
         chunks before it raises. If the server cannot be reached, that takes up to three times the
-        `JetStream`'s ``timeout``, and a note on the error names the subject that is left to purge.
+        `JetStream`'s ``timeout``, and a note on the error says that chunks are left. `reclaim`
+        removes those, and the chunks of a process that was killed.
 
         Args:
             name: Any text that is not empty.
@@ -99,7 +102,18 @@ class ObjectStore:
             metadata=checked_metadata(metadata),
             chunk_size=chunk_size,
         )
-        return await Upload(self._index, draft, Chunker(source, chunk_size), progress).run()
+        try:
+            return await Upload(self._index, draft, Chunker(source, chunk_size), progress).run()
+        except JetStreamError as error:
+            if not is_full(error):
+                raise
+            raise JetStreamError(
+                f"store {self.bucket!r} is full: delete objects, or remove what killed uploads "
+                f"have left with reclaim(older_than=...). The cause: {error}",
+                code=error.code,
+                err_code=error.err_code,
+                outcome=error.outcome,
+            ) from error
 
     def open(self, name: str, *, progress: Progress | None = None) -> ObjectReader:
         """Read an object in constant memory: ``async with store.open(name) as stream``.
@@ -126,6 +140,7 @@ class ObjectStore:
 
         The file appears, in place of any earlier one, only once it is whole, matches the digest and
         is on disk. If this fails or is cancelled, ``path`` is as it was and no other file is left.
+        A killed process leaves a hidden file, which the next download into that folder removes.
         It starts again as `get` does.
         """
         target = trio.Path(path)
@@ -242,6 +257,20 @@ class ObjectStore:
                 f"object {name!r} of {self.bucket!r} is deleted, but {left}",
                 outcome=Outcome.CONFIRMED,
             )
+
+    async def reclaim(self, *, older_than: float) -> int:
+        """Remove the chunks that no object names, as a killed `put` leaves. Return how many.
+
+        An upload that is under way has no name yet either. So this spares each one whose latest
+        chunk is less than ``older_than`` seconds old, by the server's clock. One that has paused
+        for longer loses its chunks, and its `put` raises.
+
+        It raises `CorruptObject`, and removes nothing, while the store has a ``malformed`` object.
+        If it is cancelled, some of the chunks may be gone.
+        """
+        if isinstance(older_than, bool) or older_than != 0:
+            require_seconds("older_than", older_than)
+        return await reclaim(self._index, older_than)
 
     async def link(self, name: str, target: str, *, bucket: str | None = None) -> ObjectInfo:
         """Make ``name`` stand for the object ``target``, of this store or of ``bucket``.

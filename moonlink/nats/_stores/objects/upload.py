@@ -140,6 +140,8 @@ class Upload:
                 finally:
                     self._chunker.release()
                     await self._let_chunks_land()
+            if info.chunks > 1:  # Between two chunks, the source may have paused for any time.
+                await self._index.require_chunks(info)
         except BaseException as error:
             await self._take_back(error)
             raise

@@ -1,0 +1,112 @@
+"""What killed uploads and downloads leave, and how that goes away."""
+
+import sys
+
+import pytest
+import trio
+
+from moonlink import nats
+from tests.jetstream.helpers import newest, newest_and_peer
+from tests.jetstream.peer import PEER
+from tests.stores.helpers import noise, stored_chunks
+from tests.support import eventually
+
+KILLED_DOWNLOAD = """
+import os, sys, trio
+from moonlink import nats
+
+async def main(url, path):
+    async with nats.connect(url) as nc:
+        store = await nats.JetStream(nc).object_store("files")
+        await store.download("a", path, progress=lambda _: os._exit(9))
+
+trio.run(main, *sys.argv[1:])
+"""
+
+
+async def leave_chunks(js, nuid, count, size=1):
+    for _ in range(count):
+        await js.publish(f"$O.files.C.{nuid}", bytes(size))
+
+
+async def test_only_chunks_that_no_object_names_are_reclaimed(js, store):
+    kept = await store.put("a", b"abc", chunk_size=1)
+    await store.update("a", new_name="b")
+    await store.link("link", "b")
+    await leave_chunks(js, "killed", 2)
+    assert await store.reclaim(older_than=3600) == 0
+    assert await store.reclaim(older_than=0) == 2
+    assert await stored_chunks(js) == {kept.nuid: 3}
+    assert await store.get("link") == b"abc"
+
+
+@pytest.mark.parametrize("series", [PEER])
+async def test_an_uploads_age_is_that_of_its_latest_chunk(js, store):
+    await leave_chunks(js, "killed", 1)
+    await leave_chunks(js, "slow", 1)
+    await trio.sleep(100)
+    await leave_chunks(js, "slow", 1)
+    assert await store.reclaim(older_than=60) == 1
+    assert await stored_chunks(js) == {"slow": 2}
+
+
+async def test_an_upload_that_has_lost_chunks_replaces_nothing(js, store):
+    async def pausing():
+        yield b"a"
+        await eventually(lambda: store.reclaim(older_than=0))
+        yield b"b"
+
+    earlier = await store.put("a", b"earlier")
+    with pytest.raises(nats.JetStreamError, match="reclaimed"):
+        await store.put("a", pausing(), chunk_size=1)
+    assert await store.get("a") == b"earlier"
+    assert await stored_chunks(js) == {earlier.nuid: 1}
+
+
+@newest_and_peer
+async def test_nothing_is_reclaimed_beside_a_record_that_cannot_be_read(js, store):
+    await leave_chunks(js, "perhaps", 1)
+    await js.publish("$O.files.M.YQ==", b'{"nuid": "perhaps", "size": "one"}')
+    with pytest.raises(nats.CorruptObject):
+        await store.reclaim(older_than=0)
+    with pytest.raises(ValueError, match="older_than"):
+        await store.reclaim(older_than=-1)
+    assert await stored_chunks(js) == {"perhaps": 1}
+
+
+async def test_a_full_store_names_the_way_out(js):
+    store = await js.create_object_store("files", max_bytes=10_000)
+    await leave_chunks(js, "killed", 9, size=1000)
+    with pytest.raises(nats.JetStreamError, match=r"reclaim\(older_than") as caught:
+        await store.put("a", bytes(5000), chunk_size=1000)
+    assert caught.value.err_code == 10077
+    await store.reclaim(older_than=0)
+    await store.put("a", bytes(5000), chunk_size=1000)
+
+
+@newest
+async def test_the_next_download_removes_a_killed_ones_file(server, store, tmp_path):
+    folder = trio.Path(tmp_path, "downloads")
+    await folder.mkdir()
+    await (folder / "users.part").touch()
+    await store.put("a", noise(5000))
+    command = [sys.executable, "-c", KILLED_DOWNLOAD, server.url, folder / "first"]
+    assert (await trio.run_process(command, check=False)).returncode == 9
+    assert len(list(await folder.iterdir())) == 2
+    await store.download("a", folder / "second")
+    assert {each.name for each in await folder.iterdir()} == {"users.part", "second"}
+
+
+@newest
+async def test_downloads_at_once_leave_each_others_files_alone(store, tmp_path):
+    folder = trio.Path(tmp_path, "downloads")
+    await folder.mkdir()
+    await store.put("a", noise(200_000), chunk_size=1000)
+    async with trio.open_nursery() as nursery:
+        under_way = trio.Event()
+        nursery.start_soon(
+            lambda: store.download("a", folder / "a", progress=lambda _: under_way.set())
+        )
+        await under_way.wait()
+        await store.download("a", folder / "a")
+    assert [await each.read_bytes() for each in await folder.iterdir()] == [noise(200_000)]
