@@ -15,6 +15,7 @@ from tests.jetstream.helpers import (
     sequences,
     store,
 )
+from tests.jetstream.peer import PEER
 from tests.support import real_nats_server
 
 
@@ -60,6 +61,8 @@ async def test_a_batch_is_all_or_nothing(js, holds_back):
     assert await stored(js) == 0
     batch = await fill(js, 3, holds_back=holds_back, headers={"Nats-Batch-Commit": "1"})
     assert batch.ack.seq == await stored(js) == 3
+    with pytest.raises(TypeError, match="'ttl'"):
+        await batch.publish("s.a", ttl=1)
     with pytest.raises(RuntimeError, match="inside its block"):
         await batch.publish("s.a")
 
@@ -89,6 +92,23 @@ async def test_a_failed_publish_spoils_its_batch(js, nc):
     with pytest.raises(JetStreamError, match="cancelled"):
         await cancel_one()
     assert await stored(js) == 0
+
+
+@newest
+async def test_batches_cancelled_in_their_first_publish_block_nothing(js, proxy, proxied):
+    async def cancel_once_blocked(scope):
+        await trio.testing.wait_all_tasks_blocked()
+        scope.cancel()
+
+    await allow(js, allow_atomic=True)
+    await fill(proxied, 1)
+    for _ in range(60):  # More than the stream's places for open batches.
+        proxy.pause()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(cancel_once_blocked, nursery.cancel_scope)
+            await fill(proxied, 1)
+        proxy.resume()
+    assert (await fill(proxied, 1)).ack.seq == 2
 
 
 async def test_an_idle_batch_is_an_error():
@@ -278,6 +298,24 @@ async def test_a_broken_answer_is_no_short_list(js, nc, nursery):
             await impatient.get_messages("T")
         with pytest.raises(JetStreamError, match="lost on its way"):
             await js.get_messages("T")
+
+
+@pytest.mark.parametrize("series", [PEER])
+async def test_the_short_answer_of_server_2_11_is_not_taken_for_whole(server, js, nc, nursery):
+    async def answer(requests):
+        request = await requests.receive()
+        fields = {"Nats-Stream": "T", "Nats-Subject": "t", "Nats-Sequence": "5"}
+        fields |= {"Nats-Time-Stamp": "2020-01-01T00:00:00Z", "Nats-Num-Pending": "1"}
+        await request.respond(b"", headers=fields | {"Nats-Last-Sequence": "0"})
+        await nc.flush()
+        end = "NATS/1.0 204 EOB\r\nNats-Num-Pending: 0\r\nNats-Last-Sequence: 5\r\n\r\n"
+        await raw.send_all(f"HPUB {request.reply} {len(end)} {len(end)}\r\n{end}\r\n".encode())
+
+    async with nc.subscribe("$JS.API.DIRECT.GET.T") as requests, await server.dial("", 0) as raw:
+        await raw.send_all(b'CONNECT {"headers":true,"verbose":false}\r\n')
+        nursery.start_soon(answer, requests)
+        with pytest.raises(JetStreamError, match="1 did not fit"):
+            await js.get_last_messages("T", "t.*", max_bytes=1)
 
 
 @newest

@@ -41,6 +41,8 @@ class Batch:
         self._turn = trio.Lock()
         self._latest: _Message | None = None
         self._staged = 0
+        self._first_subject: str | None = None
+        """Set for as long as the server may be holding the batch open."""
         self._is_open = True
         self._failure: MoonlinkError | None = None
         self._ack: PubAck | None = None
@@ -92,6 +94,9 @@ class Batch:
         require_payload_fits(nc._connection.link.outbox, size)
 
     async def _stage(self, message: _Message) -> None:
+        if not self._staged:
+            publish_head(message.subject)  # Closing the batch must not fail on a bad one.
+            self._first_subject = message.subject
         try:
             reply = await self._send(message)
             if reply.data:  # A stream that keeps the message for the commit answers with nothing.
@@ -101,9 +106,11 @@ class Batch:
                     "a batch needs nats-server 2.12 or later",
                     outcome=Outcome.CONFIRMED,
                 )
-        except MessageTooLarge:
-            raise
         except MoonlinkError as error:
+            if not (self._staged or error.outcome_unknown):
+                self._first_subject = None
+            if isinstance(error, MessageTooLarge):
+                raise
             if error.outcome_unknown:  # Whatever became of this message, no commit follows it.
                 error.outcome = Outcome.NOT_SENT
             self._failure = restate(error)
@@ -123,11 +130,11 @@ class Batch:
 
     def _close(self) -> None:
         self._is_open = False
-        if self._ack is None and self._staged and self._latest is not None:
+        if self._ack is None and self._first_subject is not None:
             # A stream has few places for open batches. A gap in the numbers frees this one now.
             with suppress(MoonlinkError):  # Failing that, the server's own timer does.
                 gap = self._numbered(self._staged + 3)
-                self._api.publish_nowait(self._latest.subject, headers=gap)
+                self._api.publish_nowait(self._first_subject, headers=gap)
         self._latest = None
 
     def _raise_if_failed(self) -> None:

@@ -31,6 +31,7 @@ async def get_many(
     await api.require_level(1, "getting several messages at once")
     room = max_bytes + max_messages * _ADDED_TO_EACH + _ROOM_FOR_THE_LAST
     messages: list[StoredMsg] = []
+    left_out = 0
     turn = object()
     try:
         await api.allowance.reserve_one(turn, max_bytes, api.timeout)
@@ -46,11 +47,12 @@ async def get_many(
                     return [], 0
                 if reply.status == _END_OF_BATCH:
                     _require_no_gap(path, reply, messages)
-                    with understanding(path):
-                        return messages, int(reply.headers["Nats-Num-Pending"])
+                    return messages, left_out
                 message = direct_message(path, reply, _BATCH_HEADERS)
                 _require_no_gap(path, reply, messages)
                 messages.append(message)
+                with understanding(path):  # At the end of the batch, 2.11 counts one too few.
+                    left_out = int(reply.headers.get_all("Nats-Num-Pending")[-1])
     except NoResponders as error:
         raise await why_unanswered(api, stream, path) from error
     finally:
