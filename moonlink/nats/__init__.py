@@ -66,9 +66,10 @@ from ._service.reports import (
     ServiceStats,
 )
 from ._service.service import Service
-from ._stores.buckets import BucketStatus
+from ._stores.buckets import BucketOptions, BucketStatus
 from ._stores.kv.entries import KeyExists, KeyOperation, KeyValueEntry
 from ._stores.kv.lease import Lease, LeaseLost
+from ._stores.kv.management import KeyValueOptions
 from ._stores.kv.store import KeyValue, KeyValueStatus
 from ._stores.objects.errors import ChangeInDoubt, CorruptObject, ObjectNotFound, ObjectReplaced
 from ._stores.objects.reader import ObjectReader
@@ -86,6 +87,7 @@ __all__ = [
     "AsyncFile",
     "Batch",
     "BatchPublishOptions",
+    "BucketOptions",
     "BucketStatus",
     "ChangeInDoubt",
     "Client",
@@ -109,6 +111,7 @@ __all__ = [
     "KeyOperation",
     "KeyValue",
     "KeyValueEntry",
+    "KeyValueOptions",
     "KeyValueStatus",
     "Lease",
     "LeaseLost",

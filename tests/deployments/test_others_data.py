@@ -188,7 +188,9 @@ async def test_ensure_sees_a_nested_field_that_is_gone_and_not_the_servers_defau
 
     await js.ensure_stream(copying(filter_subject="s.a"))
     assert (await js.ensure_stream(copying())).config.sources[0].filter_subject is None
-    config = ConsumerConfig(name="c", ack_wait=1, backoff=[5, 10], max_deliver=5, max_ack_pending=0)
+    config = ConsumerConfig(
+        durable_name="c", ack_wait=1, backoff=[5, 10], max_deliver=5, max_ack_pending=0
+    )
     await js.ensure_consumer("S", config)
     async with nc.subscribe("$JS.API.CONSUMER.CREATE.>") as writes:
         await js.ensure_consumer("S", config)

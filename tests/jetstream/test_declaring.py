@@ -64,6 +64,6 @@ def test_a_direct_answer_with_a_bad_time_is_not_jetstreams():
 @newest_and_peer
 @pytest.mark.parametrize("threshold", [None, 600])
 async def test_a_consumer_that_is_declared_durable_stops_expiring(js, threshold):
-    await js.create_consumer("S", ConsumerConfig(name="c"))
+    await js.create_consumer("S", ConsumerConfig(name="c", inactive_threshold=60))
     await js.ensure_consumer("S", ConsumerConfig(durable_name="c", inactive_threshold=threshold))
     assert (await js.consumer_info("S", "c")).config.inactive_threshold == threshold

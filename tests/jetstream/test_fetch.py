@@ -65,7 +65,7 @@ async def test_a_batch_far_larger_than_the_server_would_buffer(series):
 
 async def test_the_consumers_limits_are_kept_even_when_they_change(js):
     consumer = await durable(js)
-    limits = nats.ConsumerConfig(name="c", max_batch=2, max_expires=1, max_bytes=500)
+    limits = nats.ConsumerConfig(durable_name="c", max_batch=2, max_expires=1, max_bytes=500)
     await js.update_consumer("S", limits)
     await store(js, 5)
     await store(js, 1, size=1000)

@@ -155,7 +155,7 @@ async def test_reading_carries_on_across_a_cut(js, proxy, proxied):
 @newest_and_peer
 async def test_readers_share_a_group_and_a_second_one_without_is_refused(js):
     shared = await js.create_consumer(
-        "S", nats.ConsumerConfig(name="shared", deliver_subject="to.all", deliver_group="g")
+        "S", nats.ConsumerConfig(durable_name="shared", deliver_subject="to.all", deliver_group="g")
     )
     async with shared.consume() as first, shared.consume() as second:
         await store(js, 100)

@@ -41,14 +41,54 @@ async def test_declaring_keeps_the_rest_and_names_what_is_forbidden(js, kv):
     assert (status.history, status.ttl, status.metadata) == (5, 60, {})
     with pytest.raises(nats.JetStreamError, match="differs in storage"):
         await js.ensure_key_value("config", storage="memory")
-    await js.ensure_consumer("KV_config", ConsumerConfig(name="C"))
+    await js.ensure_consumer("KV_config", ConsumerConfig(durable_name="C"))
     with pytest.raises(nats.JetStreamError, match="differs in ack_policy"):
-        await js.ensure_consumer("KV_config", ConsumerConfig(name="C", ack_policy="all"))
+        await js.ensure_consumer("KV_config", ConsumerConfig(durable_name="C", ack_policy="all"))
     with pytest.raises(ValueError, match="durable_name"):
         await js.ensure_consumer("KV_config", ConsumerConfig())
     await js.create_stream(StreamConfig(name="OBJ_x", subjects=["x"]))
     with pytest.raises(nats.JetStreamError, match="no such bucket"):
         await js.ensure_object_store("x", ttl=1)
+
+
+async def test_only_an_update_shortens_a_history(js, kv, caplog):
+    for value in (b"1", b"2", b"3"):
+        await kv.put("a", value)
+    status = await (await js.ensure_key_value("config", history=2, description="new")).status()
+    assert (status.history, status.description, len(await kv.history("a"))) == (5, "new", 3)
+    [warning] = caplog.messages
+    assert "its history," in warning
+    assert "update_key_value" in warning
+    status = await (await js.update_key_value("config", history=2)).status()
+    assert (status.history, status.description, len(await kv.history("a"))) == (2, "new", 2)
+
+
+async def test_only_an_update_expires_objects(js, store, caplog):
+    async def is_empty():
+        return (await store.status()).size == 0
+
+    await store.put("a", b"data")
+    await trio.sleep(0.2)
+    await js.ensure_object_store("files", ttl=0.1)
+    assert ((await store.status()).ttl, await store.get("a")) == (None, b"data")
+    [warning] = caplog.messages
+    assert "its ttl," in warning
+    assert "update_object_store" in warning
+    await js.update_object_store("files", ttl=0.1)
+    await eventually(is_empty)
+
+
+@pytest.mark.parametrize(("kind", "stream"), [("key_value", "KV_b"), ("object_store", "OBJ_b")])
+async def test_mistaken_updates_and_options_are_named(js, kind, stream):
+    for verb in ("create", "ensure", "update"):
+        with pytest.raises(TypeError, match=rf"{verb}_{kind}\(\) .* 'max_age'"):
+            await getattr(js, f"{verb}_{kind}")("b", max_age=1)
+    update = getattr(js, f"update_{kind}")
+    with pytest.raises(nats.StreamNotFound, match="bucket 'b'"):
+        await update("b", ttl=1)
+    await js.create_stream(StreamConfig(name=stream, subjects=["x"]))
+    with pytest.raises(nats.JetStreamError, match="no such bucket"):
+        await update("b", ttl=1)
 
 
 async def test_watching_from_a_revision(kv):

@@ -1,7 +1,7 @@
 """How streams and consumers are configured.
 
-Fields bear the server's names. One left at `None` is not sent, so the server's default applies
-when creating and the present value stays when updating.
+Fields bear the server's names. One left at `None` has its default when creating, and keeps its
+present value when updating.
 """
 
 import re
@@ -108,6 +108,7 @@ class StreamConfig:
     retention: Literal["limits", "interest", "workqueue"] | None = None
     storage: Literal["file", "memory"] | None = None
     num_replicas: int | None = None
+    """By default three, where the cluster and the account allow that, and otherwise one."""
     max_consumers: int | None = None
     max_msgs: int | None = None
     max_bytes: int | None = None
@@ -116,10 +117,14 @@ class StreamConfig:
     max_msgs_per_subject: int | None = None
     max_msg_size: int | None = None
     discard: Literal["old", "new"] | None = None
-    """At a limit, whether the oldest message goes or the new one is refused."""
+    """At a limit, whether the oldest message goes or the new one is refused. The default is
+    ``"new"`` for a work queue or an interest stream without schedules, and otherwise ``"old"``."""
     discard_new_per_subject: bool | None = None
+    """Whether ``discard="new"`` holds for ``max_msgs_per_subject`` too. By default it does in a
+    work queue or an interest stream."""
     duplicate_window: float | None = None
-    """How long a ``msg_id`` is remembered. Two minutes by default."""
+    """How long a ``msg_id`` is remembered. Two minutes by default, but a stream with ``sources``
+    may remember none unless this is set."""
     no_ack: bool | None = None
     placement: Placement | None = None
     mirror: StreamSource | None = None
@@ -164,7 +169,7 @@ class ConsumerConfig:
     durable_name: str | None = None
     """The name of a consumer that stays until it is deleted."""
     name: str | None = None
-    """The name of one that goes after ``inactive_threshold``. With neither, one is made up."""
+    """The name of one that is deleted when it is idle, which needs an ``inactive_threshold``."""
     description: str | None = None
     deliver_policy: DeliverPolicy | None = None
     """Where in the stream to start. By default, at its first message."""
@@ -191,6 +196,8 @@ class ConsumerConfig:
     max_expires: float | None = None
     max_bytes: int | None = None
     inactive_threshold: float | None = None
+    """How long it may go unread before the server deletes it. A consumer with neither name gets
+    one made up, and five seconds by default."""
     num_replicas: int | None = None
     mem_storage: bool | None = None
     metadata: dict[str, str] | None = None
@@ -222,6 +229,15 @@ class ConsumerConfig:
         if self.filter_subject and self.filter_subjects:
             raise ValueError("give either filter_subject or filter_subjects")
         check_fields(self)
+
+
+def require_stated_lifetime(config: ConsumerConfig) -> None:
+    """Either guess does harm: a consumer that is kept for nobody fills an interest stream."""
+    if config.name is not None and config.durable_name is None and not config.inactive_threshold:
+        raise ValueError(
+            f"the server would delete consumer {config.name!r} after five idle seconds, and forget "
+            f"its place: give durable_name={config.name!r} to keep it, or an inactive_threshold"
+        )
 
 
 def least_ttl(config: StreamConfig) -> float:

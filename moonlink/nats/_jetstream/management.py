@@ -10,8 +10,9 @@ from typing import TypeVar
 from ..._common.errors import Timeout
 from ..._common.options import require_count, require_instance
 from .api import Api, endpoint
-from .config import ConsumerConfig, StreamConfig
+from .config import ConsumerConfig, StreamConfig, require_stated_lifetime
 from .consumer import Consumer
+from .defaults import create_with_defaults, dependent_changes
 from .errors import AlreadyExists, JetStreamNotEnabled, NotSupported, understanding
 from .info import AccountInfo, ConsumerInfo, StreamInfo
 from .mapping import (
@@ -72,18 +73,20 @@ class Management:
         """Create a stream. If it exists, that is fine provided that it is configured alike.
 
         Raises `AlreadyExists` if it is not, and `NotSupported` if the server ignored a field.
+        ``num_replicas`` and ``discard`` have safer defaults than the server's: see `StreamConfig`.
 
         If it is cancelled, it is carried out whole or not at all.
         """
         require_instance("config", config, StreamConfig)
-        reply = await self._api.call(endpoint("STREAM.CREATE", config.name), **dump(config))
+        reply = await create_with_defaults(self._api, dump(config))
         return _checked_echo(config, reply, StreamInfo, f"stream {config.name!r}")
 
     async def update_stream(self, config: StreamConfig, *, reset: Sequence[str] = ()) -> StreamInfo:
-        """Change the fields that ``config`` sets, and return those in ``reset`` to their defaults.
+        """Change the fields that ``config`` sets. Give those in ``reset`` the server's defaults.
 
-        All others stay, also those that moonlink does not know. The stream is read and then
-        written, so of two updates at once, one may undo the other.
+        All others stay, also those that moonlink does not know. Lowering a limit deletes the
+        messages beyond it. The stream is read and then written, so of two updates at once, one may
+        undo the other.
 
         If it is cancelled, it is carried out whole or not at all.
         """
@@ -92,9 +95,9 @@ class Management:
         current = await self._api.call(endpoint("STREAM.INFO", config.name))
         with understanding("STREAM.INFO"):
             fields = updated(current["config"], config, reset)
-            max_age, window = fields.get("max_age", 0), fields.get("duplicate_window", 0)
-            if config.duplicate_window is None and 0 < max_age < window:
-                fields["duplicate_window"] = max_age  # The server would refuse a longer one.
+            for name, value in dependent_changes(current["config"], fields).items():
+                if getattr(config, name) is None:
+                    fields[name] = value
         reply = await self._api.call(endpoint("STREAM.UPDATE", config.name), **fields)
         return _checked_echo(config, reply, StreamInfo, f"stream {config.name!r}")
 
@@ -209,6 +212,7 @@ class Management:
         If it is cancelled, it is carried out whole or not at all.
         """
         require_instance("config", config, ConsumerConfig)
+        require_stated_lifetime(config)
         _require_one_ack_wait(config.ack_wait, config.backoff)
         name = config.durable_name or config.name or secrets.token_hex(8)
         # The server's own default is "none", under which a crash loses messages.

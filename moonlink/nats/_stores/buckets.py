@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from ..._common.options import require_count, require_seconds
+from .._jetstream.api import Api
 from .._jetstream.config import Placement, StreamConfig
 from .._jetstream.context import Streams
-from .._jetstream.declaring import declare_stream
+from .._jetstream.declaring import change_stream, declare_stream
 from .._jetstream.errors import AlreadyExists, JetStreamError, StreamNotFound
 from .._jetstream.info import StreamInfo
 from .._jetstream.mapping import differing_fields, users_metadata
@@ -20,12 +21,38 @@ ROLLUP = "Nats-Rollup", "sub"
 
 _USUAL: dict[str, Any] = {
     "storage": "file",
-    "num_replicas": 1,
     "discard": "new",
     "allow_direct": True,
     "allow_rollup_hdrs": True,
 }
+_OPTION_NAMES = {"max_msgs_per_subject": "history", "max_age": "ttl"}
 _BUCKET = re.compile(r"[A-Za-z0-9_-]+")
+
+
+class BucketOptions(TypedDict, total=False):
+    """The settings of an object store, which a key-value bucket has too.
+
+    One that is left out, or `None`, has its default in a new bucket, and stays as it is in one that
+    exists.
+    """
+
+    ttl: float | None
+    """How long it keeps what is written. By default, or with `math.inf`, for ever."""
+    max_bytes: int | None
+    """Its size, beyond which writes are refused."""
+    storage: Literal["file", "memory"] | None
+    """Where the server keeps it. By default in a file."""
+    replicas: int | None
+    """How many servers keep it. By default three, where the cluster and the account allow that,
+    and otherwise one."""
+    compression: bool | None
+    """Whether the server compresses it on disk."""
+    placement: Placement | None
+    """Which servers may keep it."""
+    description: str | None
+    """Shown in its status."""
+    metadata: Mapping[str, str] | None
+    """Shown in its status. An empty one clears what is there."""
 
 
 def stream_name(prefix: str, bucket: str) -> str:
@@ -47,18 +74,10 @@ def speaking_of(kind: str, bucket: str) -> Iterator[None]:
         ) from None
 
 
-def given_settings(
-    name: str,
-    description: str | None,
-    ttl: float | None,
-    max_bytes: int | None,
-    storage: Literal["file", "memory"] | None,
-    replicas: int | None,
-    compression: bool | None,
-    placement: Placement | None,
-    metadata: Mapping[str, str] | None,
-) -> StreamConfig:
+def given_settings(name: str, options: BucketOptions) -> StreamConfig:
     """Return the part of a bucket's configuration that the caller has chosen."""
+    replicas, ttl, max_bytes = options.get("replicas"), options.get("ttl"), options.get("max_bytes")
+    compression, metadata = options.get("compression"), options.get("metadata")
     if replicas is not None:
         require_count("replicas", replicas)
     if ttl is not None:
@@ -67,14 +86,14 @@ def given_settings(
         require_count("max_bytes", max_bytes)
     return StreamConfig(
         name=name,
-        description=description,
+        description=options.get("description"),
         max_age=0 if ttl == math.inf else ttl,
         max_bytes=max_bytes,
-        storage=storage,
+        storage=options.get("storage"),
         num_replicas=replicas,
         compression=None if compression is None else "s2" if compression else "none",
-        placement=placement,
-        metadata=dict(metadata) if metadata else None,
+        placement=options.get("placement"),
+        metadata=None if metadata is None else dict(metadata),
     )
 
 
@@ -84,7 +103,7 @@ async def create_bucket(js: Streams, given: StreamConfig, **layout: Any) -> Stre
         return (await js.create_stream(_completed(given, layout))).config
     except AlreadyExists as error:
         found = (await js.stream_info(given.name)).config
-        conflicts = differing_fields(given, found)
+        conflicts = differing_fields(replace(given, metadata=given.metadata or None), found)
         if not _is_laid_out(found, layout):
             conflicts.append("subjects")
         if conflicts:
@@ -97,17 +116,31 @@ async def create_bucket(js: Streams, given: StreamConfig, **layout: Any) -> Stre
 
 
 async def ensure_bucket(
-    js: Streams, given: StreamConfig, metadata: Mapping[str, str] | None, **layout: Any
+    js: Streams, api: Api, given: StreamConfig, update_call: str, **layout: Any
 ) -> StreamConfig:
-    """Create the stream, or change the ``given`` settings of one that is such a bucket."""
+    """Create the stream, or change those of the ``given`` settings that delete nothing."""
+    declared = await declare_stream(
+        js,
+        api,
+        given,
+        _completed(given, layout),
+        vet=lambda found: _require_layout(given, found, layout),
+        update_call=update_call,
+        option_names=_OPTION_NAMES,
+    )
+    return declared.config
 
-    def vet(found: StreamConfig) -> None:
-        if given.mirror is None and not _is_laid_out(found, layout):
-            raise JetStreamError(f"stream {given.name!r} is no such bucket: its subjects differ")
 
-    if metadata is not None:  # Here an empty one means something: it clears what is there.
-        given = replace(given, metadata=dict(metadata))
-    return (await declare_stream(js, given, _completed(given, layout), vet)).config
+async def update_bucket(js: Streams, given: StreamConfig, **layout: Any) -> StreamConfig:
+    """Change the ``given`` settings, whatever that deletes."""
+    found = await js.stream_info(given.name)
+    _require_layout(given, found.config, layout)
+    return (await change_stream(js, given, found)).config
+
+
+def _require_layout(given: StreamConfig, found: StreamConfig, layout: dict[str, Any]) -> None:
+    if given.mirror is None and not _is_laid_out(found, layout):
+        raise JetStreamError(f"stream {given.name!r} is no such bucket: its subjects differ")
 
 
 def _completed(given: StreamConfig, layout: dict[str, Any]) -> StreamConfig:

@@ -1,178 +1,105 @@
 """Creating, opening, listing and deleting key-value buckets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Unpack
 
 from ...._common.options import require_count, require_seconds
-from ..._jetstream.config import Placement, Republish, StreamConfig, StreamSource
+from ..._jetstream.config import Republish, StreamConfig, StreamSource, require_known_options
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import JetStreamError
-from ..buckets import create_bucket, ensure_bucket, given_settings, speaking_of, stream_name
+from ..buckets import (
+    BucketOptions,
+    create_bucket,
+    ensure_bucket,
+    given_settings,
+    speaking_of,
+    stream_name,
+    update_bucket,
+)
 from .origins import as_source, as_stream
 from .store import STREAM_PREFIX, KeyValue, KeyValueStatus
 
 _MAX_HISTORY = 64
 
 
+class KeyValueOptions(BucketOptions, total=False):
+    """The settings of a key-value bucket: `BucketOptions`, and more."""
+
+    history: int | None
+    """How many entries it keeps for each key, from 1, the default, to 64."""
+    marker_ttl: float | None
+    """If given, a key that expires is reported to watchers, by an entry that is kept this long, and
+    keys may have a ``ttl`` of their own. From server 2.11."""
+    max_value_size: int | None
+    """The largest value that it takes."""
+    republish: Republish | None
+    """Where changes are published again, over Core NATS."""
+    mirror: StreamSource | None
+    """The bucket of which this one is a copy. Writes go to that one. A name that begins with
+    ``KV_`` is taken for that of the bucket's stream."""
+    sources: Sequence[StreamSource] | None
+    """Buckets whose entries are copied into this one. A source that has ``subject_transforms`` is
+    taken as it is, and may be any stream. A ``filter_subject`` such as ``"$KV.eu.orders.>"`` copies
+    only those keys, and ``external`` reaches another domain or account, as it does for a mirror."""
+
+
 class KeyValueManagement(Streams):
     """The part of `JetStream` that administers key-value buckets."""
 
-    async def create_key_value(
-        self,
-        bucket: str,
-        *,
-        history: int | None = None,
-        ttl: float | None = None,
-        marker_ttl: float | None = None,
-        max_value_size: int | None = None,
-        max_bytes: int | None = None,
-        storage: Literal["file", "memory"] | None = None,
-        replicas: int | None = None,
-        compression: bool | None = None,
-        placement: Placement | None = None,
-        republish: Republish | None = None,
-        description: str | None = None,
-        metadata: Mapping[str, str] | None = None,
-        mirror: StreamSource | None = None,
-        sources: Sequence[StreamSource] | None = None,
-    ) -> KeyValue:
+    async def create_key_value(self, bucket: str, **options: Unpack[KeyValueOptions]) -> KeyValue:
         """Create a bucket. If it exists, that is fine provided that it has the settings given.
 
-        Raises `AlreadyExists` if it has not. If it is cancelled, the bucket may exist.
-
-        Args:
-            bucket: Its name, made of ``A-Z``, ``a-z``, ``0-9``, ``-`` and ``_``.
-            history: How many entries it keeps for each key, from 1, the default, to 64.
-            ttl: How long it keeps an entry. By default, or with `math.inf`, for ever.
-            marker_ttl: If given, a key that expires is reported to watchers, by an entry that is
-                kept this long, and keys may have a ``ttl`` of their own. From server 2.11.
-            max_value_size: The largest value that it takes.
-            max_bytes: Its size, beyond which writes are refused.
-            storage: Where the server keeps it. By default in a file.
-            replicas: How many servers of a cluster keep it. By default one.
-            compression: Whether the server compresses it on disk.
-            placement: Which servers may keep it.
-            republish: Where changes are published again, over Core NATS.
-            description: Shown in its status.
-            metadata: Shown in its status.
-            mirror: The bucket of which this one is a copy. Writes go to that one. A name that
-                begins with ``KV_`` is taken for that of the bucket's stream.
-            sources: Buckets whose entries are copied into this one. A source that has
-                ``subject_transforms`` is taken as it is, and may be any stream. A
-                ``filter_subject`` such as ``"$KV.eu.orders.>"`` copies only those keys, and
-                ``external`` reaches another domain or account, as it does for a mirror.
+        Its name is made of ``A-Z``, ``a-z``, ``0-9``, ``-`` and ``_``, and its settings are
+        `KeyValueOptions`. Raises `AlreadyExists` if they differ. If it is cancelled, the bucket may
+        exist.
         """
-        config = await self._settings(
-            bucket,
-            history,
-            ttl,
-            marker_ttl,
-            max_value_size,
-            max_bytes,
-            storage,
-            replicas,
-            compression,
-            placement,
-            republish,
-            description,
-            metadata,
-            mirror,
-            sources,
-        )
+        config = await self._settings("create_key_value", bucket, options)
         return self._key_value(await create_bucket(self, config, **_layout(bucket, config)))
 
-    async def ensure_key_value(
-        self,
-        bucket: str,
-        *,
-        history: int | None = None,
-        ttl: float | None = None,
-        marker_ttl: float | None = None,
-        max_value_size: int | None = None,
-        max_bytes: int | None = None,
-        storage: Literal["file", "memory"] | None = None,
-        replicas: int | None = None,
-        compression: bool | None = None,
-        placement: Placement | None = None,
-        republish: Republish | None = None,
-        description: str | None = None,
-        metadata: Mapping[str, str] | None = None,
-        mirror: StreamSource | None = None,
-        sources: Sequence[StreamSource] | None = None,
-    ) -> KeyValue:
+    async def ensure_key_value(self, bucket: str, **options: Unpack[KeyValueOptions]) -> KeyValue:
         """Create a bucket as `create_key_value` does, or else change the settings given.
 
-        It works in the way of `ensure_stream`. If it is cancelled, it is carried out whole or not
-        at all.
+        It works in the way of `ensure_stream`, so a ``history``, ``ttl`` or ``max_bytes`` below
+        what the bucket holds is left to `update_key_value`. If it is cancelled, it is carried out
+        whole or not at all.
         """
-        config = await self._settings(
-            bucket,
-            history,
-            ttl,
-            marker_ttl,
-            max_value_size,
-            max_bytes,
-            storage,
-            replicas,
-            compression,
-            placement,
-            republish,
-            description,
-            metadata,
-            mirror,
-            sources,
-        )
+        config = await self._settings("ensure_key_value", bucket, options)
         layout = _layout(bucket, config)
-        return self._key_value(await ensure_bucket(self, config, metadata, **layout))
+        found = await ensure_bucket(self, self._api, config, "update_key_value", **layout)
+        return self._key_value(found)
 
-    async def _settings(
-        self,
-        bucket: str,
-        history: int | None,
-        ttl: float | None,
-        marker_ttl: float | None,
-        max_value_size: int | None,
-        max_bytes: int | None,
-        storage: Literal["file", "memory"] | None,
-        replicas: int | None,
-        compression: bool | None,
-        placement: Placement | None,
-        republish: Republish | None,
-        description: str | None,
-        metadata: Mapping[str, str] | None,
-        mirror: StreamSource | None,
-        sources: Sequence[StreamSource] | None,
-    ) -> StreamConfig:
+    async def update_key_value(self, bucket: str, **options: Unpack[KeyValueOptions]) -> KeyValue:
+        """Change the settings given, or raise `StreamNotFound`.
+
+        A lower ``history`` or ``ttl`` deletes the entries beyond it. If it is cancelled, it is
+        carried out whole or not at all.
+        """
+        config = await self._settings("update_key_value", bucket, options)
+        with speaking_of("key-value", bucket):
+            return self._key_value(await update_bucket(self, config, **_layout(bucket, config)))
+
+    async def _settings(self, call: str, bucket: str, options: KeyValueOptions) -> StreamConfig:
+        require_known_options(call, options, KeyValueOptions)
+        mirror, sources = options.get("mirror"), options.get("sources")
         if mirror is not None and sources:
             raise ValueError("give either mirror or sources")
         if sources is not None and not isinstance(sources, list | tuple):
             raise ValueError(f"sources must be a list of StreamSource, not {sources!r}")
-        if history is not None:
+        if (history := options.get("history")) is not None:
             require_count("history", history)
             if history > _MAX_HISTORY:
                 raise ValueError(f"history must be at most {_MAX_HISTORY}, not {history}")
-        if max_value_size is not None:
+        if (max_value_size := options.get("max_value_size")) is not None:
             require_count("max_value_size", max_value_size)
-        if marker_ttl is not None:
+        if (marker_ttl := options.get("marker_ttl")) is not None:
             require_seconds("marker_ttl", marker_ttl)
             await self._api.require_level(1, "marker_ttl")
-        common = given_settings(
-            stream_name(STREAM_PREFIX, bucket),
-            description,
-            ttl,
-            max_bytes,
-            storage,
-            replicas,
-            compression,
-            placement,
-            metadata,
-        )
         return replace(
-            common,
+            given_settings(stream_name(STREAM_PREFIX, bucket), options),
             max_msgs_per_subject=history,
             max_msg_size=max_value_size,
-            republish=republish,
+            republish=options.get("republish"),
             allow_msg_ttl=None if marker_ttl is None else True,
             subject_delete_marker_ttl=marker_ttl,
             mirror=None if mirror is None else as_stream("mirror", mirror),
