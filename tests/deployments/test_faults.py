@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from moonlink import Disconnected, State, Timeout, nats
-from moonlink.nats._jetstream.allowance import Allowance
+from moonlink.nats._jetstream.prefetch import PullByteBudget
 from tests.deployments.places import cluster, cluster_with_a_node_down, insist, leaf
 from tests.stores.helpers import initial
 from tests.support import real_nats_server
@@ -121,7 +121,7 @@ async def test_many_reads_at_once_do_not_get_the_client_dropped(readers, chunk_s
             for _ in range(readers):
                 nursery.start_soon(read)
         assert (sizes, nc.statistics().reconnects) == ([size] * readers, 0)
-        assert not nats.JetStream(nc)._api.allowance.is_shared
+        assert not nats.JetStream(nc)._api.pull_budget.is_shared
 
 
 async def test_many_direct_gets_at_once_do_not_get_the_client_dropped():
@@ -139,12 +139,12 @@ async def test_many_direct_gets_at_once_do_not_get_the_client_dropped():
         assert (counts, nc.statistics().reconnects) == ([8] * 24, 0)
 
 
-def test_busy_readers_soon_have_equal_shares_of_a_bounded_allowance():
-    allowance, shares = Allowance(), {}
+def test_busy_readers_soon_have_equal_shares_of_a_bounded_budget():
+    budget, shares = PullByteBudget(), {}
     for reader in list(range(24)) * 20:
-        allowance.release(reader)
-        shares[reader] = allowance.share()
-        allowance.reserve(reader, shares[reader])
+        budget.release(reader)
+        shares[reader] = budget.share(for_backlog=True)
+        budget.reserve(reader, shares[reader], for_backlog=True)
         assert sum(shares.values()) < 33 * 2**20
     assert max(shares.values()) < 2 * min(shares.values())
 

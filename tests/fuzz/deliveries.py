@@ -1,21 +1,33 @@
 """The target for what reaches a JetStream reader's inbox: ack subjects and statuses."""
 
+from collections import deque
+from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
-from moonlink.nats import ConsumerInfo, JetStreamError
-from moonlink.nats._jetstream.allowance import Allowance
-from moonlink.nats._jetstream.catching_up import CatchUp
-from moonlink.nats._jetstream.in_order import OrderedPuller, OrderedPusher
+from moonlink.nats import ConsumerConfig, ConsumerInfo, JetStreamError
+from moonlink.nats._jetstream.inbox import ConsumerInbox, Request
 from moonlink.nats._jetstream.mapping import load
-from moonlink.nats._jetstream.pulling import Puller
-from moonlink.nats._jetstream.pushing import NamedPusher
-from moonlink.nats._jetstream.source import Pull
+from moonlink.nats._jetstream.ordered import StrictOrder
+from moonlink.nats._jetstream.prefetch import FixedPrefetch, PullByteBudget
+from moonlink.nats._jetstream.pull import Puller
+from moonlink.nats._jetstream.push import Pusher
+from moonlink.nats._jetstream.reader import Reader
+from moonlink.nats._jetstream.redelivery import AnyOrder
 
 from .jetstream import ANSWER
 from .properties import only, parts, target, text_of
 from .wires import nats_message
 
 CONSUMER = load(ANSWER, ConsumerInfo)
+CLIENT = SimpleNamespace(
+    _home=SimpleNamespace(now=float), _pacer=None, _sender=None, _work=None, _open_inbox=None
+)
+SOURCES = Puller, partial(Pusher, is_own=False)
+ORDERS = (
+    partial(AnyOrder, stranded=deque()),
+    partial(StrictOrder, stream="S", config=ConsumerConfig()),
+)
 
 
 @target(
@@ -27,16 +39,16 @@ CONSUMER = load(ANSWER, ConsumerInfo)
 def deliveries(data):
     reply, status = parts(data, 2)
     message = nats_message(b"NATS/1.0 %b\r\n\r\n" % status, reply=text_of(reply) or None)
-    api = SimpleNamespace(nc=None, allowance=Allowance(), has_one_reply=False)
-    for kind in Puller, NamedPusher, OrderedPuller, OrderedPusher:
-        source = kind(api, CONSUMER, max_messages=9, max_bytes=2**20, heartbeat=1)
-        source.catch_up = CatchUp()
-        source.pull = Pull(patience=1, inbox=message.subject, batch=9, owed=9)
+    api = SimpleNamespace(nc=CLIENT, pull_budget=PullByteBudget(), has_one_reply=False)
+    for source, order in product(SOURCES, ORDERS):
+        inbox = ConsumerInbox(api, max_messages=9, max_bytes=2**20, heartbeat=1)
+        inbox.info = CONSUMER
+        Reader("c", inbox, source(inbox), FixedPrefetch(9), order(inbox))
+        inbox.open_request(Request(silence_limit=1, reply=message.subject, batch=9, owed=9))
         # This runs in the client's reader, which any error would end.
-        source.absorb(message)
-        source.absorb(message)
-        while source.messages:
-            taken = source.take()
+        inbox.absorb(message)
+        inbox.absorb(message)
+        for taken in inbox.pop_all():
             repr(taken)
             with only(JetStreamError):
                 assert taken.metadata.timestamp.tzinfo

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from moonlink import State, nats
-from moonlink.nats._jetstream.window import WIDEST, Pace
+from moonlink.nats._jetstream.prefetch import MAX_PREFETCH, PacedPrefetch
 from tests.jetstream.helpers import (
     durable,
     newest_and_peer,
@@ -105,15 +105,21 @@ async def test_a_lost_in_progress_fails_no_flush_and_no_exit(js, proxy):
         assert message.metadata.num_delivered == 1
 
 
-async def test_the_window_follows_the_pace(series):
-    pace = Pace(ack_wait=30)
-    assert pace.window(readers=1) == 0
-    for _ in range(1000):
-        pace.note_finished(1, 0.00001)
-    assert pace.window(readers=1) == WIDEST
-    for _ in range(500):
-        pace.note_finished(1, 0.05)
-        window = pace.window(readers=2)
-    assert window == pytest.approx(10, abs=1)
-    pace.note_finished(1, 1.0)
-    assert pace.window(readers=2) == 0
+async def test_the_prefetch_follows_the_pace_and_the_round_trip(series):
+    def take(count, every):
+        nonlocal now
+        for _ in range(count):
+            pace.note_taken(1, now := now + every)
+            ahead = pace.ahead(0)
+        return ahead
+
+    pace, now = PacedPrefetch(ack_wait=30), 0
+    assert take(1, every=0) == 0
+    assert take(1000, every=0.00001) == MAX_PREFETCH
+    assert take(500, every=0.025) == pytest.approx(10, abs=1)
+    pace.note_round_trip(9)  # One pull that was held up.
+    assert take(1, every=0.025) == pytest.approx(10, abs=1)
+    for _ in range(4):
+        pace.note_round_trip(0.4)
+    assert take(1, every=0.025) == pytest.approx(40, abs=2)
+    assert take(1, every=2) == 0

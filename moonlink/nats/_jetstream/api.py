@@ -12,10 +12,10 @@ from ..._common.options import require_seconds
 from .._core.client import Client
 from .._core.message import Msg
 from .._core.requests import ReplyTicket
-from .allowance import Allowance
 from .config import checked_name
 from .errors import JetStreamError, JetStreamNotEnabled, NotSupported, reported_error, understanding
 from .mapping import Json
+from .prefetch import PullByteBudget
 
 PARTING_WAIT = 0.25
 """How long one step of cleaning up may hold up a cancellation."""
@@ -23,7 +23,7 @@ PARTING_WAIT = 0.25
 _VERSIONS = {0: "2.10", 1: "2.11", 2: "2.12", 3: "2.12", 4: "2.14", 5: "2.15"}
 """The first server with each API level."""
 
-_allowances: WeakKeyDictionary[Client, Allowance] = WeakKeyDictionary()
+_pull_budgets: WeakKeyDictionary[Client, PullByteBudget] = WeakKeyDictionary()
 
 
 def endpoint(action: str, stream: str, consumer: str | None = None) -> str:
@@ -61,7 +61,7 @@ class Api:
         self.publish_nowait = partial(Client.publish_nowait, nc, tracked=False)
         self.require_home = nc._home.require
         self.reports = nc._connection.reports
-        self.allowance = _allowances.setdefault(nc, Allowance())
+        self.pull_budget = _pull_budgets.setdefault(nc, PullByteBudget())
         self.has_one_reply = None if self.is_imported else False
         """Whether an export lets only one reply through for each request. Pulls find that out."""
         self.least_ttls: dict[str, float] = {}

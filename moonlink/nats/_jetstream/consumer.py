@@ -16,28 +16,34 @@ from ..._common.errors import (
 from ..._common.events import State
 from ..._common.options import require_count, require_seconds
 from ..._workers.jobs import Jobs
+from .._core.message import Msg
 from .._wire.encoder import encode_subject
 from .api import Api, endpoint
-from .consumer_feed import ConsumerFeed, PacedFeed, PushedFeed
 from .errors import JetStreamError
-from .feed import check_window
-from .fetching import fill_batch
+from .inbox import (
+    CANCELLED_WAIT,
+    DEFAULT_BYTES,
+    DEFAULT_HEARTBEAT,
+    ConsumerInbox,
+    Ending,
+    wait_on_exit,
+)
 from .info import ConsumerInfo
 from .jobs import ConsumerJobs
 from .mapping import Json, load
 from .message import JetStreamMsg
-from .pulling import GRACE, Puller
-from .pushing import NamedPusher
-from .reading import Reader
-from .source import DEFAULT_BYTES, DEFAULT_HEARTBEAT, Ending
-from .window import WIDEST
+from .prefetch import MAX_PREFETCH, FixedPrefetch, PacedPrefetch, Prefetch, WorkerPrefetch
+from .pull import GRACE, Puller
+from .push import Pusher
+from .reader import MessageChannel, Reader, Source, check_limits
+from .redelivery import AnyOrder
 
 _logger = logging.getLogger("moonlink")
 
 _SLOWEST_HEARTBEAT = 30.0
 
 
-class Messages(Reader):
+class Messages(MessageChannel):
     """A consumer's messages as a `trio.abc.ReceiveChannel`. Made by `Consumer.consume`.
 
     Several tasks may share it. Leaving its block hands unread messages back to the server, which
@@ -46,22 +52,14 @@ class Messages(Reader):
     that. They stay with the `Consumer` object, for its next `Consumer.fetch` or `Consumer.consume`.
     """
 
-    _feed: ConsumerFeed
+    def __init__(self, reader: Reader, order: AnyOrder) -> None:
+        super().__init__(reader)
+        self._order = order
 
     @property
     def pinned(self) -> bool:
         """Whether this reader held its priority group's pin when it last heard from the server."""
-        return self._feed.source.pin is not None
-
-    async def aclose(self) -> None:
-        """Stop reading. Tasks that wait for a message see the end.
-
-        If nothing is fetched ahead, a task first gets the message that is already on its way to
-        it. This finishes even if it is cancelled, in about a second at most.
-        """
-        self._home.require()
-        await self._feed.serve_waiters()
-        await super().aclose()
+        return self._reader.source.pin is not None
 
     async def __aexit__(
         self,
@@ -69,15 +67,25 @@ class Messages(Reader):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._feed.leave()
-        if kind is None and self._feed.stranded is not None:
-            raise JetStreamError(self._feed.stranded)
-        _log_stranded(self._feed.stranded)
+        await self._reader.leave()
+        if kind is None and self._order.warning is not None:
+            raise JetStreamError(self._order.warning)
+        _log_stranded(self._order.warning)
 
 
 def _log_stranded(report: str | None) -> None:
     if report is not None:
         _logger.warning("%s", report)
+
+
+def _take_what_fits(inbox: ConsumerInbox, max_bytes: int | None) -> list[JetStreamMsg]:
+    """More may have come, since not every pull can be limited in bytes."""
+    batch, room = [], max_bytes or math.inf
+    while inbox.unread and (room := room - inbox.unread[0].size) >= 0:
+        batch.append(inbox.popleft())
+    if max_bytes is not None and not batch and (inbox.unread or inbox.ending is Ending.TOO_LARGE):
+        raise MessageTooLarge(f"the next message is larger than max_bytes={max_bytes} allows")
+    return batch
 
 
 class Consumer:
@@ -94,7 +102,7 @@ class Consumer:
         self._info = info
         self._fetch_pins: dict[str | None, str | None] = {}
         # Unread messages that the server would not deliver again. The next reader gets them.
-        self._spare: deque[JetStreamMsg] = deque()
+        self._stranded: deque[JetStreamMsg] = deque()
 
     @property
     def name(self) -> str:
@@ -153,45 +161,49 @@ class Consumer:
         if max_bytes is not None:
             require_count("max_bytes", max_bytes)
         selector = self._selector(group, min_pending, min_ack_pending, priority)
-        puller = self._puller(max_messages, max_bytes or DEFAULT_BYTES, DEFAULT_HEARTBEAT, selector)
+        inbox = self._inbox(max_messages, max_bytes or DEFAULT_BYTES, DEFAULT_HEARTBEAT)
+        order = AnyOrder(inbox, self._stranded)
         self._api.require_home()
         await trio.lowlevel.checkpoint()
-        if self._spare:
-            puller.adopt(self._spare)
-            return self._batch(puller, max_bytes)
+        try:
+            order.take_over_stranded()
+            if not inbox.unread:
+                await self._fill(inbox, selector, timeout, max_bytes, min_messages, not no_wait)
+            return _take_what_fits(inbox, max_bytes)
+        finally:
+            order.leave()
+            _log_stranded(order.warning)
+
+    async def _fill(
+        self,
+        inbox: ConsumerInbox,
+        selector: Json,
+        timeout: float,
+        max_bytes: int | None,
+        at_least: int | None,
+        wait: bool,
+    ) -> None:
+        def absorb(msg: Msg) -> None:
+            if (delivery := puller.absorb(msg)) is not None:
+                inbox.append(delivery)
+
         deadline = trio.current_time() + timeout
-        await puller.subscribe(max(timeout, GRACE), drains=True)
+        puller, inbox.absorb = Puller(inbox, selector), absorb
+        await inbox.subscribe(timeout=max(timeout, GRACE), drains=True)
         puller.pin = self._fetch_pins.get(selector.get("group"))
         try:
-            try:
-                # Time for the server's last word, and then to ask why there was none.
-                with trio.move_on_at(deadline + 2 * GRACE):
-                    await fill_batch(puller, deadline, max_bytes, min_messages, wait=not no_wait)
-            except MoonlinkError as error:
-                may_mend = (
-                    isinstance(error, Disconnected) and self._api.nc.state is not State.CLOSED
-                )
-                if not (puller.messages or may_mend or isinstance(error, SubscriptionClosed)):
-                    raise
-            finally:
-                await puller.finish()
-                self._info = puller.info
-                self._fetch_pins[selector.get("group")] = puller.pin
-        except BaseException:
-            _log_stranded(puller.give_up_unread(self._spare))
-            raise
-        return self._batch(puller, max_bytes)
-
-    def _batch(self, puller: Puller, max_bytes: int | None) -> list[JetStreamMsg]:
-        """Take what fits. More may be held, since not every pull can be limited in bytes."""
-        batch, room = [], max_bytes or math.inf
-        while puller.messages and (room := room - puller.messages[0]._cost) >= 0:
-            batch.append(puller.take())
-        too_large = not batch and (bool(puller.messages) or puller.ending is Ending.TOO_LARGE)
-        _log_stranded(puller.give_up_unread(self._spare))
-        if too_large and max_bytes is not None:
-            raise MessageTooLarge(f"the next message is larger than max_bytes={max_bytes} allows")
-        return batch
+            # Time for the server's last word, and then to ask why there was none.
+            with trio.move_on_at(deadline + 2 * GRACE):
+                await puller.fetch(deadline, max_bytes, at_least, wait=wait)
+        except MoonlinkError as error:
+            may_mend = isinstance(error, Disconnected) and self._api.nc.state is not State.CLOSED
+            if not (inbox.unread or may_mend or isinstance(error, SubscriptionClosed)):
+                raise
+        finally:
+            if inbox.request is not None:  # So it was cancelled, or is already overdue.
+                await wait_on_exit(inbox.wait_closed, CANCELLED_WAIT)
+            self._info = inbox.info
+            self._fetch_pins[selector.get("group")] = puller.pin
 
     def consume(
         self,
@@ -215,24 +227,31 @@ class Consumer:
         ``max_deliver``, or ``ack_policy="none"``, as an unread message uses up a delivery.
 
         A push consumer sends what its ``max_ack_pending`` and flow control allow. That is answered
-        once fewer than half of ``max_messages`` are unread. Their ``ack_wait`` is renewed for as
-        long as you receive messages or call ``in_progress``. A repeat takes the place of one that
-        is still unread.
+        once fewer than half of ``max_messages`` are unread. A repeat takes the place of a message
+        that is still unread.
+
+        A message whose ``ack_wait`` ran out while it was unread is passed over, and comes again.
+        With ``max_messages`` or a push consumer, the unread are kept alive for as long as you
+        receive messages or call ``in_progress``.
 
         Reading carries on across reconnects, restarts and elections. It raises
         `ConsumerNotFound` or `StreamNotFound` once either is deleted.
         """
         if max_messages is not None:
             require_count("max_messages", max_messages, minimum=0)
-        check_window(max_messages or WIDEST, max_bytes, heartbeat)
+        check_limits(max_messages or MAX_PREFETCH, max_bytes, heartbeat)
         selector = self._selector(group, min_pending, min_ack_pending, priority)
-        if self._is_push:
-            pusher = self._pusher(max_messages or WIDEST, max_bytes, heartbeat)
-            return Messages(PushedFeed(pusher, self._spare))
-        puller = self._puller(max_messages or WIDEST, max_bytes, heartbeat, selector)
-        if max_messages is None and puller.attempts is None:
-            return Messages(PacedFeed(puller, self._spare))
-        return Messages(ConsumerFeed(puller, self._spare, fetches_ahead=bool(max_messages)))
+        inbox = self._inbox(max_messages or MAX_PREFETCH, max_bytes, heartbeat)
+        source: Source = Pusher(inbox, is_own=False) if self._is_push else Puller(inbox, selector)
+        prefetch: Prefetch
+        if isinstance(source, Puller) and max_messages is None and inbox.attempts is None:
+            prefetch = pace = PacedPrefetch(inbox.ack_wait)
+            source.on_round_trip = pace.note_round_trip
+            order = AnyOrder(inbox, self._stranded, when_stale="hand_back")
+        else:
+            prefetch = FixedPrefetch(inbox.max_messages if self._is_push else max_messages or 0)
+            order = AnyOrder(inbox, self._stranded, when_stale="renew")
+        return Messages(Reader(self.name, inbox, source, prefetch, order), order)
 
     def _jobs(self, concurrency: int, dead_letter: str | None) -> Jobs[JetStreamMsg]:
         if dead_letter is not None:
@@ -242,42 +261,31 @@ class Consumer:
                 "with ack_policy='all', one job's ack would cover others that are running or are "
                 "to be retried: use a consumer with ack_policy='explicit'"
             )
+        source: Source
+        prefetch: Prefetch
         if self._is_push:
-            pusher = self._pusher(concurrency, DEFAULT_BYTES, DEFAULT_HEARTBEAT)
-            feed = ConsumerFeed(pusher, self._spare, fetches_ahead=True)
+            inbox = self._inbox(concurrency, DEFAULT_BYTES, DEFAULT_HEARTBEAT)
+            source, prefetch = Pusher(inbox, is_own=False), FixedPrefetch(concurrency)
         else:
-            selector = self._selector(None, None, None, None)
             # Jobs that may wait out a long ack_wait need no quicker watch on a silent server.
-            patient = min((self._info.config.ack_wait or 0) / 6, _SLOWEST_HEARTBEAT)
-            heartbeat = max(DEFAULT_HEARTBEAT, patient)
-            puller = self._puller(concurrency, DEFAULT_BYTES, heartbeat, selector)
-            feed = ConsumerFeed(puller, self._spare, fetches_ahead=False)
-        return ConsumerJobs(Messages(feed), feed)
+            slowest = min((self._info.config.ack_wait or 0) / 6, _SLOWEST_HEARTBEAT)
+            inbox = self._inbox(concurrency, DEFAULT_BYTES, max(DEFAULT_HEARTBEAT, slowest))
+            source = Puller(inbox, self._selector(None, None, None, None))
+            prefetch = WorkerPrefetch()
+        order = AnyOrder(inbox, self._stranded)
+        reader = Reader(self.name, inbox, source, prefetch, order)
+        return ConsumerJobs(Messages(reader, order), reader)
 
     @property
     def _is_push(self) -> bool:
         return bool(self._info.config.deliver_subject)
 
-    def _pusher(self, max_messages: int, max_bytes: int, heartbeat: float) -> NamedPusher:
-        return NamedPusher(
-            self._api,
-            self._info,
-            max_messages=max_messages,
-            max_bytes=max_bytes,
-            heartbeat=heartbeat,
+    def _inbox(self, max_messages: int, max_bytes: int, heartbeat: float) -> ConsumerInbox:
+        inbox = ConsumerInbox(
+            self._api, max_messages=max_messages, max_bytes=max_bytes, heartbeat=heartbeat
         )
-
-    def _puller(
-        self, max_messages: int, max_bytes: int, heartbeat: float, selector: Json
-    ) -> Puller:
-        return Puller(
-            self._api,
-            self._info,
-            max_messages=max_messages,
-            max_bytes=max_bytes,
-            heartbeat=heartbeat,
-            selector=selector,
-        )
+        inbox.info = self._info
+        return inbox
 
     def _selector(
         self,

@@ -11,10 +11,11 @@ from .batch import Batch, open_batch
 from .config import ConsumerConfig, DeliverPolicy, checked_name
 from .counters import add_to_counter
 from .errors import JetStreamError
+from .inbox import DEFAULT_BYTES, DEFAULT_HEARTBEAT
 from .management import Management
 from .mapping import Json, require_aware, timestamp
 from .message import StoredMsg
-from .ordered import OrderedFeed, OrderedMessages
+from .ordered import OrderedMessages, OrderedReader
 from .publisher import Publisher
 from .publishing import (
     PubAck,
@@ -25,7 +26,6 @@ from .publishing import (
     store_fields,
 )
 from .schedules import schedule_headers
-from .source import DEFAULT_BYTES, DEFAULT_HEARTBEAT
 from .stored_many import MOST_SUBJECTS, get_many
 from .tracing import traceable
 
@@ -223,7 +223,7 @@ class Streams(Management):
         )
         checked_name("stream", stream)
         return OrderedMessages(
-            OrderedFeed(self._api, stream, config, max_messages, max_bytes, heartbeat)
+            OrderedReader(self._api, stream, config, max_messages, max_bytes, heartbeat)
         )
 
 

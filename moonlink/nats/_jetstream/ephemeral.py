@@ -1,5 +1,6 @@
 """The private consumer of one ordered reader: made, replaced and removed."""
 
+import math
 import secrets
 from contextlib import suppress
 from dataclasses import replace
@@ -9,9 +10,10 @@ import trio
 from ..._common.errors import MoonlinkError
 from ..._common.outcome import Outcome
 from .._core.requests import ReplyTicket
-from .api import PARTING_WAIT, Api, endpoint
+from .api import PARTING_WAIT, endpoint
 from .config import ConsumerConfig
 from .errors import JetStreamError
+from .inbox import ConsumerInbox
 from .info import ConsumerInfo
 from .mapping import dump, load
 
@@ -24,7 +26,7 @@ _LONGEST_WAIT_FOR_ONE = 0.5
 
 
 class Ephemeral:
-    def __init__(self, api: Api, stream: str, config: ConsumerConfig) -> None:
+    def __init__(self, inbox: ConsumerInbox, stream: str, config: ConsumerConfig) -> None:
         self.config = replace(
             config,
             ack_policy="none",
@@ -33,12 +35,14 @@ class Ephemeral:
             mem_storage=True,
             inactive_threshold=_INACTIVE_THRESHOLD,
         )
-        self._api = api
+        self._api = inbox.api
+        self._work = inbox.work
         self._stream = stream
         self._names: list[str] = []  # Of all that may exist on the server.
         self._tries: list[ReplyTicket] = []
         self._tried_at = 0.0
-        self._deletion: ReplyTicket | None = None
+        self._deletion: tuple[str, ReplyTicket] | None = None
+        self._removing_since = math.inf
 
     async def begin_creating(self) -> None:
         """Send the request whose answer `create` will wait for."""
@@ -104,21 +108,24 @@ class Ephemeral:
         """Send the request whose answer `remove` will wait for, if that can be done at once."""
         if self._deletion is None and len(self._names) == 1 and not self._tries:
             path = endpoint("CONSUMER.DELETE", self._stream, self._names[0])
-            with suppress(MoonlinkError):  # Then `remove` does it all.
-                self._deletion = self._api.submit_nowait(path)
+            with suppress(MoonlinkError), self._work.cleaning_up():  # Or `remove` does it all.
+                self._deletion = self._names[0], self._api.submit_nowait(path)
 
     async def remove(self) -> None:
-        """This finishes even under cancellation, and soon."""
+        """Give up soon, as the server removes it in the end. The next call resumes this one."""
+        self._removing_since = since = min(self._removing_since, trio.current_time())
         if self._tries:  # Or the deletion could overtake the creation.
-            with trio.move_on_after(PARTING_WAIT, shield=True):
+            with trio.move_on_at(since + PARTING_WAIT):
                 await self._tries[-1].wait()
         with (
-            trio.move_on_after(2 * PARTING_WAIT, shield=True),
+            trio.move_on_at(since + 3 * PARTING_WAIT),
             suppress(MoonlinkError),
-            self._api.nc._work.cleaning_up(),
+            self._work.cleaning_up(),
         ):
-            if self._deletion is not None and await self._deletion.wait() is Outcome.CONFIRMED:
-                self._names.clear()
+            if self._deletion is not None:
+                name, ticket = self._deletion
+                if await ticket.wait() is Outcome.CONFIRMED and name in self._names:
+                    self._names.remove(name)
             if (last := await self._delete_all_but(0)) is not None:
                 await last.wait()
         self._names.clear()

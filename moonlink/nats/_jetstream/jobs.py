@@ -22,24 +22,24 @@ from ..._engine.waiting import WaitList
 from ..._workers.jobs import DEAD_PREFIX, Jobs
 from .._core.jobs import users_headers
 from .._wire.encoder import answer_head
-from .consumer_feed import ConsumerFeed
 from .mapping import nanoseconds
-from .message import JetStreamMsg, ack_tokens, nak_body, term_body
+from .message import JetStreamMsg, Settlement, ack_tokens, nak_body, term_body
 from .publishing import store_fields
-from .reading import Reader
+from .reader import MessageChannel, Reader
 
 _BEATS_PER_ACK_WAIT = 3
 _PAUSE = 0.05
+_SETTLEMENTS: dict[bytes, Settlement] = {b"+ACK": "ack", b"-NAK": "nak", b"+TER": "term"}
 
 
 class ConsumerJobs(Jobs[JetStreamMsg]):
-    def __init__(self, messages: Reader, feed: ConsumerFeed) -> None:
+    def __init__(self, messages: MessageChannel, feed: Reader) -> None:
         self._nc = feed.api.nc
         super().__init__(self._nc._connection, messages, feed)
-        self.takes_back = feed.source.info.config.ack_policy != "none"
-        self.max_attempts = feed.source.attempts if self.takes_back else None
+        self.takes_back = feed.inbox.info.config.ack_policy != "none"
+        self.max_attempts = feed.inbox.attempts if self.takes_back else None
         self._reader = messages
-        self._source = feed.source
+        self._source = feed.inbox
         self._sender = self._nc._sender
         self._running: dict[JetStreamMsg, None] = {}
         self._verdicts: deque[tuple[Ticket | None, bytes, bytes]] = deque()
@@ -76,11 +76,11 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
             return 1
         self._running[message] = None
         with suppress(ValueError):  # A stray message on the inbox spoils only itself.
-            return int(ack_tokens(message._reply)[3])
+            return int(ack_tokens(message.ack_subject)[3])
         return 1
 
     def is_open(self, message: JetStreamMsg) -> bool:
-        return not (self.takes_back and message._is_settled)
+        return not (self.takes_back and message.settlement is not None)
 
     async def finish(self, message: JetStreamMsg) -> None:
         self._settle(message, b"+ACK")
@@ -139,9 +139,9 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         if not self.takes_back:
             return
         self._running.pop(message, None)
-        if not message._is_settled:
-            message._note_settled()
-            self._send(answer_head(message._reply), verdict)
+        if message.settlement is None:
+            message.note_settled(_SETTLEMENTS[verdict[:4]])
+            self._send(answer_head(message.ack_subject), verdict)
 
     def _send(self, head: bytes, verdict: bytes) -> None:
         try:
@@ -180,9 +180,9 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                     await self._nc.wait_state(State.RECONNECTING)
                 await self._nc.wait_state(State.CONNECTED, State.DRAINING)
                 # A push consumer's unread messages wait here, with their ack_wait running.
-                for message in [*self._running, *self._source.messages]:
-                    if not message._is_settled:
-                        await self._send_when_possible(answer_head(message._reply), b"+WPI")
+                for message in [*self._running, *self._source.unread]:
+                    if message.settlement is None:
+                        await self._send_when_possible(answer_head(message.ack_subject), b"+WPI")
 
     async def _send_when_possible(self, head: bytes, body: bytes) -> Ticket:
         """Wait for a link and for room, also for a user who has chosen not to."""

@@ -34,7 +34,7 @@ async def get_many(
     left_out = 0
     turn = object()
     try:
-        await api.allowance.reserve_one(turn, max_bytes, api.timeout)
+        await api.pull_budget.reserve_one(turn, max_bytes, api.timeout)
         async with api.nc._survey(
             f"{api.prefix}.{path}",
             encode(query | {"batch": max_messages, "max_bytes": max_bytes}),
@@ -56,7 +56,7 @@ async def get_many(
     except NoResponders as error:
         raise await why_unanswered(api, stream, path) from error
     finally:
-        api.allowance.release(turn)
+        api.pull_budget.release(turn)
     hint = ": its export needs response_type: stream" if api.is_imported and messages else ""
     raise Timeout(f"{path}: the answer did not end within {api.timeout:g} s{hint}")
 

@@ -16,7 +16,7 @@ from .._jetstream.config import DeliverPolicy
 from .._jetstream.context import Streams
 from .._jetstream.errors import JetStreamError, MessageNotFound
 from .._jetstream.message import JetStreamMsg, StoredMsg, count_in
-from .._jetstream.ordered import OrderedMessages
+from .._jetstream.ordered import OrderedReader
 
 _HEADERS_AHEAD = 16384  # So many that the server, and not this client, races the writers.
 _ROOM_FOR_HEADERS = 512  # A direct get adds about 160 bytes, and a write has headers of its own.
@@ -60,7 +60,7 @@ class Shelf:
 
     def reader(
         self, subjects: list[str], start: DeliverPolicy | int, *, headers_only: bool = False
-    ) -> OrderedMessages:
+    ) -> OrderedReader:
         return self.js.ordered(
             self.stream,
             filter_subjects=subjects,
@@ -68,7 +68,7 @@ class Shelf:
             opt_start_seq=start if isinstance(start, int) else None,
             headers_only=headers_only,
             max_messages=_HEADERS_AHEAD if headers_only else 1024,
-        )
+        )._ordered
 
     @asynccontextmanager
     async def everything(
@@ -76,8 +76,8 @@ class Shelf:
     ) -> AsyncIterator[AsyncIterator[JetStreamMsg]]:
         """Give what is stored. No subject that has a message throughout is missed."""
         messages = self.reader(subjects, start, headers_only=headers_only)
-        messages._feed.mark_brief()
-        messages._feed.is_thorough = True
+        messages.reader.mark_brief()
+        messages.order.is_thorough = True
         async with messages:
             yield messages.backlog()
 
@@ -89,7 +89,7 @@ class Shelf:
             async for msg in messages:
                 census.last[msg.subject] = msg.metadata.stream_seq
                 size = count_in(msg.headers.get("Nats-Msg-Size", "")) or 0
-                census.largest = max(census.largest, msg._cost + size)
+                census.largest = max(census.largest, msg.size + size)
         return census
 
     async def find(

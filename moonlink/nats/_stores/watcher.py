@@ -7,7 +7,7 @@ entry, at full speed and of headers only, and has caught up once it has seen eac
 key that is not where the census had it has either moved or expired, and another census tells which.
 """
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
 from types import TracebackType
@@ -57,8 +57,8 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         self._messages = shelf.reader(
             subjects, "new" if updates_only else from_revision or start, headers_only=headers_only
         )
-        self._feed = self._messages._feed
-        self._feed.noun = "this watcher"
+        self._order = self._messages.order
+        self._messages.reader.noun = "this watcher"
         self._shelf = shelf
         self._subjects = subjects
         self._parse = parse
@@ -78,7 +78,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         from there. A deleted key comes too, as its deletion, unless ``ignore_deletes`` is set.
         A cancelled step takes nothing.
         """
-        return _Initial(self)
+        return _Initial(self._next_initial)
 
     async def receive(self) -> _T:
         """Wait for the next entry, initial or not. A cancelled call takes nothing."""
@@ -97,19 +97,19 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         await self._messages.aclose()
 
     def __aiter__(self) -> Self:
-        self._feed.mark_iterated()
+        self._messages.reader.mark_iterated()
         return self
 
     def _opened_at(self) -> datetime:
         """By the server's clock."""
-        return self._feed.first.created
+        return self._order.first.created
 
     async def _next_initial(self) -> _T:
         while self._owed or not self._is_entered:
             msg = None
             if self._position < self._review_at or not self._is_entered:
                 with suppress(StopAsyncIteration):
-                    msg = await self._messages._next_in_backlog()
+                    msg = await self._messages.next_in_backlog()
             if msg is None and not await self._review():
                 with trio.move_on_after(_PAUSE):  # Receiving waits the outage out, or raises.
                     msg = await self._messages.receive()
@@ -128,7 +128,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
             return False
         self._owed = {subject: found[subject] for subject in self._owed if subject in found}
         self._review_at = max(self._owed.values(), default=0)
-        self._feed.catch_up.extend(self._review_at, self._feed.source.position)
+        self._order.catch_up.extend(self._review_at, self._order.position)
         return True
 
     def _accept(self, msg: JetStreamMsg) -> _T | None:
@@ -140,7 +140,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         return self._parse(msg)
 
     def _is_from_snapshot(self, msg: JetStreamMsg) -> bool:
-        first = self._feed.first
+        first = self._order.first
         is_snapshot = first.config.deliver_policy == "last_per_subject"
         return is_snapshot and msg.metadata.consumer == first.name
 
@@ -148,7 +148,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         if not self._updates_only:
             census = await self._shelf.census(self._subjects, after=self._position)
             self._owed = census.last
-            self._feed.largest = 0 if self._headers_only else census.largest
+            self._order.largest = 0 if self._headers_only else census.largest
             self._review_at = max(self._owed.values(), default=0)
         await self._messages.__aenter__()
         self._is_entered = True
@@ -166,8 +166,8 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
 class _Initial(AsyncIterator[_T]):
     """Not a generator, which one timeout would finish and a ``break`` would leave open."""
 
-    def __init__(self, watcher: Watcher[_T]) -> None:
-        self._watcher = watcher
+    def __init__(self, step: Callable[[], Awaitable[_T]]) -> None:
+        self._step = step
 
     async def __anext__(self) -> _T:
-        return await self._watcher._next_initial()
+        return await self._step()

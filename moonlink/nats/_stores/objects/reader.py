@@ -9,7 +9,7 @@ import trio
 
 from ...._common.errors import MoonlinkError, SubscriptionClosed, restate
 from ..._jetstream.errors import JetStreamError
-from ..._jetstream.ordered import OrderedMessages
+from ..._jetstream.ordered import OrderedReader
 from .errors import CorruptObject, ObjectReplaced
 from .index import Index
 from .records import ObjectInfo, format_digest
@@ -27,7 +27,7 @@ class ObjectReader(trio.abc.ReceiveStream):
         self._index = index
         self._name = name
         self._progress = progress
-        self._chunks: OrderedMessages | None = None
+        self._chunks: OrderedReader | None = None
         self._digest = hashlib.sha256()
         self._received = 0
         self._rest = memoryview(b"")
@@ -79,9 +79,9 @@ class ObjectReader(trio.abc.ReceiveStream):
 
     async def _fetch(self) -> None:
         assert self._chunks is not None
-        self._chunks._feed.let_go_if_complete()
+        self._chunks.let_go_if_complete()
         try:
-            msg = await self._chunks._next_in_backlog()
+            msg = await self._chunks.next_in_backlog()
         except StopAsyncIteration:
             self._failure = await self._explain_missing_chunks()
             return
@@ -132,7 +132,7 @@ class ObjectReader(trio.abc.ReceiveStream):
         if self._info.size:  # an empty object has no chunk to wait for
             index = self._index
             self._chunks = index.shelf.reader([index.chunk_subject(self._info.nuid)], "all")
-            self._chunks._feed.mark_brief()
+            self._chunks.reader.mark_brief()
             await self._chunks.__aenter__()
         self._open = True
         return self
