@@ -71,6 +71,7 @@ from ._stores.kv.entries import KeyExists, KeyOperation, KeyValueEntry
 from ._stores.kv.lease import Lease, LeaseLost
 from ._stores.kv.management import KeyValueOptions
 from ._stores.kv.store import KeyValue, KeyValueStatus
+from ._stores.kv.view import KeyValueView
 from ._stores.objects.errors import ChangeInDoubt, CorruptObject, ObjectNotFound, ObjectReplaced
 from ._stores.objects.reader import ObjectReader
 from ._stores.objects.records import ObjectInfo, ObjectLink
@@ -113,6 +114,7 @@ __all__ = [
     "KeyValueEntry",
     "KeyValueOptions",
     "KeyValueStatus",
+    "KeyValueView",
     "Lease",
     "LeaseLost",
     "MessageNotFound",

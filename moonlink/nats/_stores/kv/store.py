@@ -33,7 +33,9 @@ from .entries import (
     operation_of,
 )
 from .lease import Claim, Lease, queues_of
+from .modifying import Modification, Modifier
 from .own_writes import own_writes
+from .view import Follower, KeyValueView
 
 STREAM_PREFIX = "KV_"
 
@@ -74,6 +76,7 @@ class KeyValue:
         self._js = js
         self._stream = config.name
         self._mirror = config.mirror
+        self._keys_expire = bool(config.max_age or config.allow_msg_ttl)
         largest = config.max_msg_size if (config.max_msg_size or 0) > 0 else None
         self._shelf = Shelf(js, config.name, is_direct=bool(config.allow_direct), largest=largest)
         self._least_ttl = js._api.least_ttls[config.name] = least_ttl(config)
@@ -212,6 +215,36 @@ class KeyValue:
         key = key if revision else checked_key(key)
         return await self._write(key, value, revision=revision, ttl=ttl)
 
+    async def modify(
+        self, key: str, function: Modifier, *, ttl: float | None = None
+    ) -> KeyValueEntry:
+        """Set the key to ``function(value)``, and return the new entry.
+
+        The function, which may be async, is given `None` if the key has no value. If somebody else
+        writes the key first, this pauses and calls it again with the newer value, for as long as
+        that takes. If it raises, nothing is stored. ``ttl`` is as in `update`. The entry's
+        ``created`` is by the client's clock.
+
+        One call never stores two results. If the server's answer is lost, it finds out what became
+        of the write, or else raises with ``outcome_unknown``. If it is cancelled, one result may
+        have been stored all the same.
+        """
+        if not callable(function):
+            raise TypeError(f"function must be callable, not {type(function).__name__}")
+        key, origin = checked_key(key), await self._origin()
+        return await origin._modification(key, ttl).run(function)
+
+    def _modification(self, key: str, ttl: float | None) -> Modification:
+        return Modification(
+            key,
+            ttl,
+            find=self._find,
+            write=self._write,
+            history=self.history,
+            keys_expire=self._keys_expire or ttl is not None,
+            timeout=self._js._api.timeout,
+        )
+
     async def delete(self, key: str, *, revision: int | None = None) -> int:
         """Remove the key's value and keep its history. Return the revision of the deletion.
 
@@ -290,6 +323,22 @@ class KeyValue:
         queues = queues_of(nc, self._write_prefix)
         async with Claim(nc, self, self._write, queues, key, ttl).hold() as lease:
             yield lease
+
+    @async_block
+    async def view(self, *patterns: str) -> AsyncIterator[KeyValueView]:
+        """Keep the values of all keys, or of those that match a pattern, in a read-only mapping.
+
+        It is complete on entry to the ``async with`` block, and tasks under the block keep it up
+        to date with puts, deletes and expiry. In an outage it keeps the values that it has, and
+        afterwards it agrees with the bucket again. What is removed with no marker, as by a purge of
+        the stream, is noticed within 30 seconds, or later in a very large bucket.
+
+        If the bucket is deleted or the client fails, the block is cancelled and raises that error.
+        Leaving, also by cancellation, removes its consumer from the server.
+        """
+        self._subjects(patterns)
+        async with Follower(self._js._api.nc, self, patterns).open() as view:
+            yield view
 
     async def history(self, key: str) -> list[KeyValueEntry]:
         """Return the entries that the bucket holds for a key, oldest first, deletions included.
