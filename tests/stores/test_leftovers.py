@@ -1,4 +1,4 @@
-"""What killed uploads and downloads leave, and how that goes away."""
+"""What killed uploads, downloads and renames leave, and how that goes away."""
 
 import sys
 
@@ -110,3 +110,42 @@ async def test_downloads_at_once_leave_each_others_files_alone(store, tmp_path):
         await under_way.wait()
         await store.download("a", folder / "a")
     assert [await each.read_bytes() for each in await folder.iterdir()] == [noise(200_000)]
+
+
+def before_the_old_name_goes(monkeypatch, store, interruption):
+    async def interrupted(name, *args, **options):
+        if name == "a":
+            monkeypatch.undo()
+            await interruption()
+        return await change(name, *args, **options)
+
+    change = store._index.change
+    monkeypatch.setattr(store._index, "change", interrupted)
+
+
+@pytest.mark.parametrize(("first", "second"), ["ab", "ba"])
+@pytest.mark.parametrize("is_overwritten", [False, True])
+async def test_after_a_killed_rename_each_name_keeps_the_data(
+    js, store, monkeypatch, first, second, is_overwritten
+):
+    async def die():
+        raise SystemExit
+
+    await store.put("a", b"data")
+    before_the_old_name_goes(monkeypatch, store, die)
+    with pytest.raises(SystemExit):
+        await store.update("a", new_name="b")
+    with pytest.raises(nats.AlreadyExists, match="unfinished rename"):
+        await store.update(first, new_name="c")
+    await (store.put(first, b"") if is_overwritten else store.delete(first))
+    assert await store.get(second) == b"data"
+    await store.delete(second)
+    assert await stored_chunks(js) == {}
+
+
+async def test_a_rename_that_is_overtaken_leaves_no_chunks(js, store, monkeypatch):
+    await store.put("a", b"data")
+    before_the_old_name_goes(monkeypatch, store, lambda: store.delete("a"))
+    with pytest.raises(nats.ObjectReplaced):
+        await store.update("a", new_name="b")
+    assert (await store.list(), await stored_chunks(js)) == ([], {})

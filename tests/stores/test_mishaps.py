@@ -68,7 +68,7 @@ either_way = pytest.mark.parametrize("is_served", [False, True])
 
 
 @either_way
-@pytest.mark.parametrize(("new_name", "after"), [("a", 0), ("b", 0), ("b", 1)])
+@pytest.mark.parametrize(("new_name", "after"), [("a", 0), ("b", 0), ("b", 1), ("b", 2)])
 async def test_an_update_is_finished_on_the_next_link(server, store, is_served, new_name, after):
     await store.put("a", b"data")
     async with cut_at(server, b"PUB $O.files.M.", is_served, after) as js:

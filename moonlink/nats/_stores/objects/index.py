@@ -7,6 +7,7 @@ read just before, so of two writers at once each knows which chunks it has made 
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import trio
 
@@ -20,7 +21,7 @@ from ..._jetstream.info import StreamInfo
 from ..._jetstream.mapping import load
 from ..buckets import ROLLUP, speaking_of, stream_name
 from ..shelf import Shelf, is_full
-from .errors import ChangeInDoubt, ObjectNotFound
+from .errors import ChangeInDoubt, ObjectNotFound, ObjectReplaced
 from .records import ObjectInfo, decode_info, encode_info, encode_name, salvage_info
 
 STREAM_PREFIX = "OBJ_"
@@ -161,6 +162,34 @@ class Index:
                 outcome=Outcome.REJECTED,
             )
 
+    async def note_rename(self, info: ObjectInfo, new_name: str) -> ObjectInfo:
+        """Have an object's record point to the name that is about to share its chunks."""
+        subject, noted = self.record_subject(info.name), replace(info, other_name=new_name)
+        await self.write_prefix()
+        seq, found = await self._read(subject)
+        with suppress(WrongLastSequence):
+            if found is not None and encode_info(found) == encode_info(info):
+                await self._write_surely(subject, noted, seq)
+                return noted
+        raise ObjectReplaced(f"object {info.name!r} was changed while it was being renamed")
+
+    async def is_shared(self, info: ObjectInfo) -> bool:
+        """Whether a rename that has not ended leaves another name with these chunks."""
+        if info.other_name is None:
+            return False
+        _, other = await self._read(self.record_subject(info.other_name))
+        return other is not None and not other.deleted and other.nuid == info.nuid
+
+    async def named_chunks(self) -> set[str]:
+        """Return the subject of each object's chunks. Raise if any record cannot be read."""
+        named = set()
+        async with self.shelf.everything([self.all_records], "last_per_subject") as records:
+            async for msg in records:
+                info = decode_info(msg.subject, msg.data, msg.metadata.timestamp)
+                if not info.deleted:
+                    named.add(self.chunk_subject(info.nuid))
+        return named
+
     async def discard_chunks(
         self, info: ObjectInfo | None, patience: float = math.inf
     ) -> str | None:
@@ -170,6 +199,8 @@ class Index:
         subject = self.chunk_subject(info.nuid)
         try:
             with trio.move_on_after(patience, shield=True) as waiting:
+                if await self.is_shared(info):
+                    return None
                 try:
                     await self.js.purge_stream(self.stream, subject=subject)
                 except Disconnected:  # the next link may do

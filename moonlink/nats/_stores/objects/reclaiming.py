@@ -3,22 +3,15 @@
 from ..._jetstream.message import JetStreamMsg
 from ..watcher import Watcher
 from .index import Index
-from .records import decode_info
 
 
 async def reclaim(index: Index, older_than: float) -> int:
     # The chunks come first, so that an upload which ends meanwhile is among the records.
-    unnamed = await _idle_chunks(index, older_than)
-    async with index.shelf.everything([index.all_records], "last_per_subject") as records:
-        async for msg in records:
-            # A record that cannot be read raises, since it might name any of them.
-            info = decode_info(msg.subject, msg.data, msg.metadata.timestamp)
-            if not info.deleted:
-                unnamed.pop(index.chunk_subject(info.nuid), None)
+    idle, named = await _idle_chunks(index, older_than), await index.named_chunks()
     removed = 0
-    for subject, last in unnamed.items():
+    for subject, last in idle.items():
         # In a purge, a subject that another client spelt with a wildcard would match others.
-        if {"*", ">"}.isdisjoint(subject.split(".")):
+        if subject not in named and {"*", ">"}.isdisjoint(subject.split(".")):
             removed += await index.js.purge_stream(
                 index.stream, subject=subject, before_seq=last + 1
             )

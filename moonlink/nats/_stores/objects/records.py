@@ -47,6 +47,8 @@ class ObjectInfo:
     link: ObjectLink | None = None
     deleted: bool = False
     """Only a watch shows deletions."""
+    other_name: str | None = field(default=None, repr=False, compare=False)
+    """The other name in its last rename. If that was cut short, the two share their data."""
     malformed: bool = False
     """Whether the record cannot be read, so that only the name, the bucket and the time are known.
 
@@ -76,6 +78,7 @@ class _Record:
     metadata: dict[str, str] | None = None
     options: _Options | None = None
     deleted: bool | None = None
+    other_name: str | None = None
 
 
 def encode_name(name: str) -> str:
@@ -101,6 +104,7 @@ def encode_info(info: ObjectInfo) -> bytes:
         metadata=info.metadata or None,
         options=_Options(link=info.link, max_chunk_size=info.chunk_size),
         deleted=info.deleted or None,
+        other_name=info.other_name,
     )
     return json.dumps(dump(record), separators=(",", ":")).encode()
 
@@ -135,6 +139,7 @@ def decode_info(subject: str, data: bytes, modified: datetime) -> ObjectInfo:
         chunk_size=options.max_chunk_size,
         link=options.link,
         deleted=bool(record.deleted),
+        other_name=record.other_name or None,
     )
 
 
