@@ -76,11 +76,8 @@ async def writing_keys(place, key):
         await kv.create(key, b"3")
     await kv.delete(key)
     revision = await kv.create(key, b"4")
-
-    async def is_there():  # Any replica may answer.
-        return (entry := await kv.get(key)) and (entry.value, entry.revision) == (b"4", revision)
-
-    await eventually(is_there)
+    entry = await kv.get(key)
+    assert (entry.value, entry.revision) == (b"4", revision)
     return kv, revision
 
 
@@ -116,6 +113,9 @@ async def one_key(place):
         assert (await watcher.receive()).operation is nats.KeyOperation.DELETE
     async with kv.lease("k"):
         assert await kv.keys("k") == ["k"]
+    await kv.modify("k", lambda value: b"5")
+    async with kv.view("k") as view:
+        assert view == {"k": b"5"}
 
 
 @needs("Objects")
@@ -126,6 +126,7 @@ async def objects(place):
     await store.put("b", b"")
     assert await store.get("a") == data
     await store.delete("b")
+    assert await store.reclaim(older_than=0) == 0
     assert [info.name for info in await store.list()] == ["a"]
     assert (await store.status()).stream_info.state.messages == 40 + 2
 
