@@ -7,7 +7,8 @@ These are synchronous, because a broker takes seconds to start and outlives any 
 Besides `LOGIN` there are the users in `PASSWORDS`, of whom ``reader`` may not send. A client that
 gives no login is let in too, with the rights of `LOGIN`.
 
-ActiveMQ and RabbitMQ 3.10 are Debian's. RabbitMQ 4.2 is conda-forge's, in `RABBITMQ4_PREFIX`.
+ActiveMQ and RabbitMQ 3.10 are Debian's. RabbitMQ 4.2 and 4.3 are in the tests' cache, where
+``python -m tests.support.install rabbitmq-4.2`` (or ``rabbitmq-4.3``) puts them.
 """
 
 import atexit
@@ -34,7 +35,6 @@ LOGIN = {"user": "test", "password": "secret"}
 
 ACTIVEMQ_HOME = Path(os.environ.get("ACTIVEMQ_HOME", "/usr/share/activemq"))
 RABBITMQ_BIN = Path(os.environ.get("RABBITMQ_BIN", "/usr/lib/rabbitmq/bin"))
-RABBITMQ4_PREFIX = Path(os.environ.get("RABBITMQ4_PREFIX", cache_folder() / "rabbitmq-4.2"))
 START_TIMEOUT = 120
 
 
@@ -287,16 +287,16 @@ web_stomp.ssl.keyfile = {folder}/server.key
 
 
 @contextmanager
-def rabbitmq(series=3):
+def rabbitmq(series="3"):
     """Run RabbitMQ with its STOMP and Web STOMP plugins, and no AMQP listener."""
     # The rabbitmq-server on PATH is a wrapper that changes user; this is the script behind it.
     server, epmd, path = RABBITMQ_BIN / "rabbitmq-server", "epmd", os.environ["PATH"]
     how_to_get = "RabbitMQ 3 (apt-get install rabbitmq-server)"
-    if series == 4:
-        server = RABBITMQ4_PREFIX / "lib/rabbitmq/sbin/rabbitmq-server"
-        epmd, path = RABBITMQ4_PREFIX / "bin/epmd", f"{RABBITMQ4_PREFIX}/bin:{path}"
-        create = f"micromamba create -p {RABBITMQ4_PREFIX} -c conda-forge rabbitmq-server=4.2"
-        how_to_get = f"RabbitMQ 4 ({create})"
+    if series != "3":
+        prefix = cache_folder() / f"rabbitmq-{series}"
+        server = prefix / "lib/rabbitmq/sbin/rabbitmq-server"
+        epmd, path = prefix / "bin/epmd", f"{prefix}/bin:{path}"
+        how_to_get = f"RabbitMQ {series} (python -m tests.support.install {prefix.name})"
     with _folder("rabbitmq", how_to_get, server, epmd) as folder, ExitStack() as stack:
         *ports, epmd_port, distribution_port = stack.enter_context(_reserved_ports(6))
         environment = {
@@ -352,7 +352,8 @@ def rabbitmqctl(broker, *arguments, stderr=None):
 LAUNCHERS = {
     "activemq": activemq,
     "rabbitmq": rabbitmq,
-    "rabbitmq4": functools.partial(rabbitmq, series=4),
+    "rabbitmq4": functools.partial(rabbitmq, series="4.2"),
+    "rabbitmq43": functools.partial(rabbitmq, series="4.3"),
 }
 
 
@@ -371,4 +372,5 @@ def marks(name):
     """A test shares its worker with the others on that broker, and may be the one to start it."""
     if name not in LAUNCHERS:
         return []
-    return [pytest.mark.xdist_group(name), pytest.mark.timeout(START_TIMEOUT + 60)]
+    mark = pytest.mark
+    return [mark.stomp_broker, mark.xdist_group(name), mark.timeout(START_TIMEOUT + 60)]

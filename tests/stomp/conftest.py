@@ -20,7 +20,12 @@ from tests.stomp.helpers import DIALECTS, connect
 from tests.stomp.scripted import Script
 
 YOUR_URL = os.environ.get("MOONLINK_STOMP_URL")
-REAL = {"activemq": ["activemq"], "rabbitmq": ["rabbitmq", "rabbitmq4"], "rabbitmq4": ["rabbitmq4"]}
+REAL = {
+    "activemq": ["activemq"],
+    "rabbitmq": ["rabbitmq", "rabbitmq4", "rabbitmq43"],
+    "rabbitmq4": ["rabbitmq4", "rabbitmq43"],
+    "rabbitmq43": ["rabbitmq43"],
+}
 
 
 @functools.cache

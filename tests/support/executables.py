@@ -85,11 +85,12 @@ def _debian_build(suite):
         fcntl.flock(lock, fcntl.LOCK_EX)  # Several pytest workers get here at once.
         if not program.exists():
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
-                _unpack(suite, Path(scratch)).rename(program)
+                root = unpack_from_debian("nats-server", suite, Path(scratch))
+                (root / "usr/sbin/nats-server").rename(program)
     return str(program)
 
 
-def _unpack(suite, scratch):
+def unpack_from_debian(name, suite, scratch):
     """Fetch with an apt state of our own, which needs no root and leaves the system's alone."""
     for folder in ("lists/partial", "cache/archives/partial", "empty"):
         (scratch / folder).mkdir(parents=True)
@@ -105,10 +106,10 @@ def _unpack(suite, scratch):
         f"-oAPT::Sandbox::User={getpass.getuser()}",
     ]
     _run(*apt, "update")
-    _run(*apt, "download", f"nats-server/{suite}", cwd=scratch)
-    [package] = scratch.glob("nats-server_*.deb")
+    _run(*apt, "download", f"{name}/{suite}", cwd=scratch)
+    [package] = scratch.glob(f"{name}_*.deb")
     _run("dpkg", "--extract", package, scratch / "root")
-    return scratch / "root/usr/sbin/nats-server"
+    return scratch / "root"
 
 
 def _system_mirror():
