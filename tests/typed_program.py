@@ -244,5 +244,9 @@ async def mistakes(nc: nats.Client, client: stomp.Client, kv: nats.KeyValue) -> 
     nats.connect(tokken="secret")  # type: ignore[call-arg]
     stomp.connect(vhost=None)  # type: ignore[arg-type]
     nats.StreamConfig(name="A", retention="forever")  # type: ignore[arg-type]
+    js = nats.JetStream(nc)
+    await js.publish("a", msg_id=1)  # type: ignore[arg-type]
+    await js.update_key_value("a", storage="tape")  # type: ignore[arg-type]
+    await js.ensure_object_store("a", history=2)  # type: ignore[call-arg]
     entry = await kv.get("theme")
     print(entry.revision if entry.value else 0)  # type: ignore[union-attr, misc]
