@@ -36,6 +36,10 @@ def tls_context(tls: Tls) -> ssl.SSLContext:
         raise ValueError(
             f"ca_file '{tls.ca_file}' holds no certificate in PEM form, saved as ASCII or UTF-8"
         ) from error
+    if tls.ca_file is not None:
+        # Python 3.13 added this check of a certificate's form, which a root that was made with
+        # plain `openssl req -x509` fails. Names, dates and the chain are verified without it.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     context.options |= ssl.OP_NO_RENEGOTIATION
     if tls.cert_file is not None:
         _load_client_certificate(context, tls.cert_file, tls.key_file)
