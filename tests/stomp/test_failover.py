@@ -1,5 +1,8 @@
 """Addresses as ActiveMQ's operators hand them over."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import trio
 
@@ -7,6 +10,8 @@ from moonlink import ConnectFailed, Reconnect, State, Tls, stomp
 from moonlink.stomp._core.failover import unfold_failover
 from tests.stomp.brokers import LOGIN
 from tests.stomp.helpers import on
+
+policy = partial(Reconnect, initial=True)
 
 
 @pytest.mark.parametrize(
@@ -29,17 +34,17 @@ async def test_a_failover_address_lists_servers_and_reconnects(script, clock, ur
 @pytest.mark.parametrize(
     ("query", "shuffle", "settings"),
     [
-        ("", None, (True, Reconnect())),
-        ("", False, (False, Reconnect())),
+        ("", None, (True, policy())),
+        ("", False, (False, policy())),
         ("?maxReconnectAttempts=0", None, (True, None)),
-        ("?maxReconnectAttempts=-1", None, (True, Reconnect())),
-        ("?maxReconnectAttempts=3", None, (True, Reconnect(max_attempts=3))),
-        ("?initialReconnectDelay=5000", None, (True, Reconnect(min_delay=5, max_delay=5))),
-        ("?maxReconnectDelay=10", None, (True, Reconnect(min_delay=0.01, max_delay=0.01))),
+        ("?maxReconnectAttempts=-1", None, (True, policy())),
+        ("?maxReconnectAttempts=3", None, (True, policy(max_attempts=3))),
+        ("?initialReconnectDelay=5000", None, (True, policy(min_delay=5, max_delay=5))),
+        ("?maxReconnectDelay=10", None, (True, policy(min_delay=0.01, max_delay=0.01))),
         (
             "?maxReconnectDelay=9000&initialReconnectDelay=100",
             None,
-            (True, Reconnect(min_delay=0.1, max_delay=9)),
+            (True, policy(min_delay=0.1, max_delay=9)),
         ),
     ],
 )
@@ -77,7 +82,7 @@ async def test_any_other_option_is_refused_by_name(script, clock, url, options, 
 async def test_the_ssl_schemes_use_tls(broker, scheme):
     url = f"failover:({scheme}://127.0.0.1:{broker.tls_port})"
     with pytest.raises(ConnectFailed, match="certificate"):
-        await stomp.connect(url, **LOGIN).__aenter__()
+        await stomp.connect(f"{url}?maxReconnectAttempts=1", **LOGIN).__aenter__()
     async with stomp.connect(url, tls=Tls(ca_file=broker.ca_file), **LOGIN) as client:
         assert client.session.dialect == "activemq"
 
@@ -86,3 +91,27 @@ async def test_the_openwire_port_is_named(script, clock):
     script.reactions["CONNECT"] = lambda _: script.line.say_raw(b"\0\0\1\x52\1ActiveMQ\0\0\0\x0c")
     with pytest.raises(ConnectFailed, match="OpenWire port"):
         await script.connect("tcp://a:61616").__aenter__()
+
+
+@pytest.mark.parametrize(
+    ("query", "options", "dials"),
+    [
+        ("", {}, 6),
+        ("?maxReconnectAttempts=3", {}, 3),
+        ("?maxReconnectAttempts=0", {}, 1),
+        ("", {"reconnect": Reconnect()}, 1),
+    ],
+)
+async def test_the_first_connect_is_retried_too(script, clock, query, options, dials):
+    dialled = []
+
+    async def dial(host, port):
+        dialled.append(host)
+        if len(dialled) <= 5:
+            raise ConnectionRefusedError
+        return await script.dial(host, port)
+
+    with nullcontext() if dials > 5 else pytest.raises(ConnectFailed):
+        async with script.connect(f"failover:(a){query}", dial=dial, **options) as client:
+            await client.flush()
+    assert len(dialled) == dials

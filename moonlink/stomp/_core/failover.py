@@ -76,6 +76,7 @@ def _policy(numbers: dict[str, int]) -> Reconnect | None:
     if delays != sorted(delays) or any(delay <= 0 for delay in delays):
         raise ValueError("initialReconnectDelay must be from 1 ms up to maxReconnectDelay")
     return Reconnect(
+        initial=True,  # As in ActiveMQ's own client.
         max_attempts=None if attempts < 0 else attempts,
         min_delay=delays[0] if _NUMERIC[1] in numbers else min([default.min_delay, *delays]),
         max_delay=delays[-1] if _NUMERIC[2] in numbers else max([default.max_delay, *delays]),
