@@ -189,6 +189,7 @@ class Mailbox(Generic[MessageT]):
     def take(self) -> MessageT:
         message = self.messages.popleft()
         self._free_bytes += message.size
+        self._reports.messages_consumed += 1
         if self._onlooker is not None:
             self._onlooker.note_taken(message.size)
             self._note_room()

@@ -67,6 +67,8 @@ class Reports:
         self.failures = Failures()
         self.fresh_drops: Counter[str] = Counter()
         self.messages_sent = self.messages_received = 0
+        self.messages_consumed = 0
+        """How many the program has taken from its subscriptions and readers."""
         self.bytes_sent = self.bytes_received = 0
         self.messages_dropped = self.events_dropped = self.reconnects = 0
         self._listeners: dict[trio.MemorySendChannel[Event], trio.MemoryReceiveChannel[Event]] = {}

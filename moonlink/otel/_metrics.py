@@ -17,13 +17,11 @@ from ._spans import SCHEMA, Facts, error_type
 _Attributes: TypeAlias = dict[str, str | int]
 _Client: TypeAlias = BaseClient[Any]
 
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+"""The conventions advise these. The SDK's own are for milliseconds, and begin with 0 and 5."""
+
 _OBSERVED: dict[str, tuple[str, bool, Callable[[_Client], int]]] = {
     # The unit, whether it only ever rises, and how it is read.
-    "messaging.client.consumed.messages": (
-        "{message}",
-        True,
-        lambda c: c.statistics().messages_received,
-    ),
     "moonlink.messages.dropped": ("{message}", True, lambda c: c.statistics().messages_dropped),
     "moonlink.reconnects": ("{link}", True, lambda c: c.statistics().reconnects),
     "moonlink.budget.messages": ("{message}", False, lambda c: c.statistics().pending_sends),
@@ -47,8 +45,13 @@ class Metrics:
         meter = provider.get_meter("moonlink", schema_url=SCHEMA)
         self._clients: WeakKeyDictionary[_Client, _Attributes] = WeakKeyDictionary()
         self._sent = meter.create_counter("messaging.client.sent.messages", "{message}")
-        self._sending = meter.create_histogram("messaging.client.operation.duration", "s")
-        self._processing = meter.create_histogram("messaging.process.duration", "s")
+        self._sending, self._processing = (
+            meter.create_histogram(name, "s", explicit_bucket_boundaries_advisory=_BUCKETS)
+            for name in ("messaging.client.operation.duration", "messaging.process.duration")
+        )
+        meter.create_observable_counter(
+            "messaging.client.consumed.messages", [self._observe_consumed], "{message}"
+        )
         meter.create_observable_gauge("moonlink.link.state", [self._observe_states])
         for name, (unit, rises, read) in _OBSERVED.items():
             if rises:
@@ -71,6 +74,13 @@ class Metrics:
 
     def _observe(self, read: Callable[[_Client], int], _: CallbackOptions) -> list[Observation]:
         return [Observation(read(client), names) for client, names in self._watched()]
+
+    def _observe_consumed(self, _: CallbackOptions) -> list[Observation]:
+        operation = {"messaging.operation.name": "receive", "messaging.operation.type": "receive"}
+        return [
+            Observation(client._connection.reports.messages_consumed, names | operation)
+            for client, names in self._watched()
+        ]
 
     def _observe_states(self, _: CallbackOptions) -> list[Observation]:
         return [

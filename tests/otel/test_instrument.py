@@ -119,7 +119,7 @@ async def test_the_metrics_follow_the_client(nc, other_spans):
     assert totals.pop("moonlink.budget.bytes") >= 5
     assert totals == {
         "messaging.client.sent.messages": 7,
-        "messaging.client.consumed.messages": 6,
+        "messaging.client.consumed.messages": 1,
         "messaging.client.operation.duration": 3,
         "messaging.process.duration": 1,
         "moonlink.budget.messages": 1,
@@ -128,6 +128,32 @@ async def test_the_metrics_follow_the_client(nc, other_spans):
         "moonlink.reconnects": 0,
     }
     assert len(other_spans.names) == 4
+    for name, found in points.items():
+        if name.startswith("messaging."):
+            for point in found:
+                assert {"messaging.system", "messaging.operation.name"} <= set(point.attributes)
+    advised = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+    for name in "messaging.client.operation.duration", "messaging.process.duration":
+        assert {tuple(point.explicit_bounds) for point in points[name]} == {advised}
+
+
+async def test_a_message_is_consumed_once_when_the_program_takes_it(nc, sub):
+    reader = InMemoryMetricReader()
+    otel.instrument(nc, meter_provider=MeterProvider([reader], shutdown_on_exit=False))
+    await nc.publish_many("a.1", [b""] * 5)
+    await nc.flush()
+    assert consumed(reader) == 0
+    for message in await sub.receive_batch(2):
+        with otel.process(message):
+            pass
+    await sub.receive()
+    assert consumed(reader) == 3
+
+
+def consumed(reader):
+    [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    [metric] = [each for each in scope.metrics if each.name.endswith("consumed.messages")]
+    return sum(point.value for point in metric.data.data_points)
 
 
 @pytest.mark.nats_peer(jetstream=True)
