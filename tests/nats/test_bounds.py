@@ -81,6 +81,7 @@ def allocating_less_than(limit):
         b"MSG a 1 -1\r\n",
         b"MSG a 1 5\r\n",
         b"INFO " + b"[" * 50_000 + b"\r\n",
+        b'INFO {"a":' + b"[" * 50_000 + b"]" * 50_000 + b"}\r\n",
     ],
     ids=lambda start: start[:24].decode().strip() or "bare",
 )
