@@ -86,10 +86,11 @@ class Connection(Generic[ProtocolT]):
     def link_with_room(self, items: int, size: int) -> Link[ProtocolT] | None:
         """Return the link if these messages may be put on it at once."""
         link = self.link
-        return link if link.outbox.accepting and link.outbox.sends.admits(items, size) else None
+        has_room = link.outbox.accepting and link.outbox.sends.admits(items, size)
+        return link if has_room and not link.needs_proof() else None
 
     def require_room(self, items: int, size: int) -> Link[ProtocolT]:
-        """The same, but raise the reason if they may not."""
+        """Return the link, proved or not, or raise the reason why it has no room."""
         self.lifecycle.raise_if_ending()
         outbox = self.link.outbox
         outbox.sends.require_possible(items, size)
@@ -112,6 +113,8 @@ class Connection(Generic[ProtocolT]):
 
     async def wait_for_link(self) -> Link[ProtocolT]:
         """Return a link that accepts. This is a checkpoint only if it has to wait."""
+        if self.link.outbox.accepting and self.link.needs_proof():
+            await self.link.prove()  # Once only, or a loop that is always late would never send.
         while not self.link.outbox.accepting:
             self.lifecycle.raise_if_ending()
             self.reject_if_down()

@@ -5,13 +5,14 @@ import logging
 import random
 import ssl
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
 import trio
 
 from .._common.content import HeadersLike
-from .._common.errors import ConnectFailed, MoonlinkError
+from .._common.errors import AuthenticationFailed, ConnectFailed, MoonlinkError
 from .._common.options import Reconnect, Tls, require_flag, require_instance, require_seconds
 from .._common.secrets import Provided, reveal
 from .._net.addresses import Address
@@ -199,21 +200,62 @@ class Dialer:
         # Nobody could catch what a secret's function raises in the background, and it may pass.
         tolerated: tuple[type[Exception], ...] = (Exception,),
     ) -> Link[ProtocolT] | None:
-        transport = link = None
         try:
-            with trio.move_on_after(self._connect_timeout):
-                transport = await Transport.open(address, self._dial)
-                link = await handshake(transport, address)
-            if link is None:
-                raise ConnectFailed(f"no handshake within connect_timeout={self._connect_timeout}")
+            return await self._reach(handshake, address)
         except tolerated as error:
             failures.note(address, error)
+            return None
+
+    async def _reach(self, handshake: Handshake[ProtocolT], address: Address) -> Link[ProtocolT]:
+        """Make a link with any of the IP addresses that the server's name has.
+
+        trio finds one that accepts. If that one then fails, each of the others gets its turn.
+        """
+        deadline = trio.current_time() + self._connect_timeout
+        transport = await self._open(address, deadline)
+        try:
+            return await self._greet(handshake, transport, address, deadline)
+        except AuthenticationFailed:
+            raise  # The server works, and more tries could get the account locked.
+        except _CONNECT_ERRORS:
+            others = []
+            with trio.move_on_after(self._connect_timeout):
+                others = await transport.other_ips(address)
+            for ip in others:
+                deadline = trio.current_time() + self._connect_timeout
+                try:
+                    transport = await self._open(replace(address, host=ip), deadline)
+                    return await self._greet(handshake, transport, address, deadline)
+                except AuthenticationFailed:
+                    raise
+                except _CONNECT_ERRORS:
+                    continue  # The first failure says more than that of, say, an unused ::1.
+            raise
+
+    async def _open(self, address: Address, deadline: float) -> Transport:
+        with trio.move_on_at(deadline):
+            return await Transport.open(address, self._dial)
+        raise self._timed_out()
+
+    async def _greet(
+        self,
+        handshake: Handshake[ProtocolT],
+        transport: Transport,
+        address: Address,
+        deadline: float,
+    ) -> Link[ProtocolT]:
+        try:
+            with trio.move_on_at(deadline):
+                return await handshake(transport, address)
+            raise self._timed_out()
+        except BaseException as error:
             # For a link it is noted on adoption, so that the loser of a race leaves no trace.
-            self.needs_tls |= transport is not None and transport.secure
-        finally:
-            if link is None and transport is not None:
-                await transport.aclose()
-        return link
+            self.needs_tls |= transport.secure and isinstance(error, Exception)
+            await transport.aclose()
+            raise
+
+    def _timed_out(self) -> ConnectFailed:
+        return ConnectFailed(f"no handshake within connect_timeout={self._connect_timeout}")
 
 
 def _without(unwanted: Address, addresses: list[Address]) -> list[Address]:

@@ -9,6 +9,7 @@ Callbacks run in the reader, so one that raises `Disconnected` ends the link wit
 import heapq
 import itertools
 import math
+import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -23,12 +24,15 @@ SECOND_LOOK = 0.05
 _LOOKS = 4
 _BETWEEN_LOOKS = 0.001
 
+_FROZEN_AFTER = 1.0
+"""A timer that is later than this shows that the process has stood still."""
+
 Timer: TypeAlias = list[Any]
 """Deadline, tie-breaker and callback, as a list so that the heap compares them in C."""
 
 
 class Timers:
-    __slots__ = ("_armed_for", "_heap", "_order", "_scope", "live")
+    __slots__ = ("_armed_for", "_has_been_late", "_heap", "_order", "_scope", "_slept", "live")
 
     def __init__(self) -> None:
         self.live = 0
@@ -36,6 +40,21 @@ class Timers:
         self._order = itertools.count()
         self._scope = trio.CancelScope()
         self._armed_for = math.inf
+        self._has_been_late = False
+        self._slept = _time_asleep()
+
+    def were_frozen(self, now: float) -> bool:
+        """Whether the process has stood still through a deadline, since `forget_freeze`.
+
+        Keep-alives are among the timers, so the broker may then have given the link up.
+        """
+        if self._has_been_late or not self._heap:
+            return self._has_been_late
+        deadline: float = self._heap[0][0]
+        return now + (_time_asleep() - self._slept) > deadline + _FROZEN_AFTER
+
+    def forget_freeze(self) -> None:
+        self._has_been_late, self._slept = False, _time_asleep()
 
     def at(self, deadline: float, callback: Callable[[], object]) -> Timer:
         timer = [deadline, next(self._order), callback]
@@ -86,6 +105,7 @@ class Timers:
 
     def fire_due(self) -> None:
         now = trio.current_time()
+        self._has_been_late, self._slept = self.were_frozen(now), _time_asleep()
         while self._heap and (self._heap[0][0] <= now or self._heap[0][2] is None):
             timer = heapq.heappop(self._heap)
             callback, timer[2] = timer[2], None
@@ -98,3 +118,11 @@ class Timers:
         self._armed_for = self._heap[0][0] if self._heap else math.inf
         self._scope = trio.CancelScope(deadline=self._armed_for)
         return self._scope
+
+
+def _time_asleep() -> float:
+    """This grows while the machine is suspended, which stops trio's clock and not the wall's.
+
+    It also grows when the wall clock is set forward, and that costs one needless round trip.
+    """
+    return time.time() - time.monotonic()
