@@ -59,7 +59,7 @@ def tests(session):
     session.run("coverage", "report")
 
 
-@nox.session(python=PYTHONS[0])
+@nox.session(python="3.12")  # Which spares CI a run of `tests` on that version.
 def lowest(session):
     """Run the tests on the lowest declared trio, and the lowest of the other dependencies."""
     pins = [needed.replace(">=", "==") for needed in PROJECT["project"]["dependencies"]]
@@ -82,6 +82,15 @@ def old_servers(session, series):
     program = session.run("python", "-m", "tests.support", series, silent=True, stderr=None)
     selection = session.posargs or ["tests/nats", "tests/testing"]
     session.run(*PYTEST, *selection, env={"NATS_SERVER": program.strip()})
+
+
+@nox.session
+@nox.parametrize("series", ["2.11", "2.12", "2.14"], ids=["2.11", "2.12", "2.14"])
+def middle_servers(session, series):
+    """Run the tests of JetStream and the stores on a nats-server between 2.10 and the newest."""
+    install_for_tests(session)
+    selection = session.posargs or ["tests/jetstream", "tests/stores", "tests/released"]
+    session.run(*PYTEST, "-k", series, *selection, env={"MOONLINK_NATS_SERIES": series})
 
 
 @nox.session

@@ -17,7 +17,7 @@ other_certificates      an unrelated CA
 
 From tests.support:
 
-nats_executable(series=None)    a program's path; series is "2.9", "2.10" or "2.15"
+nats_executable(series=None)    a program's path; series is "2.9" to "2.12", "2.14" or "2.15"
 real_nats_server(jetstream=, config=, series=)      testing.nats_server with that program
 nats_cluster(size=3, jetstream=, config=, series=)  a list of servers, with .urls and .wait_ready()
 await monitor(server, "/varz")  a monitoring page

@@ -3,8 +3,8 @@ import pytest
 from moonlink.nats import ConsumerConfig
 from tests.jetstream.peer import PEER
 from tests.support import eventually
+from tests.support.executables import SERIES
 
-SERIES = ["2.10", "2.15"]
 newest = pytest.mark.parametrize("series", ["2.15"])
 newest_and_peer = pytest.mark.parametrize("series", ["2.15", PEER])
 not_on_peer = pytest.mark.parametrize("series", SERIES)
