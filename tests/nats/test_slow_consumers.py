@@ -84,7 +84,7 @@ async def test_a_stomp_auto_subscription_gets_a_whole_queue(autojump_clock):
         async with client.subscribe("/queue/a", ack="auto") as sub:
             with trio.move_on_after(4):
                 await read_slowly(sub, 0.001, received)
-    assert [int(message.body) for message in received] == list(range(3000))
+    assert [int(message.data) for message in received] == list(range(3000))
 
 
 @pytest.mark.parametrize("pause", [None, 0.004], ids=["stuck", "slow"])
@@ -188,4 +188,4 @@ async def test_the_largest_stomp_frame_needs_no_other_option(stomp_peer):
         client.subscribe("/queue/a", ack="auto") as sub,
     ):
         await client.send("/queue/a", bytes(10 * MIB), receipt=True, timeout=30)
-        assert len((await sub.receive()).body) == 10 * MIB
+        assert len((await sub.receive()).data) == 10 * MIB
