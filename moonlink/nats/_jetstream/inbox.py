@@ -96,6 +96,7 @@ class ConsumerInbox:
         """Who hears how the work on its messages goes."""
         self._close_at = math.inf
         self._by_sequence: dict[str, JetStreamMsg] = {}  # Filled once a message comes again.
+        self._first_attempt = " "  # How the ack subject of a first delivery starts, once known.
         # All that readers use of the client's inner parts.
         nc = api.nc
         self.now, self.pacer, self.sender, self.work = nc._home.now, nc._pacer, nc._sender, nc._work
@@ -153,8 +154,14 @@ class ConsumerInbox:
 
     def append_or_replace(self, msg: JetStreamMsg) -> None:
         """A repeat of a message that is still unread takes that one's place."""
-        _, _, _, deliveries, sequence, *_ = ack_tokens(msg.ack_subject)
-        if deliveries != "1" and not self._by_sequence:
+        if not self._by_sequence and msg.ack_subject.startswith(self._first_attempt):
+            self.unread.append(msg)
+            self.unread_bytes += msg.size
+            return
+        _, _, _, deliveries, sequence, *rest = ack_tokens(msg.ack_subject)
+        if deliveries == "1":
+            self._first_attempt = msg.ack_subject.rpartition(".".join([sequence, *rest]))[0]
+        elif not self._by_sequence:
             self._by_sequence = {ack_tokens(each.ack_subject)[4]: each for each in self.unread}
         first = self._by_sequence.setdefault(sequence, msg) if self._by_sequence else msg
         if first is msg:

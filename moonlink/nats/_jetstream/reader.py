@@ -50,14 +50,20 @@ class Order(Protocol):
     async def start(self, source: Source) -> Source:
         """Prepare the consumer, and return the source to go on with."""
 
-    def accept(self, msg: JetStreamMsg) -> None:
+    def note_asking(self) -> None:
+        """Hear that the source is about to be asked for more."""
+
+    def accept(self, msg: JetStreamMsg, /) -> None:
         """Put a delivery into the inbox, or pass it over."""
 
     def note_status(self, msg: Msg, says_idle: bool) -> None:
         """Hear of something that is not a delivery."""
 
-    def review(self, now: float) -> None:
-        """See to it that the first unread message, if one is left, is fit to be handed out."""
+    def review(self, now: float) -> bool:
+        """Return whether there is a first unread message, and it is fit to be handed out."""
+
+    async def wait_for_review(self) -> None:
+        """Return once that is worth asking again."""
 
     def note_failure(self, error: MoonlinkError) -> bool:
         """Return true if `recover` has a way round it."""
@@ -207,7 +213,7 @@ class Reader(Intake):
     def _end_as_asked(self) -> None:
         self._end = Unsubscribed(f"reading from {self.noun} has been stopped")
 
-    # What the drain's tracker asks, and is told.
+    # What the drain's tracker asks.
 
     def backlog(self) -> int:
         return len(self.unread) if self.is_handing_out else 0
@@ -215,55 +221,40 @@ class Reader(Intake):
     def is_arriving(self) -> bool:
         return not self._is_closed
 
-    def note_settled(self) -> None:
-        if self.is_stopped:
-            self.note_progress()
-
-    def _note_handed_out(self, held: JetStreamMsg | tuple[JetStreamMsg, ...]) -> None:
-        (self.hands.get(current_task()) or self.hand()).held = held
-
     def _demand(self) -> int:
         """Return how many messages would be begun at once: by a worker, or by tasks that wait."""
         return self._waiting if self._readers is None else self._readers.free_places
 
     # Handing out.
 
-    def take(self) -> JetStreamMsg | None:
-        """Hand out the next message, if one is ready."""
-        now = self._now()
-        if (msg := self._next(now)) is not None:
-            self._note_handed_out(msg)
+    def take(self, in_batch: bool = False) -> JetStreamMsg | None:
+        """Every message leaves through here, so none is handed out that has waited too long."""
+        unread, order, now = self.unread, self._order, self._now()
+        if not (unread and self.is_handing_out):
+            return None
+        if now - unread[0].received_at >= order.review_after and not order.review(now):
+            return None
+        msg = self.inbox.popleft()
+        if not order.needs_acks:
+            msg.note_settled(None)
+        if not in_batch:
+            (self.hands.get(current_task()) or self.hand()).held = msg
             if self._pace is not None:
                 self._pace.note_taken(1, now)
-            if self.inbox.request is None and len(self.unread) * 2 <= self._ahead:
+            if self.inbox.request is None and len(unread) * 2 <= self._ahead:
                 self._top_up()
         return msg
 
     def _take_batch(self, most: int) -> list[JetStreamMsg]:
         batch: list[JetStreamMsg] = []
-        now = self._now()
-        while len(batch) < most and (msg := self._next(now)) is not None:
+        while len(batch) < most and (msg := self.take(in_batch=True)) is not None:
             batch.append(msg)
         if batch:
-            self._note_handed_out(tuple(batch))
+            self.hand().held = tuple(batch)
             if self._pace is not None:
-                self._pace.note_taken(len(batch), now)
+                self._pace.note_taken(len(batch), self._now())
             self._top_up()
         return batch
-
-    def _next(self, now: float) -> JetStreamMsg | None:
-        """Every message leaves through here, so none is handed out that has waited too long."""
-        unread, order = self.unread, self._order
-        if not (unread and self.is_handing_out):
-            return None
-        if now - unread[0].received_at >= order.review_after:
-            order.review(now)
-            if not unread:
-                return None
-        msg = self.inbox.popleft()
-        if not order.needs_acks:
-            msg.note_settled(None)
-        return msg
 
     def note_still_working(self) -> None:
         now = self._now()
@@ -291,8 +282,9 @@ class Reader(Intake):
         self.ask()
         if (msg := self.take()) is not None:
             return msg
-        self._raise_if_ended()
-        self._top_up(at_least=1)
+        if not self.backlog():
+            self._raise_if_ended()
+            self._top_up(at_least=1)
         raise trio.WouldBlock
 
     def _raise_if_ended(self) -> None:
@@ -313,6 +305,7 @@ class Reader(Intake):
         if inbox.request is not None or inbox.subscription is None or inbox.ending not in _HEALTHY:
             return
         if self._end is None and not (self._turn.locked() or self.is_stopped):
+            self._order.note_asking()
             self.source.ask_nowait(goal - unread, inbox.max_bytes - inbox.unread_bytes)
             self.pacer.end_turn()  # which lets the pull out
 
@@ -322,6 +315,8 @@ class Reader(Intake):
             self._pace.note_waiting(batch_size, self._now(), others=self._waiting)
         self._waiting += 1
         try:
+            if self.backlog():
+                await self._order.wait_for_review()
             while not self.backlog():
                 if self.is_stopped and self._is_open and not self._is_closed:
                     await self.hand_back()
@@ -359,10 +354,12 @@ class Reader(Intake):
         elif inbox.subscription is None:
             await self.source.subscribe()
         elif inbox.ending is Ending.TOO_LARGE:
+            self._order.note_asking()
             await self.source.ask(1, None)
         else:
             demand = max(self._demand(), 1 if self._pace is None else self._pace.batch_size)
             wanted = max(self._prefetch.ahead(demand), demand)
+            self._order.note_asking()
             await self.source.ask(min(wanted, inbox.max_messages), inbox.max_bytes)
 
     def _note_failure(self, error: MoonlinkError) -> None:

@@ -41,7 +41,8 @@ class AnyOrder:
         self._inbox = inbox
         self._stranded = stranded
         self._when_stale = when_stale
-        self._is_push = bool(inbox.info.config.deliver_subject)
+        # A push consumer sends repeats however many are unread.
+        self.accept = inbox.append_or_replace if inbox.info.config.deliver_subject else inbox.append
         self._follow_ack_wait()
 
     def _follow_ack_wait(self) -> None:
@@ -59,11 +60,8 @@ class AnyOrder:
         self.take_over_stranded()
         return source
 
-    def accept(self, msg: JetStreamMsg) -> None:
-        if self._is_push:  # Which brings repeats however many are unread.
-            self._inbox.append_or_replace(msg)
-        else:
-            self._inbox.append(msg)
+    def note_asking(self) -> None:
+        pass
 
     def note_status(self, msg: Msg, says_idle: bool) -> None:
         pass
@@ -78,12 +76,19 @@ class AnyOrder:
             source.follow_consumer()
         return source
 
-    def review(self, now: float) -> None:
-        inbox = self._inbox
+    def review(self, now: float) -> bool:
         if self._when_stale == "hand_back":
-            inbox.begin_unsubscribing()  # Or the open pull would bring them straight back.
+            self._inbox.begin_unsubscribing()  # Or the open pull would bring them straight back.
             self._hand_back(keep=0)
-            return
+        else:
+            self._renew(now)
+        return bool(self._inbox.unread)
+
+    async def wait_for_review(self) -> None:
+        pass
+
+    def _renew(self, now: float) -> None:
+        inbox = self._inbox
         while inbox.unread and self._has_expired(inbox.unread[0], now):
             inbox.popleft()
         with suppress(MoonlinkError):  # In an outage they expire, and come again.
