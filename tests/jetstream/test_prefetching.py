@@ -121,13 +121,12 @@ async def test_idle_readers_take_nothing_from_one_with_a_backlog(nc, js, nursery
     for _ in range(60):
         await nursery.start(follow)
     await store(js, 200, size=8000)
-    await trio.sleep(1)
-    async with (
-        nc.subscribe("$JS.API.CONSUMER.MSG.NEXT.S.c") as pulls,
-        (await durable(js)).consume(max_messages=200) as messages,
-    ):
-        assert await read(messages, 200, ack=True) == span(1, 200)
-        assert pulls.pending <= 3
+    await trio.sleep(70)  # Each has renewed its pull among all the others.
+    async with (await durable(js)).consume(max_messages=200) as messages:
+        before = nc.statistics().messages_sent
+        assert await read(messages, 200) == span(1, 200)
+        await nc.flush()
+        assert 1 <= nc.statistics().messages_sent - before <= 3
 
 
 async def test_a_distant_reader_is_kept_busy(js, server):

@@ -66,7 +66,6 @@ class PacedPrefetch:
         self._round_trips = deque([0.0], maxlen=4)
         self._busy_since = -math.inf
         self._last_count = 0
-        self._was_one_of_many = False
         self._start_over()
 
     def _start_over(self) -> None:
@@ -86,16 +85,14 @@ class PacedPrefetch:
 
     def note_taken(self, count: int, now: float) -> None:
         """Whatever was taken before is finished with, or at least holds nobody up."""
-        finished, busy = self._last_count, now - self._busy_since
-        self._last_count, self._busy_since = count, now
+        busy = now - self._busy_since
         if busy > self._lookahead:
             self._start_over()
         else:
-            self._taken += finished
             self._busy += busy
-            if not self._was_one_of_many:  # Which shows how many tasks there are, not how fast.
-                self._limit += finished
-        self._was_one_of_many = False
+            self._taken += self._last_count
+            self._limit += self._last_count
+        self._last_count, self._busy_since = count, now
 
     def note_waiting(self, batch_size: int, now: float, others: int) -> None:
         self.batch_size = batch_size
@@ -107,7 +104,10 @@ class PacedPrefetch:
                 self._busy += busy
 
     def note_waited(self, now: float, others: int) -> None:
-        self._busy_since, self._was_one_of_many = now, others > 0
+        self._busy_since = now
+        if others:  # That shows how many tasks there are and not how fast, so the limit stays.
+            self._taken += self._last_count
+            self._last_count = 0
 
 
 class PullByteBudget:

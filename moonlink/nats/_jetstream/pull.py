@@ -46,7 +46,7 @@ class Puller:
     def __init__(self, inbox: ConsumerInbox, selector: Json | None = None) -> None:
         self.pin: str | None = None
         self.largest = 0
-        """The size that no message of a snapshot is expected to exceed."""
+        """The size that no message is expected to exceed."""
         self.snapshot_size: int | None = None
         """How many messages make up the snapshot, if the consumer is this reader's own."""
         self.is_catching_up: Callable[[], bool] = lambda: False
@@ -60,7 +60,7 @@ class Puller:
         self._no_wait_expiry: float | None = None
         self._asked_bytes: int | None = None  # The limit that the last pull really had.
         self._timed_from: float | None = None
-        self._last_size = self._replies = 0
+        self._replies = 0
         self._last_reply = ""
 
     # Asking.
@@ -119,7 +119,7 @@ class Puller:
             if pending := self._pending():
                 batch = min(batch, pending)
             else:
-                likely = max(4 * self._last_size, 2 * inbox.bytes_since_request)
+                likely = max(self.largest, inbox.bytes_since_request) * 2
                 for_backlog, max_bytes = False, min(max_bytes, max(likely, _LEAST_WAITING_BYTES))
         size = min(max_bytes, budget.share(for_backlog))
         if not self._is_in_snapshot():
@@ -215,7 +215,7 @@ class Puller:
         return not msg.reply and msg.status == 408 and self._inbox.ending is Ending.EXHAUSTED
 
     def absorb(self, msg: Msg) -> JetStreamMsg | None:
-        inbox, delivery = self._inbox, None
+        inbox = self._inbox
         pull, reply = inbox.request, msg.reply
         inbox.heard_at = inbox.now()
         if self._api.has_one_reply is None:
@@ -223,27 +223,29 @@ class Puller:
             if self._replies > 1:
                 self._api.has_one_reply = False
         # A stored message may bear a status line too. What marks it is its ack subject.
-        if reply:
-            delivery = inbox.make_message(msg, reply, self._note_pin(msg) if self._selector else 0)
-            full = len(inbox.unread) >= inbox.max_messages or inbox.unread_bytes > inbox.max_bytes
-            if full and self._is_flooded():
-                return None
-            self._last_reply, self._last_size = reply, delivery.size
-            if delivery.size > self.largest:
-                self.largest = delivery.size
-            if self._timed_from is not None and self.on_round_trip is not None:
-                self.on_round_trip(inbox.heard_at - self._timed_from)
-                self._timed_from = None
-        if pull is not None:
-            if reply:
-                pull.owed -= 1
-            elif msg.subject == pull.reply and msg.status not in (None, 100):
+        if not reply:
+            if pull is not None and msg.subject == pull.reply and msg.status not in (None, 100):
                 self._note_ending(pull, msg)
+            return None
+        delivery = inbox.make_message(msg, reply, self._note_pin(msg) if self._selector else 0)
+        if (pull is None or inbox.unread_bytes > inbox.max_bytes) and self._is_flooded():
+            return None
+        self._last_reply = reply
+        if delivery.size > self.largest:
+            self.largest = delivery.size
+        if self._timed_from is not None and self.on_round_trip is not None:
+            self.on_round_trip(inbox.heard_at - self._timed_from)
+            self._timed_from = None
+        if pull is not None:
+            pull.owed -= 1
             # Nothing announces the end of a pull that got exactly what it asked for.
-            is_over = pull.owed <= 0 or inbox.bytes_since_request == pull.max_bytes
-            if is_over and not inbox.is_unsubscribing:
-                inbox.close_request(pull.ending)
+            if pull.owed <= 0 or inbox.bytes_since_request == pull.max_bytes:
+                self._close(pull)
         return delivery
+
+    def _close(self, pull: Request) -> None:
+        if not self._inbox.is_unsubscribing:  # Then it lasts as long as the subscription.
+            self._inbox.close_request(pull.ending)
 
     def _is_flooded(self) -> bool:
         """Only a backstop, for pulls that are limited by count alone and for what nobody asked."""
@@ -284,6 +286,8 @@ class Puller:
             pull.ending = Ending.REFUSED
         elif "batch completed" not in text:
             pull.ending, pull.owed = Ending.INTERRUPTED, 0
+        if pull.owed <= 0:
+            self._close(pull)
 
     # Fetching a batch.
 
