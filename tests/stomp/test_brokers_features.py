@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from moonlink import BrokerError, ConnectFailed, stomp
-from tests.stomp.helpers import connect, fill, leftovers, on, on_dialects, take
+from tests.stomp.helpers import connect, fill, leftovers, on, on_dialects, open_line, take
 
 
 def name_of(queue):
@@ -125,8 +125,9 @@ async def test_amq_queue_uses_a_queue_and_never_makes_one(broker, queue):
 @on("rabbitmq")
 async def test_a_selector_is_ignored(broker, queue):
     await fill(broker, queue, 1)
-    async with connect(broker) as client, client.subscribe(queue, headers={"selector": "a=1"}) as s:
-        assert (await s.receive()).data == b"0"
+    async with open_line(broker) as line:
+        await line.do("SUBSCRIBE", {"id": "s", "destination": queue, "selector": "a=1"})
+        assert (await line.message()).body == b"0"
 
 
 @on("activemq")
@@ -202,11 +203,10 @@ async def test_what_unsubscribing_and_closing_do_with_an_unsettled_message(broke
             first = await subscription.receive()
         await client.flush()
         async with client.subscribe(queue) as subscription:
-            await client.send(queue, b"later")
             second = await subscription.receive()
     assert (second.data, second.headers.get("redelivered")) == {
         "activemq": (b"0", "true"),
-        "rabbitmq": (b"later", "false"),
+        "rabbitmq": (b"0", "true"),
         "artemis": (b"0", "false"),
     }[broker.name]
     assert (first.headers["message-id"] == second.headers["message-id"]) == (
@@ -294,8 +294,8 @@ async def test_deleting_a_shared_durable_subscription_ends_it_for_all(broker, qu
 async def test_a_durable_subscription_needs_a_client_id_and_may_be_shared(broker, queue):
     topic, durable = f"/topic/{name_of(queue)}", {"durable-subscription-name": "name"}
     async with connect(broker) as client:
-        with pytest.raises(BrokerError, match="client-id"):
-            await client.subscribe(topic, headers=durable).__aenter__()
+        with pytest.raises(ValueError, match="client-id"):
+            client.subscribe(topic, headers=durable)
     async with (
         connect(broker, headers={"client-id": name_of(queue)}) as client,
         client.subscribe(topic, headers=durable) as first,

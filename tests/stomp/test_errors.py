@@ -396,14 +396,11 @@ async def test_a_wrong_argument_is_named_and_nothing_is_sent(script, clock):
     assert script.line.of("SEND") + script.line.of("ACK") == []
 
 
-@pytest.mark.parametrize(
-    ("server", "fate"),
-    [("RabbitMQ/3", "until the connection closes"), ("ActiveMQ/5", "deliver this message again")],
-)
-async def test_an_ack_after_the_block_says_where_the_message_is(script, clock, server, fate):
+@pytest.mark.parametrize("server", ["RabbitMQ/3", "ActiveMQ/5"])
+async def test_an_ack_after_the_block_says_where_the_message_is(script, clock, server):
     async with script.connect(server=server) as client:
         async with client.subscribe(Q) as subscription:
             script.line.deliver(subscription, b"1")
             message = await subscription.receive()
-        with pytest.raises(SubscriptionClosed, match=fate):
+        with pytest.raises(SubscriptionClosed, match="deliver this message again"):
             await message.ack()

@@ -113,9 +113,9 @@ async def test_artemis_gives_up_on_a_message_that_ten_links_died_with(stomp_peer
         ("rabbitmq", "/topic/a.#", {}, "wildcards"),
         ("rabbitmq", "/exchange/a/b", {}, "exchanges"),
         ("rabbitmq", Q, {"x-dead-letter-exchange": "mine"}, "exchanges"),
-        ("rabbitmq", Q, {"x-queue-type": "stream"}, "streams"),
+        ("rabbitmq", Q, {"x-max-age": "1h"}, "the limits and filters of streams"),
         ("rabbitmq", Q, {"x-queue-type": "quorum"}, "quorum queues"),
-        ("rabbitmq", Q, {"x-max-length": "1"}, "queue limits"),
+        ("rabbitmq", Q, {"x-max-length-bytes": "1"}, "queue limits"),
         ("artemis", Q, {"selector": "a = 1"}, "selectors"),
         ("artemis", Q, {"no-local": "true"}, "no-local"),
         ("artemis", "a.*", {}, "wildcards"),
@@ -135,7 +135,7 @@ async def test_a_subscription_that_is_not_modelled_is_refused(
     [
         ("activemq", {"JMSXGroupID": "a"}, "message groups"),
         ("activemq", {"AMQ_SCHEDULED_CRON": "* * * * *"}, "repeating schedules"),
-        ("rabbitmq", {"x-overflow": "reject-publish"}, "queue limits"),
+        ("rabbitmq", {"x-overflow": "reject-publish-dlx"}, "queue limits"),
         ("artemis", {"_AMQ_DUPL_ID": "a"}, "duplicate detection"),
         ("artemis", {"priority": "10"}, "priorities other than"),
     ],
@@ -154,23 +154,19 @@ async def test_an_id_that_is_in_use_is_not_modelled_for_activemq(stomp_peer):
         assert "does not support two" in (await line.ask("SUBSCRIBE", headers)).headers["message"]
 
 
-@pytest.mark.parametrize(
-    ("dialect", "count", "stays", "held"),
-    [
-        ("rabbitmq", 5, 60, 2),
-        ("rabbitmq", 1, 60, None),
-        ("rabbitmq", 5, 1, None),
-        ("activemq", 5, 60, None),
-    ],
-)
+@pytest.mark.parametrize(("stays", "held"), [(60, ["2"]), (1, [])])
 async def test_a_client_that_lives_on_hears_what_the_broker_still_holds_for_it(
-    dialect, count, stays, held, clock, caplog
+    script, stays, held, clock, caplog
 ):
-    async with testing.stomp_peer(dialect=dialect) as peer, stomp.connect(dial=peer.dial) as client:
-        for _ in range(count):
-            await client.send("/queue/a", b"")
-        # One is unread, and the ack brings another that crosses the UNSUBSCRIBE.
-        async with client.subscribe("/queue/a", prefetch=2) as subscription:
-            await (await subscription.receive()).ack()
+    async with script.connect(server="RabbitMQ") as client:
+        async with client.subscribe(Q) as subscription:
+            script.line.deliver(subscription, b"1")
+            script.line.deliver(
+                subscription, b"2", redelivered="true", **{"x-delivery-count": "10"}
+            )
+            await subscription.receive()
+        await client.flush()
+        script.line.deliver(subscription, b"3")
         await trio.sleep(stays)
-    assert re.findall(r"gives (\d+) unsettled", caplog.text) == ([str(held)] if held else [])
+    assert [frame.headers["id"] for frame in script.line.of("NACK")] == ["1"]
+    assert re.findall(r"gives (\d+) unsettled", caplog.text) == held

@@ -133,7 +133,7 @@ async def test_the_default_prefetch_saves_the_rest_from_a_poison_message(
     assert len(bodies - await crash_until_the_poison_is_gone(broker, queue, consume)) == lost
 
 
-@on_rabbitmq
+@on("rabbitmq")
 @pytest.mark.parametrize("start", ["first", "next", None, 3, " 3 ", "offset=3"])
 async def test_a_stream_resumes_after_the_last_message_handed_out(broker, queue, start):
     stream = await declare(broker, queue, "stream")
@@ -164,7 +164,7 @@ async def test_a_stream_resumes_after_the_last_message_handed_out(broker, queue,
     assert not any(message.gap_before for message in seen)
 
 
-@on_rabbitmq
+@on("rabbitmq")
 async def test_a_stream_that_has_brought_nothing_yet_misses_no_outage(broker, queue):
     stream = await declare(broker, queue, "stream")
     async with (
@@ -177,24 +177,6 @@ async def test_a_stream_that_has_brought_nothing_yet_misses_no_outage(broker, qu
         bodies = await fill(broker, stream, 3)
         proxy.resume()
         assert [message.data for message in await take(messages, 3)] == bodies
-
-
-@on_rabbitmq
-async def test_with_no_offset_to_resume_at_the_gap_is_marked(broker, queue):
-    stream = await declare(broker, queue, "stream")
-    async with (
-        testing.fault_proxy(broker.url) as proxy,
-        connect(proxy, reconnect=Reconnect()) as client,
-        client.subscribe(stream) as messages,
-    ):
-        proxy.refuse()
-        proxy.cut()
-        await fill(broker, stream, 1)
-        proxy.resume()
-        await client.wait_state(State.CONNECTED)
-        await client.send(stream, b"after", receipt=True)
-        message = await messages.receive()
-    assert (message.data, message.gap_before) == (b"after", True)
 
 
 @on_rabbitmq

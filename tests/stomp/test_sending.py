@@ -202,6 +202,8 @@ async def test_a_deadline_before_the_write_is_not_sent(script, clock):
         assert (await slow.wait(), trio.current_time()) == (Outcome.NOT_SENT, 3)
         assert client.pending_sends == 1
         script.line.allow()
+        with pytest.raises(Timeout):
+            await client.flush()
     assert script.line.bodies == [b"jam"]
 
 

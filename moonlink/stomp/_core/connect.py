@@ -46,6 +46,7 @@ async def connect(
     user: Secret | None = None,
     password: Secret | None = None,
     vhost: str = "/",
+    client_id: str | None = None,
     headers: HeadersLike | None = None,
     dialect: str | None = None,
     receipts: bool = True,
@@ -77,7 +78,9 @@ async def connect(
             spellings work too, such as ``ssl://`` and ``failover:(a,b)``, which reconnects.
         user: The login. It and ``password`` may be functions, asked again at each connect.
         vhost: The ``host`` header, which is RabbitMQ's virtual host.
-        headers: More for the CONNECT frame, such as ActiveMQ's ``client-id``.
+        client_id: Whose durable subscriptions these are. ActiveMQ and Artemis keep none without
+            it, and ActiveMQ lets in only one connection with it at a time.
+        headers: More for the CONNECT frame.
         dialect: ``"activemq"``, ``"rabbitmq"``, ``"artemis"`` or ``"unknown"``, for a broker that
             hides its name.
         receipts: False is for a broker that sends none. Nothing is then ever ``CONFIRMED``, and a
@@ -107,7 +110,9 @@ async def connect(
     servers, shuffle, reconnect = unfold_failover(servers, shuffle, reconnect)
     addresses = parse_addresses(servers, _SCHEMES)
     choice = DialectChoice(dialect, receipts=receipts, scheduler=scheduler)
-    hello = ConnectFrame(user, password, shared_login(addresses), vhost, beats, headers, choice)
+    hello = ConnectFrame(
+        user, password, shared_login(addresses), vhost, beats, client_id, headers, choice
+    )
     new_decoder = partial(
         Decoder,
         max_inbound_bytes=max_inbound_bytes,
@@ -116,7 +121,7 @@ async def connect(
     )
     new_decoder()  # A bad limit is to fail before any I/O.
     require_count("max_frame_bytes", max_frame_bytes)
-    session = StompSession(reconnects=reconnect is not None)
+    session = StompSession(reconnects=reconnect is not None, client_id=hello.client_id)
     connection = Connection[StompProtocol](
         Dialer(
             addresses,
@@ -132,7 +137,7 @@ async def connect(
         default_budget=_DEFAULT_BUDGET,
         close_timeout=close_timeout,
     )
-    greeter = Greeter(connection, session, hello, beats, new_decoder, max_frame_bytes)
+    greeter = Greeter(connection, session, hello, beats, new_decoder, max_frame_bytes, dial)
     async with open_block(
         connection, greeter.shake_hands, Client(connection, session, limits)
     ) as client:

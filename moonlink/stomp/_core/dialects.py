@@ -22,6 +22,8 @@ _AMQP_HEADERS = (
     r"|x-(overflow|death|(first|last)-death-.*|dead-letter-.*|max-(length.*|priority|age)|queue-.*)"
 )
 
+_VERSION = re.compile(r"/([0-9]{1,4})\.([0-9]{1,4})")
+
 # What an UNSUBSCRIBE may cause, and what asks nothing of anyone.
 _RABBITMQ_NOISE = ("Subscription not found: There is no current", "No subscription found")
 _ARTEMIS_NOISE = ("Cannot unsubscribe as no subscription exists",)
@@ -38,11 +40,15 @@ class Dialect:
     # Sending.
 
     gives_receipts: bool = True
+    unasked_receipts: Literal["to queues", "always"] | None = None
+    """Which SENDs ask for a receipt unbidden, as only that shows whether a queue took them."""
     expiry_header: Literal["expires", "expiration"] | None = None
     """The first is a time, the second a duration."""
     highest_priority: int | None = None
     declares_queues: bool = False
     """Whether a SEND to ``/queue/`` says which features the queue has, such as priorities."""
+    confirms_missing_queues: bool = False
+    """Whether a SEND to an ``/amq/queue/`` that does not exist is confirmed, and dropped."""
     scheduler: Literal["always", "if declared"] | None = None
     delay_uses_up_ttl: bool = False
     text: Literal["utf-8", "java"] | None = None
@@ -60,7 +66,12 @@ class Dialect:
     renames_reused_ids: bool = False
     """Whether MESSAGEs that were put back still follow an UNSUBSCRIBE, so its id is spoilt."""
     holds_after_unsubscribe: bool = False
-    """Whether unacknowledged messages go back only when the connection closes."""
+    """Whether unacknowledged messages stay with the connection, unless they are given back."""
+    empty_queue: str | None = None
+    """A destination that anybody may subscribe to, and that delivers nothing."""
+    selectors: Literal["filter", "ignored"] | None = None
+    durables: Literal["named", "queue"] | None = None
+    """A durable subscription is known by a name and the client-id, or is a queue of its own."""
     deletes_only_idle_durables: bool = False
     """Whether a plain UNSUBSCRIBE must precede the one that deletes a durable subscription."""
 
@@ -117,6 +128,8 @@ _ACTIVEMQ = Dialect(
     own_headers=re.compile(f"{_FRAMES_HEADERS}|{_JMS_HEADERS}"),
     has_logs=False,
     renames_reused_ids=True,
+    selectors="filter",
+    durables="named",
     deletes_only_idle_durables=True,
     nack_is_cumulative=False,
     cumulative_ack_is_safe=True,
@@ -128,11 +141,16 @@ _ACTIVEMQ = Dialect(
 _RABBITMQ = Dialect(
     name="rabbitmq",
     title="RabbitMQ",
+    # Not to topics and exchanges: it would hang up whenever one of their subscribers leaves.
+    unasked_receipts="to queues",
     expiry_header="expiration",
     highest_priority=255,
     declares_queues=True,
+    confirms_missing_queues=True,
     own_headers=re.compile(f"{_FRAMES_HEADERS}|{_AMQP_HEADERS}"),
     holds_after_unsubscribe=True,
+    selectors="ignored",
+    durables="queue",
     can_requeue=True,
     # It would also consume the earlier messages of the connection's other subscriptions.
     cumulative_ack_is_safe=False,
@@ -159,6 +177,8 @@ _ARTEMIS = Dialect(
     prefetch_unit="bytes",
     has_logs=False,
     renames_reused_ids=True,
+    selectors="filter",
+    durables="named",
     nack_discards=True,
     cumulative_ack_is_safe=True,
     replies="address",
@@ -193,6 +213,15 @@ _BY_SERVER = {
 }
 
 
+def _for_rabbitmq(version: tuple[int, int]) -> Dialect:
+    dialect = _RABBITMQ
+    if version < (4, 4):  # Its STOMP plugin is being rewritten, and may not have this queue then.
+        dialect = replace(dialect, empty_queue="/amq/queue/amq.rabbitmq.reply-to")
+    if version <= (3, 10):  # It confirms a SEND that meets a subscriber who is leaving.
+        dialect = replace(dialect, unasked_receipts="always")
+    return dialect
+
+
 class DialectChoice:
     """What the user has said about the broker, which counts for more than what that says."""
 
@@ -209,6 +238,8 @@ class DialectChoice:
     def given(self, server: str) -> Dialect:
         """Choose, by the ``server`` header of CONNECTED, which reads ``name/version``."""
         dialect = self.named or _BY_SERVER.get(server.partition("/")[0], _UNKNOWN)
+        if dialect is _RABBITMQ and (version := _VERSION.search(server)):
+            dialect = _for_rabbitmq((int(version[1]), int(version[2])))
         if self._scheduler and dialect.scheduler:
             dialect = replace(dialect, scheduler="always")
         return replace(dialect, gives_receipts=self._receipts)

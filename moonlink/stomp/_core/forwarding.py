@@ -12,14 +12,12 @@ from .spelling import TEXT_MESSAGE, Pairs, SendOptions, encode_text
 _UNSENDABLE = re.compile(r"[\0\r]")
 
 
-def is_persistent(message: Message) -> bool:
-    return message.headers.get("persistent") == "true"
-
-
 def forwarded(
     message: Message, to: Dialect, changes: HeadersLike | None, options: SendOptions
 ) -> tuple[bytes, Pairs]:
     """Return the body, and the user's headers with these in place of any of the same name."""
+    if not isinstance(message, Message):
+        raise TypeError(f"forward takes the received Message, not {type(message).__name__}")
     changed = header_pairs(changes)
     replaced = {name for name, _ in changed} | {TEXT_MESSAGE[0]}
     replaced.update(

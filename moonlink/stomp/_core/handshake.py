@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from ..._common.content import HeadersLike
 from ..._common.errors import ConnectFailed
@@ -12,7 +13,7 @@ from ..._engine.frame_log import is_logged
 from ..._engine.outbox import Outbox
 from ..._engine.timers import Timers
 from ..._net.addresses import Address, UrlLogin
-from ..._net.transport import Transport
+from ..._net.transport import Dial, Transport
 from .._wire.agreement import Session as Agreement
 from .._wire.decoder import Decoder
 from .._wire.encoder import encode
@@ -21,6 +22,7 @@ from .complaints import refusal_of
 from .dialects import DialectChoice
 from .frame_log import log_received, log_sent
 from .heartbeat import Heartbeat, Pulse
+from .probes import Kind, KnownQueues, encode_probe, kind_of
 from .protocol import StompProtocol
 from .receipts import Receipts
 from .sender import Sender, custom_headers
@@ -30,6 +32,7 @@ _SUBPROTOCOLS = ("v12.stomp", "v11.stomp")
 _SET_BY_THE_CLIENT = frozenset(
     ("accept-version", "host", "heart-beat", "login", "passcode", "receipt", "content-length")
 )
+_HEADER_OF = {"vhost": "host", "user": "login", "password": "passcode", "client_id": "client-id"}
 _UNSENDABLE = re.compile(r"[\r\n\0\ud800-\udfff]")
 _READ_BYTES = 2**16
 _TLS_ALERT = b"\x15\x03"
@@ -46,6 +49,7 @@ class ConnectFrame:
         from_url: UrlLogin | None,
         vhost: str,
         heartbeat: Heartbeat,
+        client_id: str | None,
         headers: HeadersLike | None,
         choice: DialectChoice,
     ) -> None:
@@ -57,11 +61,17 @@ class ConnectFrame:
             raise ValueError("password needs user")
         self.has_login = user is not None
         self.choice = choice
-        self._options = {"vhost": vhost, "user": user, "password": password}
+        custom = custom_headers(headers, _SET_BY_THE_CLIENT)
+        if client_id is not None and (
+            client_id == "" or callable(client_id) or "client-id" in dict(custom)
+        ):
+            raise ValueError("client_id must be a name, given once: as the option or as a header")
+        self.client_id = client_id or dict(reversed(custom)).get("client-id") or None
+        self._options = {"vhost": vhost, "user": user, "password": password, "client_id": client_id}
         self._headers = [
             ("accept-version", "1.1,1.2"),
             ("heart-beat", heartbeat._offer()),
-            *custom_headers(headers, _SET_BY_THE_CLIENT),
+            *custom,
         ]
         self._encode({k: v for k, v in self._options.items() if not (v is None or callable(v))})
 
@@ -70,11 +80,11 @@ class ConnectFrame:
         return self._encode({k: await reveal(v) for k, v in self._options.items() if v is not None})
 
     def _encode(self, options: dict[str, object]) -> bytes:
-        names, login = {"vhost": "host", "user": "login", "password": "passcode"}, []
+        login = []
         for option, value in options.items():
             if not isinstance(value, str) or _UNSENDABLE.search(value):
                 raise ValueError(f"{option} must be a str of valid text, with no CR, LF or NUL")
-            login.append((names[option], value))
+            login.append((_HEADER_OF[option], value))
         # The broker has yet to say who it is, and most unescape this frame.
         named = self.choice.named
         backslash = "\\\\" if named is None or named.unescapes_connect else "\\"
@@ -93,7 +103,9 @@ class Greeter:
         heartbeat: Heartbeat,
         new_decoder: Callable[[], Decoder],
         max_frame_bytes: int,
+        dial: Dial | None,
     ) -> None:
+        self._dial = dial
         self._dialer = connection.dialer
         self._reports = connection.reports
         self._lifecycle = connection.lifecycle
@@ -107,17 +119,11 @@ class Greeter:
     async def shake_hands(
         self, transport: Transport, address: Address, outbox: Outbox, timers: Timers
     ) -> StompProtocol:
-        dialer, beats, decoder = self._dialer, self._heartbeat, self._new_decoder()
-        if dialer.needs_tls:
-            await dialer.start_tls(transport, address)
-        if address.websocket:
-            await dialer.start_websocket(transport, address, _SUBPROTOCOLS)
-        hello = await self._hello.encode()
-        if is_logged():
-            log_sent(address, hello)
-        await transport.send_all(hello)
-        connected = await self._read_answer(transport, address, decoder)
-        agreed = Agreement.agree(connected, send=beats.send, receive=beats.receive)
+        for interest in list(self._session.live.values()):
+            if interest.bookmark.may_skip:
+                interest.bookmark.note_kind(await self._probe(address, interest.name))
+        beats, decoder = self._heartbeat, self._new_decoder()
+        agreed = await self._log_in(transport, address, decoder)
         dialect = self._hello.choice.given(agreed.server)
         agreed, close_when_blocked = replace(agreed, dialect=dialect.name), beats.close_when_blocked
         if dialect.idle_limit and not agreed.send_interval:
@@ -133,14 +139,55 @@ class Greeter:
             self._lifecycle,
             self._pacer,
             self._session.new_id,
+            KnownQueues(partial(self._probe, address)) if dialect.confirms_missing_queues else None,
         )
         pulse = Pulse(
             address, agreed, close_when_blocked, outbox, timers, lambda: transport.last_progress
         )
         return StompProtocol(sender, decoder, pulse, timers, self._session, self._reports)
 
-    async def _read_answer(self, transport: Transport, address: Address, decoder: Decoder) -> Frame:
-        """Return the broker's first frame. Any later ones stay in the decoder."""
+    async def _probe(self, address: Address, destination: str) -> Kind:
+        """Ask what kind of queue this is, on a connection that is closed again at once."""
+        transport, decoder = await Transport.open(address, self._dial), self._new_decoder()
+        try:
+            agreed = await self._log_in(transport, address, decoder)
+            frames = encode_probe(destination, agreed.version)
+            if is_logged():
+                log_sent(address, frames, agreed.version)
+            await transport.send_all(frames)
+            answer = await self._read_frame(transport, address, decoder)
+        finally:
+            await transport.aclose()
+        if answer is None:
+            raise ConnectFailed(f"the server hung up when asked about {destination}")
+        return kind_of(answer)
+
+    async def _log_in(self, transport: Transport, address: Address, decoder: Decoder) -> Agreement:
+        dialer, beats = self._dialer, self._heartbeat
+        if dialer.needs_tls:
+            await dialer.start_tls(transport, address)
+        if address.websocket:
+            await dialer.start_websocket(transport, address, _SUBPROTOCOLS)
+        hello = await self._hello.encode()
+        if is_logged():
+            log_sent(address, hello)
+        await transport.send_all(hello)
+        answer = await self._read_frame(transport, address, decoder)
+        if answer is None:
+            hint = "" if dialer.needs_tls else " (if this is its TLS port, use stomp+ssl://)"
+            raise ConnectFailed(f"the server hung up before it answered CONNECT{hint}")
+        if answer.command == "ERROR":  # At once: RabbitMQ would take ten seconds to hang up.
+            raise refusal_of(
+                answer,
+                gave_login=self._hello.has_login,
+                named_dialect=self._hello.choice.named is not None,
+            )
+        return Agreement.agree(answer, send=beats.send, receive=beats.receive)
+
+    async def _read_frame(
+        self, transport: Transport, address: Address, decoder: Decoder
+    ) -> Frame | None:
+        """Return the broker's next frame, unless it hangs up. Later ones stay in the decoder."""
         while data := await transport.receive_some(_READ_BYTES):
             if data.startswith(_TLS_ALERT):
                 raise ConnectFailed("the server answered in TLS: use stomp+ssl:// for this port")
@@ -150,13 +197,5 @@ class Greeter:
                 )
             frames = decoder.feed(data)
             for frame in log_received(address, frames) if is_logged() else frames:
-                if frame.command == "ERROR":
-                    # At once: RabbitMQ would take ten seconds to hang up.
-                    raise refusal_of(
-                        frame,
-                        gave_login=self._hello.has_login,
-                        named_dialect=self._hello.choice.named is not None,
-                    )
                 return frame
-        hint = "" if self._dialer.needs_tls else " (if this is its TLS port, use stomp+ssl://)"
-        raise ConnectFailed(f"the server hung up before it answered CONNECT{hint}")
+        return None

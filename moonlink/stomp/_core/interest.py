@@ -15,6 +15,7 @@ from ..._engine.mailbox import Mailbox
 from ..._engine.subscription import BaseInterest
 from ..._engine.work import Work
 from .dialects import Dialect
+from .durables import require_deletable
 from .message import AckMode, Message
 from .parcels import Command, Subscribe
 from .prefetch import DEFAULT_PREFETCH, PREFETCH_HEADERS, spell_prefetch
@@ -29,11 +30,14 @@ _UNFIT_ID = re.compile(r"[\\\x00-\x1f\x7f\ud800-\udfff]|@@|^(/temp-queue/|\s|$)|
 _SET_BY_THE_CLIENT = frozenset(("id", "destination", "ack", "receipt", *PREFETCH_HEADERS))
 
 
+def subscription_headers(headers: HeadersLike | None) -> Pairs:
+    return custom_headers(with_offset_as_text(headers), _SET_BY_THE_CLIENT)
+
+
 class Interest(BaseInterest[Message]):
     """One subscription id. From its SUBSCRIBE until its end, it keeps itself in ``live``."""
 
     __slots__ = (
-        "_bookmark",
         "_extra",
         "_failure",
         "_installation",
@@ -42,6 +46,7 @@ class Interest(BaseInterest[Message]):
         "_prefetch",
         "_route",
         "_routes",
+        "bookmark",
         "id",
         "mode",
     )
@@ -58,19 +63,20 @@ class Interest(BaseInterest[Message]):
         *,
         mode: AckMode,
         prefetch: int | None,
-        headers: HeadersLike | None,
+        headers: Pairs,
     ) -> None:
         require_destination(mailbox.subject)
         if not isinstance(id, str) or _UNFIT_ID.search(id):
             raise ValueError(
-                f"id must be text with no backslash, control character or '@@', no space at "
-                f"either end, no final '@' and no /temp-queue/ in front, not {id!r}"
+                f"a subscription's id must be text with no backslash, control character or '@@', "
+                f"no space at either end, no final '@' and no /temp-queue/ in front, "
+                f"not {id!r}"
             )
         super().__init__(work, mailbox)
         self.id = id
         self.mode = mode
-        self._extra = custom_headers(with_offset_as_text(headers), _SET_BY_THE_CLIENT)
-        self._bookmark = Bookmark(mailbox.subject, self._extra)
+        self._extra = headers
+        self.bookmark = Bookmark(mailbox.subject, self._extra)
         self._prefetch = prefetch
         self._live = live
         self._is_installed = False
@@ -80,12 +86,12 @@ class Interest(BaseInterest[Message]):
 
     @property
     def is_stream(self) -> bool:
-        return self._bookmark.next_offset is not None
+        return self.bookmark.next_offset is not None
 
     def headers_for(self, dialect: Dialect) -> tuple[Pairs, int]:
         """Return those of its SUBSCRIBE, and how many unread messages the broker may then send."""
         mode = self.mode
-        if mode == "auto" and dialect.has_logs and dialect.is_known and self._bookmark.is_declared:
+        if mode == "auto" and dialect.has_logs and dialect.is_known and self.bookmark.is_declared:
             raise ValueError("a stream cannot be read with ack='auto': its ACKs set the pace")
         if mode == "client" and not dialect.cumulative_ack_is_safe:
             mode = "client-individual"
@@ -107,7 +113,7 @@ class Interest(BaseInterest[Message]):
         headers, most_unread = self.headers_for(sender.dialect)
         may_be_a_log = sender.dialect.has_logs and self.mode != "auto"
         if may_be_a_log:
-            headers = self._bookmark.start(headers, is_strict=sender.dialect.is_known)
+            headers = self.bookmark.start(headers, is_strict=sender.dialect.is_known)
         if self._live.setdefault(self.id, self) is not self:
             raise ValueError(f"a subscription with id={self.id!r} is already open")
         self.mailbox.widen(most_unread, 0)
@@ -157,7 +163,7 @@ class Interest(BaseInterest[Message]):
         if route is not None:
             self._routes.remove(route, error)
             if tell_broker and not (self.is_stopped and self.mode == "auto"):
-                route.sender.post("UNSUBSCRIBE", {"id": route.id})
+                self._routes.unsubscribe(route)
         self.note_progress()
 
     def note_full(self) -> None:
@@ -179,8 +185,11 @@ class Interest(BaseInterest[Message]):
             self.mailbox.mark_gap()
         if self.mode != "auto" and reconnects and not is_closing:
             if self.mailbox.messages:
-                self._bookmark.rewind_to(self.mailbox.messages[0])
+                self.bookmark.rewind_to(self.mailbox.messages[0])
             self.mailbox.discard()  # They could not be acknowledged, and will come again.
+
+    def require_deletable(self, dialect: Dialect) -> None:
+        require_deletable(dialect, self.name, self._extra)
 
     async def delete_durable(self) -> None:
         route = self._route
@@ -198,7 +207,7 @@ class Interest(BaseInterest[Message]):
         await parcel.see_through()
 
     def _screen(self, route: Route, suspects: Suspects | None, message: Message) -> bool:
-        if self._bookmark.note_arrived(route, message):
+        if self.bookmark.note_arrived(route, message):
             return True
         if suspects is not None and suspects.hold(message):
             return False

@@ -1,42 +1,149 @@
-"""Telling of messages that a broker keeps from everybody after their subscription has ended.
+"""Giving back the messages that RabbitMQ would hold after their subscription has ended.
 
-RabbitMQ frees them only when the connection closes. A NACK before the UNSUBSCRIBE brings them
-straight back, and one after it is refused. Most clients close soon afterwards, and hear nothing.
+It frees them by itself only when the connection closes. A NACK before the UNSUBSCRIBE brings them
+straight back, and one after it is refused. So the NACKs go into a transaction, which is committed
+after the UNSUBSCRIBE.
+
+That leaves the messages which are on their way, and which it does not even show once their
+subscription has gone. So where the dialect has an empty queue, the subscription's id is first moved
+there, and they all arrive. A connection can have only one subscription to that queue at a time.
 """
 
 import logging
-from collections import Counter
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from ..._engine.timers import Timers
+from ..._engine.waiting import WaitList
+from .._wire.frame import Frame
+from .message import Message
+from .parcels import Marker
 from .sender import Sender
 
-_PATIENCE = 5.0
-_LASTING_QUEUES = ("/queue/", "/amq/queue/")
+MAX_RETURNS = 10
+"""A quorum queue drops a message that has come back twenty times, so after ten it stays held."""
+
+_WARNING_DELAY = 5.0  # Most clients close sooner, and need not hear of it.
+
+
+@dataclass(slots=True)
+class _Ending:
+    destination: str
+    owed: dict[Message, Frame]
+    """The subscription's own record, as a COMMIT that is on its way may still settle some."""
+    late: list[Frame] = field(default_factory=list)
 
 
 class Leftovers:
-    def __init__(self, sender: Sender, timers: Timers) -> None:
+    """The subscriptions that are ending on one link, which take turns."""
+
+    def __init__(self, sender: Sender, timers: Timers, is_read: Callable[[str], bool]) -> None:
         self._sender = sender
         self._timers = timers
-        self._counts: Counter[bytes] = Counter()  # By subscription id.
+        self._is_read = is_read
+        self._ending: OrderedDict[str, _Ending] = OrderedDict()  # By their ids.
+        self._emptied = WaitList()
+        self._destinations: dict[str, str] = {}  # By id, of those that have lately ended.
+        self._held: Counter[str] = Counter()
 
-    def note_ended(self, id: bytes, destination: str, unsettled: int) -> None:
-        if self._sender.dialect.holds_after_unsubscribe and destination.startswith(_LASTING_QUEUES):
-            if id not in self._counts:
-                self._timers.after(_PATIENCE, partial(self._tell, id, destination))
-            self._counts[id] += unsettled
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._ending)
 
-    def note_late(self, id: bytes) -> None:
-        if id in self._counts:
-            self._counts[id] += 1
+    @property
+    def empty_queue(self) -> str | None:
+        """The dialect's, unless the user has subscribed to it."""
+        queue = self._sender.dialect.empty_queue
+        return None if queue is None or self._is_read(queue) else queue
 
-    def _tell(self, id: bytes, destination: str) -> None:
-        if count := self._counts.pop(id):
+    def unsubscribe(self, id: str, destination: str, owed: dict[Message, Frame]) -> None:
+        self._ending[id] = _Ending(destination, owed)
+        if len(self._ending) == 1:
+            self._begin(id)
+
+    def note_late(self, id: str, message: Frame) -> None:
+        # A stream holds nothing, and RabbitMQ 3 hangs up on a NACK of its message.
+        if "x-stream-offset" in message.headers:
+            return
+        if id in self._ending:
+            self._ending[id].late.append(message)
+        elif id in self._destinations:
+            self._held[id] += 1
+
+    async def wait_until_returned(self) -> None:
+        """Wait until all the frames are queued. The ids and the empty queue are then free."""
+        if self._ending and not self._sender.outbox.accepting:
+            # The client is closing, which frees all that is held.
+            self._put(self._sender.encode("UNSUBSCRIBE", {"id": next(iter(self._ending))}))
+            self.clear()
+        while self._ending:
+            await self._emptied.wait()
+
+    def clear(self) -> None:
+        self._ending.clear()
+        self._emptied.wake_all()
+
+    def _begin(self, id: str) -> None:
+        sender = self._sender
+        if (queue := self.empty_queue) is None:
+            self._await_arrivals(id)
+            return
+        frame, receipt = sender.confirmed("SUBSCRIBE", (("id", id), ("destination", queue)))
+        moving = Marker(sender.encode("UNSUBSCRIBE", {"id": id}) + frame, receipt)
+        self._exchange(moving, partial(self._await_arrivals, id))
+
+    def _await_arrivals(self, id: str) -> None:
+        self._exchange(self._sender.new_marker(), partial(self._give_back, id))
+
+    def _exchange(self, marker: Marker, then: Callable[[], None]) -> None:
+        def go_on(_: Marker) -> None:
+            if self._ending and self._sender.outbox.cause is None:
+                then()
+
+        marker.on_settled(go_on)
+        self._sender.outbox.put(marker, charge=False)
+
+    def _give_back(self, id: str) -> None:
+        sender = self._sender
+        ending = self._ending.pop(id)
+        unsettled = [*ending.owed.values(), *ending.late]
+        ending.owed.clear()
+        returned = [each for each in unsettled if _may_return(each)]
+        frames = sender.encode("UNSUBSCRIBE", {"id": id})
+        if returned:
+            transaction = {"transaction": sender.new_id("return")}
+            nack = partial(sender.agreement.encode_settlement, "NACK")
+            nacks = (nack(each, {"requeue": "true", **transaction}) for each in returned)
+            begin, commit = (sender.encode(each, transaction) for each in ("BEGIN", "COMMIT"))
+            frames = b"".join((begin, *nacks, frames, commit))
+        self._put(frames)
+        if id not in self._destinations:
+            self._timers.after(_WARNING_DELAY, partial(self._warn_if_held, id))
+        self._destinations[id] = ending.destination
+        self._held[id] += len(unsettled) - len(returned)
+        if self._ending:
+            self._begin(next(iter(self._ending)))
+        else:
+            self._emptied.wake_all()
+
+    def _put(self, frames: bytes) -> None:
+        self._sender.outbox.put(Marker(frames, None), charge=False)
+
+    def _warn_if_held(self, id: str) -> None:
+        destination = self._destinations.pop(id)
+        if count := self._held.pop(id):
             self._sender.reports.log(
                 "unsubscribe",
                 logging.WARNING,
                 f"{self._sender.dialect.title} gives {count} unsettled message(s) of "
-                f"{destination!r} to nobody until this client closes, as their subscription has "
-                "ended: give one that ends early a client of its own",
+                f"{destination!r} to nobody until this client closes: they arrived after their "
+                f"subscription had ended, or have come back {MAX_RETURNS} times",
             )
+
+
+def _may_return(message: Frame) -> bool:
+    count = message.headers.get("x-delivery-count", "")
+    is_counted = message.headers.get("redelivered") == "true" and count.isdecimal()
+    return not (is_counted and int(count[:9]) >= MAX_RETURNS)

@@ -27,10 +27,14 @@ class Outbound(Parcel):
     fails_flush = False  # Its caller is waiting, and hears of a failure first-hand.
 
     sends_before: int
-    """How many SENDs without a receipt had been offered before it."""
+    """How many SENDs that wait for no receipt had been offered before it."""
 
-    def __init__(self, frames: bytes, receipt: str | None, deadline: float = math.inf) -> None:
-        Parcel.__init__(self, (frames,), len(frames), (None,), deadline, receipt is not None)
+    def __init__(
+        self, frames: bytes, receipt: str | None, deadline: float = math.inf, waits: bool = True
+    ) -> None:
+        """Unless it ``waits``, it is done once written, and its receipt is for `flush` alone."""
+        awaits_answer = waits and receipt is not None
+        Parcel.__init__(self, (frames,), len(frames), (None,), deadline, awaits_answer)
         self.receipt = receipt
 
     def note_offered(self, sends_before: int, receipts_come: bool) -> None:
@@ -115,16 +119,8 @@ class Send(Outbound):
 class Submission(Send):
     """A SEND whose caller has gone on, and may never look at the ticket."""
 
-    __slots__ = ("_call_off",)
+    __slots__ = ()
     fails_flush = True
-
-    def note_reported(self, call_off: Callable[[], object]) -> None:
-        self._call_off = call_off
-
-    def notice(self) -> None:
-        """Its ticket has been read, so the next flush need not raise its refusal."""
-        if self.error is not None and hasattr(self, "_call_off"):
-            self._call_off()
 
 
 class SendTicket(ParcelTicket):
@@ -136,20 +132,6 @@ class SendTicket(ParcelTicket):
 
     __slots__ = ()
 
-    @property
-    def outcome(self) -> Outcome:
-        self._notice()
-        return self._parcel.outcome
-
-    @property
-    def error(self) -> MoonlinkError | None:
-        self._notice()
-        return self._parcel.error
-
-    @property
-    def broker_receipt(self) -> bool:
-        return self._parcel.outcome is Outcome.CONFIRMED
-
     def cancel(self) -> bool:
         """Give up on the message, and return whether it is now certain never to be sent.
 
@@ -157,12 +139,8 @@ class SendTicket(ParcelTicket):
         link closes unless that write finishes within 0.25 s. One that waits for its receipt ends
         ``WRITTEN``. A ticket that is done does not change.
         """
-        self._parcel.abandon()
+        if not self.done:
+            self._parcel.abandon()
+            assert self.error is not None
+            told(self.error)  # The caller has asked for this, so no flush need report it.
         return self.outcome is Outcome.NOT_SENT
-
-    def __repr__(self) -> str:
-        return repr(ParcelTicket(self._parcel))  # A line in a log tells the program nothing.
-
-    def _notice(self) -> None:
-        if isinstance(self._parcel, Submission):
-            self._parcel.notice()

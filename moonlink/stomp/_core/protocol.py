@@ -68,11 +68,12 @@ class StompProtocol(LinkProtocol):
             route = named and (routes.get(named[1]) or routes.get(named[1].replace(rb"\c", b":")))
             if route is None:
                 if named:
-                    self.routes.leftovers.note_late(named[1].replace(rb"\c", b":"))
+                    self.routes.leftovers.note_late(frame.headers["subscription"], frame)
                 self.replies.deliver(frame)
                 continue
-            route.owed += 1
             message = Message(frame, route)
+            if route.owed is not None:
+                route.owed[message] = frame
             if route.screen is not None and not route.screen(message):
                 continue
             if route.unsettled is not None:
@@ -116,13 +117,26 @@ class StompProtocol(LinkProtocol):
     def on_closed(self, cause: MoonlinkError, losses: Losses) -> None:
         losses.in_doubt += self._receipts.sends_in_doubt()
         self._closed.set()
-        for ledger in self._receipts.transactions.values():
-            ledger.changes.wake_all()
+        self._receipts.note_closed()
         self.routes.clear()
         self._session.detach(cause)
 
     async def round_trip(self) -> None:
-        await self.sender.round_trip()
+        sender, leftovers = self.sender, self.routes.leftovers
+        await leftovers.wait_until_returned()
+        queue = leftovers.empty_queue
+        if queue is None or sender.dialect.unasked_receipts == "always" or sender.outbox.cause:
+            await sender.round_trip()
+            return
+        # RabbitMQ answers a marker before it has tried earlier SENDs, and a SUBSCRIBE only after.
+        id = {"id": sender.new_id(sender.token)}
+        subscribe = sender.encode("SUBSCRIBE", id | {"destination": queue})
+        barrier = Marker(subscribe + sender.encode("UNSUBSCRIBE", id), None)
+        sender.outbox.put(barrier, charge=False)
+        try:
+            await sender.round_trip()
+        finally:
+            barrier.abandon()
 
     async def goodbye(self) -> None:
         self._pulse.stop_beating()

@@ -3,6 +3,8 @@
 Receipts are matched by id, since RabbitMQ answers out of order. An ERROR that names a receipt goes
 to that call alone. One that names nothing leaves in doubt every frame that it could be about, and
 is kept for the next flush.
+
+A SEND may carry a receipt that its caller did not ask for and does not wait for. Only a flush does.
 """
 
 from collections import OrderedDict
@@ -53,9 +55,12 @@ class Receipts:
         self.transactions: dict[str, Ledger] = {}
         self._outbox = outbox
         self.reports = reports
-        self._sends = 0  # Offered without a receipt and outside any transaction.
+        self._sends = 0  # Offered with no wait for a receipt, and outside any transaction.
         self._sends_written = 0
         self._sends_read = 0  # How many came before a frame that has been answered.
+        self._unasked: OrderedDict[str, int] = OrderedDict()  # Receipt, and which SEND it is for.
+        self._unasked_changes = WaitList()
+        self._doubted: list[int] = []  # Taken out of those by an ERROR that may end the link.
         self._accused: dict[str | None, MoonlinkError] = {}  # Given the last anonymous ERROR.
         self.are_certain = are_certain
         """Whether the broker is known to send receipts at all."""
@@ -68,7 +73,9 @@ class Receipts:
                 self.pending[parcel.receipt] = parcel
             elif isinstance(parcel, Send) and not parcel.in_transaction:
                 self._sends += 1
-        if len(self.pending) >= MAX_PENDING:
+                if parcel.receipt:
+                    self._unasked[parcel.receipt] = self._sends
+        if len(self.pending) + len(self._unasked) >= MAX_PENDING:
             self._outbox.pause()
 
     def note_written(self) -> None:
@@ -77,6 +84,9 @@ class Receipts:
     def on_receipt(self, receipt: str) -> None:
         if (parcel := self._answered(receipt)) is not None:
             parcel.on_receipt()
+        elif receipt in self._unasked:
+            self._note_read(self._unasked.pop(receipt))
+            self._note_fewer_unasked()
         elif receipt in self.transactions:
             self.transactions[receipt].count(-1)
         elif receipt in self._accused:
@@ -93,36 +103,63 @@ class Receipts:
             self.transactions[receipt].doom(restate(error, Outcome.REJECTED))
             self.transactions[receipt].count(-1)
         elif not receipt.startswith(TRANSACTION_PREFIX):  # An aborted one has lost nothing.
+            self._unasked.pop(receipt, None)
+            self._note_fewer_unasked()
             self.reports.refused(error)
 
     def presume_read(self) -> None:
         """All is written, and the client is taking leave of a broker that never answers."""
         self._sends_read = self._sends
 
+    async def wait_for_unasked(self, marker: Marker) -> None:
+        """Wait for the receipts that the SENDs ahead of this marker carried unasked."""
+        while self._unasked and next(iter(self._unasked.values())) <= marker.sends_before:
+            if self._outbox.cause is not None:
+                raise restate(self._outbox.cause)
+            await self._unasked_changes.wait()
+
+    def note_closed(self) -> None:
+        self._unasked_changes.wake_all()
+        for ledger in self.transactions.values():
+            ledger.changes.wake_all()
+
     def sends_in_doubt(self) -> int:
-        """Count the SENDs that were written without a receipt, and may never have been read."""
-        return max(0, self._sends_written - self._sends_read)
+        """Count the SENDs that ended as written, and may never have been read or taken."""
+        unconfirmed = (*self._doubted, *self._unasked.values())
+        overtaken = sum(each <= self._sends_read for each in unconfirmed)
+        return overtaken + max(0, self._sends_written - self._sends_read)
 
     def note_if_failed(self, submission: Submission) -> None:
         error = submission.error
         if error is None or isinstance(error, ClientClosed):
             return
         if self._outbox.cause is None:
-            submission.note_reported(self.reports.refused(error))
+            self.reports.refused(error)
         else:  # A link that closes counts its own losses.
             self.reports.excuse_if_told(error)
 
     def _forget(self, parcel: Outbound) -> None:
         self.pending.pop(parcel.receipt, None)
-        if len(self.pending) <= MAX_PENDING // 2:
+        self._resume_if_room()
+
+    def _resume_if_room(self) -> None:
+        if len(self.pending) + len(self._unasked) <= MAX_PENDING // 2:
             self._outbox.resume()
+
+    def _note_fewer_unasked(self) -> None:
+        self._unasked_changes.wake_all()
+        self._resume_if_room()
+
+    def _note_read(self, sends: int) -> None:
+        self._sends_read = max(self._sends_read, sends)
+        self._doubted.clear()
+        self.are_certain = True
 
     def _answered(self, receipt: str) -> Outbound | None:
         parcel = self.pending.get(receipt)
         if parcel is not None:
             self._forget(parcel)
-            self._sends_read = max(self._sends_read, parcel.sends_before)
-            self.are_certain = True
+            self._note_read(parcel.sends_before)
         return parcel
 
     def _on_anonymous_error(self, error: MoonlinkError, others_are_named: bool) -> None:
@@ -137,7 +174,12 @@ class Receipts:
             oldest.blame(error)
             return
         error = restate(error, Outcome.UNKNOWN)
-        if unanswered := self._sends - self._sends_read:
+        unanswered = max(self._sends - self._sends_read, len(self._unasked))
+        # Any of these may never be answered now, and the ERROR is reported in their place.
+        self._doubted = list(self._unasked.values())
+        self._unasked.clear()
+        self._note_fewer_unasked()
+        if unanswered:
             error.add_note(
                 f"The ERROR names no frame. It may be about one of {unanswered} earlier "
                 "message(s) that asked for no receipt."

@@ -53,7 +53,7 @@ class Routes:
         self.sender = sender
         self.timers = timers
         self.by_id: dict[bytes, Route] = {}
-        self.leftovers = Leftovers(sender, timers)
+        self.leftovers = Leftovers(sender, timers, self._is_read)
         # Of the latest subscriptions to end, where messages may still come under them.
         self._spoilt_ids: deque[str] = deque(maxlen=_SPOILT_IDS_KEPT)
 
@@ -69,10 +69,19 @@ class Routes:
             del self.by_id[route.id.encode()]
             if self.sender.dialect.renames_reused_ids and route.id == route.subscriber.id:
                 self._spoilt_ids.append(route.id)
-            if route.mode != "auto" and not route.is_stream:
-                self.leftovers.note_ended(route.id.encode(), route.mailbox.subject, route.owed)
             route.close(error)
 
+    def unsubscribe(self, route: Route) -> None:
+        """Tell the broker of a route that has been removed."""
+        if route.owed is None or route.is_stream or not self.sender.outbox.accepting:
+            self.sender.post("UNSUBSCRIBE", {"id": route.id})
+        else:
+            self.leftovers.unsubscribe(route.id, route.mailbox.subject, route.owed)
+
+    def _is_read(self, destination: str) -> bool:
+        return any(route.mailbox.subject == destination for route in self.by_id.values())
+
     def clear(self) -> None:
+        self.leftovers.clear()
         while self.by_id:
             self.by_id.popitem()[1].close()

@@ -20,6 +20,7 @@ from .._wire.agreement import Session as Agreement
 from .._wire.encoder import encode, escaped_lines
 from .dialects import Dialect
 from .parcels import Command, Marker, Outbound, Send, SendTicket, Submission
+from .probes import KnownQueues
 from .receipts import Receipts
 from .spelling import TEXT_MESSAGE, Pairs, SendOptions, routing, spell
 
@@ -28,6 +29,7 @@ MAX_CUSTOM_HEADERS = 126
 _SET_BY_THE_CLIENT = frozenset(("destination", "content-length", "receipt", "transaction"))
 _PERSISTENT = ("persistent", "true")
 _HINTS = {"receipt": ": pass receipt=True", "persistent": ": pass persistent=False"}
+_PASSING_QUEUES = ("/topic/", "/exchange/", "/reply-queue/")  # Behind these, queues come and go.
 _OPENINGS_KEPT = 4096
 _LONGEST_OPENING_KEPT = 256
 
@@ -81,7 +83,9 @@ class Sender:
         lifecycle: Lifecycle,
         pacer: Pacer,
         new_id: Callable[..., str],
+        known_queues: KnownQueues | None = None,
     ) -> None:
+        self.known_queues = known_queues
         self.outbox = outbox
         self.receipts = receipts
         self.agreement = agreement
@@ -106,6 +110,15 @@ class Sender:
         if wanted:
             self.require_receipts()
         return self.new_id() if wanted or (wanted is None and self.dialect.gives_receipts) else None
+
+    def unasked_receipt(self, destination: str) -> str | None:
+        """Return a receipt's id for a SEND, if a flush would not hear of its refusal without."""
+        which = self.dialect.unasked_receipts
+        if which is None or not self.dialect.gives_receipts:
+            return None
+        require_destination(destination)
+        is_wanted = which == "always" or not destination.startswith(_PASSING_QUEUES)
+        return self.new_id() if is_wanted else None
 
     def require_receipts(self) -> None:
         if not self.dialect.gives_receipts:
@@ -217,13 +230,19 @@ class Sender:
         """
         # RabbitMQ would let the marker's receipt overtake theirs.
         await wait_until_settled(list(filter(_awaits_receipt, self.outbox.unsettled())))
+        marker = self.new_marker()
+        await self.exchange(marker)
+        if marker.receipt is not None:
+            await self.receipts.wait_for_unasked(marker)
+
+    def new_marker(self) -> Marker:
         frames, receipt = b"", self.new_receipt()
         if receipt is not None:
             header = ("transaction", "flush" if self.dialect.keeps_transaction_names else receipt)
             frames = self.encode("BEGIN", [header]) + self.encode(
                 "ABORT", [header, ("receipt", receipt)]
             )
-        await self.exchange(Marker(frames, receipt))
+        return Marker(frames, receipt)
 
     async def exchange(self, marker: Marker) -> None:
         if self.outbox.cause is not None:

@@ -9,7 +9,8 @@ from .routes import Routes
 
 
 class StompSession(BaseSession):
-    def __init__(self, *, reconnects: bool) -> None:
+    def __init__(self, *, reconnects: bool, client_id: str | None) -> None:
+        self.client_id = client_id
         self.live: dict[str, Interest] = {}
         """The subscriptions that the broker has, or will be asked for again."""
         self._reconnects = reconnects

@@ -105,7 +105,7 @@ def _millis(option: str, seconds: float) -> int:
 
 def _delay(dialect: Dialect, millis: int) -> tuple[str, str]:
     if dialect.scheduler is None:
-        raise _unsupported("delay", dialect)
+        raise unsupported("delay", dialect)
     if dialect.scheduler == "if declared":
         raise ValueError(
             f"{dialect.title} delivers a delayed message at once unless it runs with "
@@ -116,7 +116,7 @@ def _delay(dialect: Dialect, millis: int) -> tuple[str, str]:
 
 def _expiry(dialect: Dialect, millis: int) -> tuple[str, str]:
     if dialect.expiry_header is None:
-        raise _unsupported("ttl", dialect)
+        raise unsupported("ttl", dialect)
     since = round(time.time() * 1000) if dialect.expiry_header == "expires" else 0
     return dialect.expiry_header, str(since + millis)
 
@@ -124,7 +124,7 @@ def _expiry(dialect: Dialect, millis: int) -> tuple[str, str]:
 def _priority(dialect: Dialect, priority: int, destination: str, custom: Pairs) -> tuple[str, str]:
     require_count("priority", priority, minimum=0)
     if dialect.highest_priority is None:
-        raise _unsupported("priority", dialect)
+        raise unsupported("priority", dialect)
     if priority > dialect.highest_priority:
         raise ValueError(f"{dialect.title}'s highest priority is {dialect.highest_priority}")
     is_declared = dialect.declares_queues and destination.startswith("/queue/")
@@ -136,7 +136,7 @@ def _priority(dialect: Dialect, priority: int, destination: str, custom: Pairs) 
     return "priority", str(priority)
 
 
-def _unsupported(option: str, dialect: Dialect) -> ValueError:
+def unsupported(option: str, dialect: Dialect) -> ValueError:
     if dialect.is_known:
         return ValueError(f"{dialect.title} would ignore {option}=")
     return ValueError(

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..._common.content import Headers, HeadersLike
 from .message import Message
+from .probes import Kind
 from .routes import Route
 from .spelling import Pairs
 
@@ -45,24 +46,36 @@ class Bookmark:
         self.next_offset: int | None = None
         self._given = given.get(OFFSET, "next")
         self._began_at: int | None = None
+        self._is_kind_known = self.is_declared or not self._may_be_one
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether it needs an offset on its next link if it reads a stream, and nobody knows."""
+        return self._began_at is not None and not self._is_kind_known
+
+    def note_kind(self, kind: Kind) -> None:
+        """Whatever has kept the broker from saying which it is will meet the SUBSCRIBE too."""
+        self._is_kind_known, self.is_declared = kind in ("stream", "queue"), kind == "stream"
 
     def start(self, headers: Pairs, *, is_strict: bool) -> Pairs:
         """Return the headers for one more SUBSCRIBE."""
+        is_first = self._began_at is None
+        if is_first:
+            self._began_at = int(time.time())
         if self.next_offset is not None:
             start = f"offset={self.next_offset}"
         elif not self.is_declared:
             return headers
         else:
             start = _spelt(self._given, is_strict)
-            if self._began_at is None:
-                self._began_at = int(time.time())
-            elif start in ("next", "last"):  # They would skip the outage, and no offset is known.
+            if not is_first and start in ("next", "last"):  # They would skip the outage.
                 start = f"timestamp={self._began_at}"
         return (*(pair for pair in headers if pair[0] != OFFSET), (OFFSET, start))
 
     def note_arrived(self, route: Route, message: Message) -> bool:
         """Return whether this is a stream's message. A queue's may only bear a copied offset."""
         offset, expected = offset_of(message) if self._may_be_one else None, self.next_offset
+        self._is_kind_known = True
         is_in_order = offset is not None and offset >= (expected or 0)
         if offset is None or not (is_in_order or self.is_declared):
             self.next_offset, route.is_stream = None, False

@@ -4,7 +4,7 @@ import math
 
 import trio
 
-from ..._common.errors import Disconnected, MoonlinkError, told
+from ..._common.errors import Disconnected, MoonlinkError, Timeout, told
 from ..._common.outcome import Outcome
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
@@ -54,13 +54,14 @@ class Subscription(BaseSubscription[Message]):
         """End the subscription and forget its unread messages, even if the call is cancelled.
 
         Args:
-            delete_durable: Also have the broker delete the durable subscription that ``id`` and
-                ``headers`` named. Only then does this wait for the broker, and raise if it fails.
+            delete_durable: Also have the broker delete the durable subscription and all that it
+                has kept. Only then does this wait for the broker, and raise if it fails.
         """
         if not delete_durable:
             await self.aclose()
             return
         self._connection.home.require()
+        self._intake.require_deletable(self._connection.link.protocol.sender.dialect)
         self._mailbox.discard()
         try:
             await self._intake.delete_durable()
@@ -117,6 +118,15 @@ class Subscription(BaseSubscription[Message]):
         size = len(latest.encode("SUBSCRIBE", interest.headers_for(latest.dialect)[0]))
         await trio.lowlevel.checkpoint_if_cancelled()
         link = await connection.wait_for_room(1, size, deadline, control=True)
+        while link.protocol.routes.leftovers.is_busy:  # One that is ending may have this id.
+            with trio.move_on_at(deadline) as waiting:
+                await link.protocol.routes.leftovers.wait_until_returned()
+            if waiting.cancelled_caught:
+                raise Timeout(
+                    "the timeout ran out before the broker had ended an earlier subscription",
+                    outcome=Outcome.NOT_SENT,
+                )
+            link = await connection.wait_for_room(1, size, deadline, control=True)
         connection.work.refuse_if_draining()
         if self._timeout == math.inf and not link.protocol.sender.receipts.are_certain:
             deadline = trio.current_time() + FIRST_RECEIPT_PATIENCE

@@ -3,24 +3,29 @@
 A COMMIT's receipt is not enough for that: RabbitMQ sends it before the SENDs have been tried, and
 ActiveMQ commits what is left after a malformed one. So where the dialect says when the answers will
 come, each SEND asks for a receipt, all under one id, and they are counted.
+
+RabbitMQ would also carry out the ACKs of a transaction whose SEND it then refuses. So there they go
+into a second transaction, which is committed once the SENDs of the first are confirmed.
 """
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Unpack
 
 import trio
 
 from ..._common.content import HeadersLike, Payload
-from ..._common.errors import ClientClosed, Timeout, restate, told
+from ..._common.errors import ClientClosed, MoonlinkError, Timeout, restate, told
 from ..._common.outcome import Outcome
 from ..._engine.connection import Connection
+from .forwarding import forwarded
 from .message import Message
 from .parcels import Command, Send, SendTicket, Settlement
 from .protocol import StompProtocol
 from .receipts import TRANSACTION_PREFIX, Ledger
 from .sender import Sender, deadline_after
-from .spelling import SendOptions
+from .spelling import Pairs, SendOptions
 
 _BEGIN_BYTES = 64  # No name of ours makes the frame longer.
 
@@ -38,7 +43,11 @@ class Transaction:
         is_answered = sender.dialect.gives_receipts and sender.dialect.transaction_receipts
         self._receipt = id if is_answered else None
         self._name = sender.spare_transaction_names.pop() if sender.spare_transaction_names else id
-        self._header = (("transaction", self._name),)
+        self._header: Pairs = (("transaction", self._name),)
+        self._acks_go_last = is_answered == "after commit"
+        self._ack_header: Pairs = self._header
+        self._begun: list[Pairs] = [self._header]  # Those that are neither committed nor aborted.
+        self._unchecked: set[str] = set()  # Queues that may not exist.
         self._ledger = Ledger()
         self._acknowledged: list[Message] = []
 
@@ -76,12 +85,33 @@ class Transaction:
         await trio.lowlevel.checkpoint_if_cancelled()
         await sender.wait_for_room(parcel, deadline)
         self._ledger.require_open()
+        if sender.known_queues is not None and sender.known_queues.is_unchecked(destination):
+            self._unchecked.add(destination)
         if name:
             self._ledger.count(+1)
             parcel.on_settled(self._uncount_if_withdrawn)
         sender.outbox.put(parcel)
         await parcel.attend()
         return SendTicket(parcel)
+
+    async def forward(
+        self,
+        message: Message,
+        destination: str,
+        *,
+        headers: HeadersLike | None = None,
+        persistent: bool = True,
+        timeout: float = 5.0,
+        **options: Unpack[SendOptions],
+    ) -> SendTicket:
+        """`send` a copy of a message, as `Client.forward` makes it. With `ack`, that moves it.
+
+        Cancelling it is like cancelling `send`.
+        """
+        body, copied = forwarded(message, self._sender.dialect, headers, options)
+        return await self.send(
+            destination, body, headers=copied, persistent=persistent, timeout=timeout, **options
+        )
 
     async def ack(self, message: Message, *, timeout: float = 5.0) -> None:
         """Acknowledge a message at the commit. After an abort it can be settled again.
@@ -103,43 +133,77 @@ class Transaction:
         origin.sender.require_accepting()
         if origin.sender is not self._sender:
             raise ValueError("the message was delivered to another client")
-        _, covered = await origin.queue(message, "ACK", self._header, None, deadline, self._ledger)
+        self._ledger.require_open()
+        if self._acks_go_last and self._ack_header is self._header:
+            self._ack_header = (("transaction", f"{self._name}acks"),)
+            self._begun.append(self._ack_header)
+            self._sender.post("BEGIN", self._ack_header)
+        header = self._ack_header
+        _, covered = await origin.queue(message, "ACK", header, None, deadline, self._ledger)
         self._acknowledged += covered
 
     def _uncount_if_withdrawn(self, part: _Part) -> None:
         if part.outcome is Outcome.NOT_SENT:
             self._ledger.count(-1)
 
-    async def _commit(self, deadline: float) -> None:
-        sender = self._sender
-        commit = Settlement(*sender.confirmed("COMMIT", self._header), deadline)
+    async def _commit(self, timeout: float) -> None:
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
-            if sender.dialect.transaction_receipts == "before commit":
+            if (known_queues := self._sender.known_queues) is not None:
+                for destination in self._unchecked:
+                    await known_queues.require(destination)
+            deadline = deadline_after(timeout)
+            if self._sender.dialect.transaction_receipts == "before commit":
                 await self._wait_for_answers(deadline, Outcome.NOT_SENT)
-            sender.require_accepting()
+            self._sender.require_accepting()
             if self._ledger.failure is not None:
                 raise told(self._ledger.failure)
-            if not all(message._origin.is_open for message in self._acknowledged):
-                raise ClientClosed(
-                    "the transaction was aborted, as it acknowledges a message whose "
-                    "subscription has ended: commit inside the subscription's block",
-                    outcome=Outcome.NOT_SENT,
-                )
-            sender.outbox.put(commit, charge=False)
-            await commit.attend()
+            await self._send_commit(self._header, deadline)
+            await self._confirm_sends(deadline)
+            if self._ack_header in self._begun:
+                await self._commit_acks(deadline)
         finally:
-            if commit.outcome in (Outcome.PENDING, Outcome.NOT_SENT):
-                self._abort()
-            elif commit.outcome is Outcome.REJECTED:
-                self._reopen_messages()
-            else:
-                for message in self._acknowledged:
-                    message._origin.forget([message])
-        self._spare_name()
-        await self._wait_for_answers(deadline, Outcome.WRITTEN)
-        if self._ledger.failure is not None:
-            raise told(restate(self._ledger.failure, Outcome.WRITTEN))
+            self._abort()
+
+    async def _confirm_sends(self, deadline: float) -> None:
+        try:
+            await self._wait_for_answers(deadline, Outcome.WRITTEN)
+            if self._ledger.failure is not None:
+                raise told(self._ledger.failure)
+        except MoonlinkError as error:
+            acks = ", and acknowledged nothing" if self._ack_header in self._begun else ""
+            raise _in_part(error, f"may have delivered some of its sends{acks}") from error
+
+    async def _commit_acks(self, deadline: float) -> None:
+        try:
+            self._sender.require_accepting()
+            await self._send_commit(self._ack_header, deadline)
+        except MoonlinkError as error:
+            story = "delivered its sends, but the messages that it acknowledged may come again"
+            raise _in_part(error, story) from error
+
+    async def _send_commit(self, header: Pairs, deadline: float) -> None:
+        if not all(message._origin.is_open for message in self._acknowledged):
+            raise ClientClosed(
+                "the transaction acknowledges a message whose subscription has ended: "
+                "commit inside the subscription's block",
+                outcome=Outcome.NOT_SENT,
+            )
+        commit = Settlement(*self._sender.confirmed("COMMIT", header), deadline)
+        commit.on_settled(partial(self._note_commit, header))
+        self._sender.outbox.put(commit, charge=False)
+        await commit.attend()
+
+    def _note_commit(self, header: Pairs, commit: Settlement) -> None:
+        if commit.outcome is Outcome.NOT_SENT:
+            return
+        self._begun.remove(header)
+        if commit.error is None:
+            self._spare_name()
+        if header is self._ack_header and commit.outcome is not Outcome.REJECTED:
+            for message in self._acknowledged:
+                message._origin.forget([message])
+            self._acknowledged.clear()
 
     async def _wait_for_answers(self, deadline: float, outcome: Outcome) -> None:
         ledger = self._ledger
@@ -155,17 +219,22 @@ class Transaction:
         )
 
     def _abort(self) -> None:
-        self._sender.post("ABORT", self._header)
-        self._spare_name()
-        self._reopen_messages()
+        """Undo whatever has not been committed."""
+        for header in self._begun:
+            self._sender.post("ABORT", header)
+            self._spare_name()
+        for message in self._acknowledged:
+            message._origin.reopen(message)
 
     def _spare_name(self) -> None:
         if self._sender.dialect.keeps_transaction_names:
             self._sender.spare_transaction_names.append(self._name)
 
-    def _reopen_messages(self) -> None:
-        for message in self._acknowledged:
-            message._origin.reopen(message)
+
+def _in_part(cause: MoonlinkError, story: str) -> MoonlinkError:
+    error = restate(cause, Outcome.WRITTEN)
+    error.args = (f"the commit may have taken effect in part: it {story}: {cause}",)
+    return told(error)
 
 
 @asynccontextmanager
@@ -189,6 +258,6 @@ async def open_transaction(
             raise
         finally:
             transaction._ledger.is_open = False
-        await transaction._commit(deadline_after(timeout))
+        await transaction._commit(timeout)
     finally:
         del sender.receipts.transactions[id]

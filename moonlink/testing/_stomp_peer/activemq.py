@@ -101,6 +101,7 @@ def _number(headers: Mapping[str, str], name: str, default: int) -> int:
 
 class _Session(Session):
     server = "ActiveMQ/5.17 (moonlink-peer)"
+    has_selectors = True
     wording = Wording(
         no_header="{command} received without a {name} specified!",
         no_message="Unexpected ACK received for message-id [{name}]",
@@ -115,7 +116,6 @@ class _Session(Session):
             r"transformation:.*": "transformations",
         },
         "SUBSCRIBE": {
-            r"selector:.+": "selectors",
             r"browser:true": "queue browsers",
             r"transformation:.*": "transformations",
             r"activemq\.(?!prefetchSize:|subscriptionName:).*": "activemq.* consumer options",

@@ -82,6 +82,7 @@ def _number(frame: wire.Frame, name: str, default: int) -> int:
 class _Session(Session):
     server = "ActiveMQ-Artemis/2.45 (moonlink-peer)"
     shortest_heartbeat = 500
+    has_selectors = True
     wording = Wording(
         no_message="AMQ339025: failed to ack because no message with id: {name}",
         no_subscription="Cannot unsubscribe as no subscription exists for id: {name}",
@@ -96,7 +97,6 @@ class _Session(Session):
             r"_AMQ_LVQ_NAME:.*": "last-value queues",
         },
         "SUBSCRIBE": {
-            r"selector:.*": "selectors",
             r"(no-local|activemq\.noLocal):(?i:true)": "no-local",
         },
     }

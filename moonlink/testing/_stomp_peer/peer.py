@@ -61,8 +61,8 @@ async def stomp_peer(
 
     Args:
         dialect: Do all that as this broker does, and add its dead letters, durable subscriptions,
-            priorities, and expiry and delays by trio's clock. A feature of the broker that is not
-            modelled gets an ERROR that says so.
+            selectors, streams, priorities, and expiry and delays by trio's clock. A feature of the
+            broker that is not modelled gets an ERROR that says so.
         buffer_size: How many bytes a dialled connection holds before its writer blocks.
     """
     async with StompPeer(dialect=dialect, buffer_size=buffer_size)._running() as peer:

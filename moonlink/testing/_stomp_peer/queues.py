@@ -74,15 +74,21 @@ class Queue:
         self.dispatch()
 
     def dispatch(self) -> None:
+        unwanted = []
         while self._waiting and any(each.has_room for each in self.consumers):
             message = heapq.heappop(self._waiting)[2]
             if message.expires_at <= trio.current_time():
                 self._on_expired(message)
                 continue
-            while not (consumer := self.consumers[0]).has_room:
+            for _ in range(len(self.consumers)):
                 self.consumers.rotate(-1)
-            self.consumers.rotate(-1)
-            consumer.deliver(consumer, message)
+                if (consumer := self.consumers[-1]).has_room and consumer.selects(message):
+                    consumer.deliver(consumer, message)
+                    break
+            else:
+                unwanted.append(message)
+        for message in unwanted:
+            self._add(message)
 
     def remove(self, matches: Callable[[Message], bool]) -> list[Message]:
         entries = sorted(self._waiting)  # A sorted list is a heap.
@@ -129,6 +135,7 @@ class Consumer:
     window: float
     """It gets another message for as long as it has spent less than this."""
     deliver: Callable[["Consumer", Message], None]
+    selects: Callable[[Message], bool] = field(default=lambda _: True)
     spent: int = 0
     unacknowledged: dict[str, tuple[Message, int]] = field(default_factory=dict)
     """Each with what it cost, by the name that settles it, oldest first."""

@@ -14,14 +14,17 @@ from moonlink.testing._peer import Connection
 from moonlink.testing._stomp_peer.queues import Consumer, Message, Queue
 from moonlink.testing._stomp_peer.rabbitmq_queues import (
     ARGUMENTS,
+    OFFSET,
     ClassicQueue,
     Settings,
+    Stream,
     VirtualHost,
     channel_error,
     is_count,
 )
 from moonlink.testing._stomp_peer.session import (
     Broker,
+    HangUp,
     Refusal,
     Session,
     Step,
@@ -33,10 +36,11 @@ from moonlink.testing._stomp_peer.session import (
 
 _DESTINATION = re.compile(r"/(queue|amq/queue|reply-queue|topic|exchange|temp-queue)/(.*)", re.S)
 _MESSAGE_ID = re.compile(r"T_(.*)@@session-[0-9]+@@([0-9]{1,18})", re.S)
+_DIRECT_REPLIES = "amq.rabbitmq.reply-to"
 _UNSUPPORTED = {
-    r"x-queue-type:stream|x-stream-.*|x-max-age:.*": "streams",
-    r"x-queue-type:(?!classic$).*": "quorum queues",
-    r"x-(max-length(-bytes)?|overflow|expires):.*": "queue limits",
+    r"x-stream-(?!offset:).*|x-max-age:.*": "the limits and filters of streams",
+    r"x-queue-type:(?!(classic|stream)$).*": "quorum queues",
+    r"x-(max-length-bytes|expires):.*|x-overflow:reject-publish-dlx": "queue limits",
     r"x-dead-letter-exchange:(?!(amq\.topic)?$).*": "exchanges",
     r"x-queue-name:.*": "x-queue-name",
 }
@@ -59,6 +63,8 @@ def _parse(frame: wire.Frame, destination: str) -> tuple[str, str]:
         raise Refusal("Unknown destination", f"'{destination}' is not a valid destination.\n")
     kind, name = found.groups()
     if kind == "exchange":
+        if frame.command == "SEND" and not name.startswith("amq."):
+            return kind, name.partition("/")[0]  # No client can have declared it.
         raise unsupported("exchanges")
     if kind == "temp-queue" or not name or ("/" in name and kind != "reply-queue"):
         reason = f"'{destination}' is not a valid destination for '{frame.command}'\n"
@@ -114,6 +120,7 @@ class _Session(Session):
         self._declared: set[str] = set()  # It declares none twice, even one that has gone since.
         self._reply_queues: dict[str, str] = {}
         self._awaiting_disk: list[wire.Frame] = []
+        self._failure: Refusal | HangUp | None = None  # Of a SEND. The plugin hears of it late.
 
     def _close(self) -> None:
         self._host.on_deleted.remove(self._cancel_consumers_of)
@@ -129,9 +136,16 @@ class _Session(Session):
         step()
 
     def _caught_up(self) -> None:
+        self._report_failure()
         for frame in self._awaiting_disk:
             self._confirm(frame)
         self._awaiting_disk.clear()
+
+    def _report_failure(self) -> None:
+        if isinstance(self._failure, Refusal):
+            self._send_error(self._failure, [])
+        if self._failure is not None:
+            raise HangUp
 
     def _refuse(self, frame: wire.Frame, refusal: Refusal) -> None:
         self._send_error(refusal, [])
@@ -149,6 +163,11 @@ class _Session(Session):
         return partial(self._publish, frame, kind, name)
 
     def _publish(self, frame: wire.Frame, kind: str, name: str) -> None:
+        if kind == "exchange" and self._failure is None:
+            reason = f"no exchange '{name}' in vhost '/': {unsupported('exchanges')}"
+            self._failure = channel_error("not_found", reason)
+        if isinstance(self._failure, Refusal):  # The channel has closed.
+            return
         if kind == "queue":
             self._declare_once(frame, name)
         headers = first_values(frame)
@@ -159,8 +178,10 @@ class _Session(Session):
         if "reply-to" in headers:
             headers["reply-to"] = self._reply_to(headers["reply-to"])
         message = Message(next(self._numbers), "", list(headers.items()), frame.body)
-        self._host.route("amq.topic" if kind == "topic" else "", name, message)
-        if headers.get("persistent") == "true":
+        if not self._host.route("amq.topic" if kind == "topic" else "", name, message):
+            if "receipt" in headers:  # Otherwise it says nothing.
+                self._failure = HangUp()
+        elif headers.get("persistent") == "true":
             self._awaiting_disk.append(frame)  # So later frames are answered first.
         else:
             self._confirm(frame)
@@ -205,7 +226,9 @@ class _Session(Session):
             holder = self._holders.pop(tag)
             released.setdefault(holder.queue, []).extend(holder.release([tag]))
         for queue, messages in released.items():
-            assert isinstance(queue, ClassicQueue)
+            if not isinstance(queue, ClassicQueue):  # A stream's reader, which only gains room.
+                queue.dispatch()
+                continue
             for message in messages if fate == "bury" else ():
                 self._host.bury(queue, "rejected", message)
             queue.put_back(each.returned() for each in messages if fate == "requeue")
@@ -215,7 +238,14 @@ class _Session(Session):
         return Refusal("Duplicated subscription identifier", reason, closes=True)
 
     def _new_consumer(self, frame: wire.Frame, id: str, destination: str, mode: str) -> Consumer:
+        self._report_failure()
         kind, name = _parse(frame, destination)
+        if (kind, name) == ("amq/queue", _DIRECT_REPLIES):
+            if mode != "auto" or any(
+                each.destination == destination for each in self._consumers.values()
+            ):
+                raise channel_error("precondition_failed", "only one reply consumer, with no acks")
+            return Consumer(id, destination, mode, Queue(), 0, self._deliver)
         _require_count(frame, "prefetch-count")
         if (prefetch := frame.headers.get("prefetch-count")) is not None:
             self._prefetch = int(prefetch) or math.inf
@@ -230,7 +260,15 @@ class _Session(Session):
             settings = _settings(frame, for_topic=True)
             queue = self._host.declare(f"stomp-subscription-{unique}", settings, self._number)
             self._host.topics.bind(name, queue)
-        return Consumer(id, destination, mode, queue, self._prefetch, self._deliver)
+        source: Queue = queue
+        if isinstance(queue, Stream):
+            if mode == "auto":
+                raise Refusal("Processing error", "Processing error")
+            source = queue.open_reader(frame.headers.get(OFFSET, "next"))
+        elif OFFSET in frame.headers:
+            reason = f"invalid arg '{OFFSET}' for queue '{queue.name}' in vhost '/'"
+            raise channel_error("precondition_failed", reason)
+        return Consumer(id, destination, mode, source, self._prefetch, self._deliver)
 
     def _check_unsubscribe(self, frame: wire.Frame) -> Step:
         unsubscribe = super()._check_unsubscribe(frame)
@@ -244,8 +282,11 @@ class _Session(Session):
     def _let_go(self, consumer: Consumer, *, is_closing: bool) -> None:
         """Its messages stay with the channel."""
         queue = consumer.queue
-        assert isinstance(queue, ClassicQueue)
-        if queue.settings["auto_delete"] and not queue.consumers:
+        if (
+            isinstance(queue, ClassicQueue)
+            and queue.settings["auto_delete"]
+            and not queue.consumers
+        ):
             self._host.delete(queue)
 
     def _cancel_consumers_of(self, queue: ClassicQueue) -> None:

@@ -1,7 +1,8 @@
-"""RabbitMQ's classic queues: how they are declared, and where their dead letters go."""
+"""RabbitMQ's classic queues and streams: how they are declared, and where their dead letters go."""
 
 import heapq
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,8 +14,9 @@ from moonlink.testing._stomp_peer.session import Refusal, integer
 from moonlink.testing._stomp_peer.timers import Timers
 
 _EXCHANGE, _KEY = "x-dead-letter-exchange", "x-dead-letter-routing-key"
-_NUMBERS = ("x-max-priority", "x-message-ttl")
-ARGUMENTS = (_EXCHANGE, _KEY, *_NUMBERS)
+_NUMBERS = ("x-max-priority", "x-message-ttl", "x-max-length")
+ARGUMENTS = (_EXCHANGE, _KEY, "x-overflow", "x-queue-type", *_NUMBERS)
+OFFSET = "x-stream-offset"
 
 Settings = Mapping[str, str | bool]
 
@@ -36,8 +38,15 @@ class ClassicQueue(Queue):
         self.settings = settings
         self.owner = owner
         """The one connection that may use it, if it is exclusive."""
+        self._on_overflow = partial(host.bury, self, "maxlen")
+        self._max_length = float(settings.get("x-max-length", math.inf))
         self._timers = host.timers
         self._alarm = math.inf
+
+    @property
+    def is_refusing(self) -> bool:
+        is_full = len(self._waiting) >= self._max_length
+        return is_full and self.settings.get("x-overflow") == "reject-publish"
 
     def put(self, message: Message) -> None:
         limits = (message.header("expiration"), self.settings.get("x-message-ttl"))
@@ -46,6 +55,8 @@ class ClassicQueue(Queue):
         highest = int(self.settings.get("x-max-priority", 0))
         rank = min(int(message.header("priority") or 0), highest)
         super().put(replace(message, rank=rank, expires_at=trio.current_time() + ttl))
+        while len(self._waiting) > self._max_length and not self.is_refusing:
+            self._on_overflow(heapq.heappop(self._waiting)[2])
 
     def dispatch(self) -> None:
         super().dispatch()
@@ -58,6 +69,35 @@ class ClassicQueue(Queue):
     def _ring(self) -> None:
         self._alarm = math.inf
         self.dispatch()
+
+
+class Stream(ClassicQueue):
+    """It keeps every message, and gives each reader a queue of copies."""
+
+    def __init__(self, host: "VirtualHost", name: str, settings: Settings, owner: int | None):
+        super().__init__(host, name, settings, owner)
+        self._log: list[tuple[float, Message]] = []
+        self._readers: list[Queue] = []
+
+    def put(self, message: Message) -> None:
+        headers = [(OFFSET, str(len(self._log))), *message.headers]
+        self._log.append((time.time(), message := replace(message, headers=headers)))
+        self._readers = [each for each in self._readers if each.consumers]
+        for reader in self._readers:
+            reader.put(message)
+
+    def open_reader(self, start: str) -> Queue:
+        kind, _, number = start.partition("=")
+        if kind == "timestamp" and is_count(number):
+            first = sum(when < int(number) for when, _ in self._log)
+        elif kind == "offset" and is_count(number):
+            first = int(number)
+        else:
+            first = {"first": 0, "last": -1}.get(start, len(self._log))
+        self._readers.append(reader := Queue())
+        for _, message in self._log[first:]:
+            reader.put(message)
+        return reader
 
 
 class VirtualHost:
@@ -73,12 +113,15 @@ class VirtualHost:
         owner = connection if settings["exclusive"] else None
         if name not in self.queues:
             _require_valid(name, settings)
-            self.queues[name] = ClassicQueue(self, name, settings, owner)
+            kind = Stream if settings.get("x-queue-type") == "stream" else ClassicQueue
+            self.queues[name] = kind(self, name, settings, owner)
         queue = self.queues[name]
         if queue.owner != owner:
             raise _locked(name)
         for key in ("durable", "auto_delete", *ARGUMENTS):
-            if (given := settings.get(key, "none")) != (current := queue.settings.get(key, "none")):
+            default = "classic" if key == "x-queue-type" else "none"
+            given, current = settings.get(key, default), queue.settings.get(key, default)
+            if given != current:
                 raise channel_error(
                     "precondition_failed",
                     f"inequivalent arg '{key}' for queue '{name}' in vhost '/': "
@@ -100,17 +143,22 @@ class VirtualHost:
             for tell in self.on_deleted:
                 tell(queue)
 
-    def route(self, exchange: str, key: str, message: Message) -> None:
-        """What no queue takes is dropped, and so is what would go round for ever by expiring."""
+    def route(self, exchange: str, key: str, message: Message) -> bool:
+        """Return false if a full queue refused it.
+
+        What no queue takes is dropped, and so is what would go round for ever by expiring.
+        """
         if exchange:
             queues, destination = self.topics.queues_of(key), f"/topic/{key}"
         else:
             queues = [self.queues[key]] if key in self.queues else []
             destination = destination_of(key)
         been_through = [self.queues.get(name) for name in message.expired_in]
+        full = [each for each in queues if isinstance(each, ClassicQueue) and each.is_refusing]
         for queue in queues:
-            if queue not in been_through:
+            if queue not in been_through and queue not in full:
                 queue.put(replace(message, destination=destination))
+        return not full
 
     def bury(self, queue: ClassicQueue, reason: str, message: Message) -> None:
         exchange = queue.settings.get(_EXCHANGE)

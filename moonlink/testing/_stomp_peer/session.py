@@ -17,6 +17,7 @@ from moonlink._common.errors import ProtocolError
 from moonlink.stomp import wire
 from moonlink.testing._peer import Connection
 from moonlink.testing._stomp_peer.queues import Consumer, Message, Pairs, Topics
+from moonlink.testing._stomp_peer.selectors import parse_selector
 from moonlink.testing._stomp_peer.timers import Timers
 
 Step = Callable[[], None]
@@ -96,6 +97,7 @@ class Session(ABC):
     server: ClassVar[str]
     wording: ClassVar[Wording] = Wording()
     shortest_heartbeat: ClassVar[int] = 0
+    has_selectors: ClassVar[bool] = False
     unsupported_headers: ClassVar[Mapping[str, Mapping[str, str]]] = {}
     """By command: patterns for ``name:value``, and the feature that each asks for."""
 
@@ -284,8 +286,18 @@ class Session(ABC):
             raise self._id_in_use(id)
         if mode not in ("auto", "client", "client-individual"):
             raise Refusal(f"no such ack mode: {mode}")
+        selects = self._selector_of(frame)
         consumer = self._consumers[id] = self._new_consumer(frame, id, destination, mode)
+        consumer.selects = selects
         return partial(consumer.queue.attach, consumer)
+
+    def _selector_of(self, frame: wire.Frame) -> Callable[[Message], bool]:
+        if not (self.has_selectors and (text := frame.headers.get("selector"))):
+            return lambda _: True
+        try:
+            return parse_selector(text)
+        except ValueError:
+            raise unsupported("selectors other than comparisons of headers with text") from None
 
     def _id_in_use(self, id: str) -> Refusal:
         return mistake(self.wording.subscription_exists, id)
