@@ -100,14 +100,6 @@ def parse_addresses(given: str | Iterable[str], schemes: Mapping[str, Scheme]) -
     return list(addresses)
 
 
-def shared_login(addresses: list[Address]) -> UrlLogin | None:
-    """Return the one login that these addresses hold, if any."""
-    logins = {address.login for address in addresses} - {None}
-    if len(logins) > 1:
-        raise ValueError("the addresses hold different logins, and a client has only one")
-    return next(iter(logins), None)
-
-
 def _split_list(given: str | Iterable[str]) -> list[str]:
     entries = (
         given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]

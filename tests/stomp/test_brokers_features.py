@@ -212,7 +212,7 @@ async def test_what_unsubscribing_and_closing_do_with_an_unsettled_message(broke
     assert (first.headers["message-id"] == second.headers["message-id"]) == (
         broker.name == "activemq"
     )
-    assert sorted(await leftovers(broker, queue, 2)) == [b"0", b"later"]
+    assert await leftovers(broker, queue, 1) == [b"0"]
 
 
 @on("activemq")

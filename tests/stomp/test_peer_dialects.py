@@ -168,5 +168,5 @@ async def test_a_client_that_lives_on_hears_what_the_broker_still_holds_for_it(
         await client.flush()
         script.line.deliver(subscription, b"3")
         await trio.sleep(stays)
-    assert [frame.headers["id"] for frame in script.line.of("NACK")] == ["1"]
+    assert [frame.headers["id"] for frame in script.line.of("NACK")] == ["m1"]
     assert re.findall(r"gives (\d+) unsettled", caplog.text) == held

@@ -18,7 +18,7 @@ from ..._engine.block import open_block
 from ..._engine.connection import Connection
 from ..._engine.dialer import Dialer
 from ..._engine.mailbox import DEFAULT_LIMITS
-from ..._net.addresses import Scheme, parse_addresses, shared_login
+from ..._net.addresses import Scheme, parse_addresses
 from ..._net.transport import Dial
 from .._wire.decoder import Decoder
 from .client import Client
@@ -110,9 +110,8 @@ async def connect(
     servers, shuffle, reconnect = unfold_failover(servers, shuffle, reconnect)
     addresses = parse_addresses(servers, _SCHEMES)
     choice = DialectChoice(dialect, receipts=receipts, scheduler=scheduler)
-    hello = ConnectFrame(
-        user, password, shared_login(addresses), vhost, beats, client_id, headers, choice
-    )
+    logins = [address.login for address in addresses]
+    hello = ConnectFrame(user, password, logins, vhost, beats, client_id, headers, choice)
     new_decoder = partial(
         Decoder,
         max_inbound_bytes=max_inbound_bytes,

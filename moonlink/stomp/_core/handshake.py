@@ -46,20 +46,18 @@ class ConnectFrame:
         self,
         user: Secret | None,
         password: Secret | None,
-        from_url: UrlLogin | None,
+        from_urls: list[UrlLogin | None],
         vhost: str,
         heartbeat: Heartbeat,
         client_id: str | None,
         headers: HeadersLike | None,
         choice: DialectChoice,
     ) -> None:
-        if from_url is not None:
+        for from_url in filter(None, from_urls):
             if user is not None or (password is not None and from_url.password is not None):
                 raise ValueError("give the login in the address or as options, not both")
-            user, password = from_url.user, from_url.password if password is None else password
-        if user is None and password is not None:
+        if user is None and password is not None and not any(from_urls):
             raise ValueError("password needs user")
-        self.has_login = user is not None
         self.choice = choice
         custom = custom_headers(headers, _SET_BY_THE_CLIENT)
         if client_id is not None and (
@@ -67,17 +65,31 @@ class ConnectFrame:
         ):
             raise ValueError("client_id must be a name, given once: as the option or as a header")
         self.client_id = client_id or dict(reversed(custom)).get("client-id") or None
-        self._options = {"vhost": vhost, "user": user, "password": password, "client_id": client_id}
+        self._given = {"vhost": vhost, "user": user, "password": password, "client_id": client_id}
         self._headers = [
             ("accept-version", "1.1,1.2"),
             ("heart-beat", heartbeat._offer()),
             *custom,
         ]
-        self._encode({k: v for k, v in self._options.items() if not (v is None or callable(v))})
+        for options in map(self._options, from_urls):
+            self._encode({k: v for k, v in options.items() if not callable(v)})
 
-    async def encode(self) -> bytes:
+    def has_login(self, from_url: UrlLogin | None) -> bool:
+        return "user" in self._options(from_url)
+
+    async def encode(self, from_url: UrlLogin | None) -> bytes:
         """Ask the secrets' functions anew."""
-        return self._encode({k: await reveal(v) for k, v in self._options.items() if v is not None})
+        return self._encode({k: await reveal(v) for k, v in self._options(from_url).items()})
+
+    def _options(self, from_url: UrlLogin | None) -> dict[str, Secret]:
+        options = dict(self._given)
+        if from_url is not None:
+            options["user"] = from_url.user
+            if from_url.password is not None:
+                options["password"] = from_url.password
+        if options["user"] is None:
+            del options["password"]  # It goes with a user that another address names.
+        return {name: value for name, value in options.items() if value is not None}
 
     def _encode(self, options: dict[str, object]) -> bytes:
         login = []
@@ -168,7 +180,7 @@ class Greeter:
             await dialer.start_tls(transport, address)
         if address.websocket:
             await dialer.start_websocket(transport, address, _SUBPROTOCOLS)
-        hello = await self._hello.encode()
+        hello = await self._hello.encode(address.login)
         if is_logged():
             log_sent(address, hello)
         await transport.send_all(hello)
@@ -179,7 +191,7 @@ class Greeter:
         if answer.command == "ERROR":  # At once: RabbitMQ would take ten seconds to hang up.
             raise refusal_of(
                 answer,
-                gave_login=self._hello.has_login,
+                gave_login=self._hello.has_login(address.login),
                 named_dialect=self._hello.choice.named is not None,
             )
         return Agreement.agree(answer, send=beats.send, receive=beats.receive)

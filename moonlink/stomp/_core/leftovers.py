@@ -114,8 +114,7 @@ class Leftovers:
         frames = sender.encode("UNSUBSCRIBE", {"id": id})
         if returned:
             transaction = {"transaction": sender.new_id("return")}
-            nack = partial(sender.agreement.encode_settlement, "NACK")
-            nacks = (nack(each, {"requeue": "true", **transaction}) for each in returned)
+            nacks = (sender.encode("NACK", _requeuing(id, each) | transaction) for each in returned)
             begin, commit = (sender.encode(each, transaction) for each in ("BEGIN", "COMMIT"))
             frames = b"".join((begin, *nacks, frames, commit))
         self._put(frames)
@@ -141,6 +140,12 @@ class Leftovers:
                 f"{destination!r} to nobody until this client closes: they arrived after their "
                 f"subscription had ended, or have come back {MAX_RETURNS} times",
             )
+
+
+def _requeuing(id: str, message: Frame) -> dict[str, str]:
+    """Name it for STOMP 1.2 and 1.1. One that came after the move has no ``ack`` header."""
+    name = message.headers.get("message-id", "")
+    return {"id": name, "message-id": name, "subscription": id, "requeue": "true"}
 
 
 def _may_return(message: Frame) -> bool:

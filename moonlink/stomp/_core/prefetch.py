@@ -31,7 +31,7 @@ def mailbox_limits(
         if prefetch > MAX_PREFETCH:
             raise ValueError(f"prefetch must be at most {MAX_PREFETCH}, not {prefetch}")
     if mode == "auto":
-        return limits or default
+        return default if limits is None else limits._or(default)
     if limits is not None:
         raise ValueError("limits is for ack='auto': prefetch bounds a subscription that acks")
     return MailboxLimits(max_messages=1, max_bytes=sys.maxsize)  # Its SUBSCRIBE widens it.
