@@ -115,7 +115,7 @@ async def test_artemis_gives_up_on_a_message_that_ten_links_died_with(stomp_peer
         ("rabbitmq", Q, {"x-dead-letter-exchange": "mine"}, "exchanges"),
         ("rabbitmq", Q, {"x-max-age": "1h"}, "the limits and filters of streams"),
         ("rabbitmq", Q, {"x-queue-type": "quorum"}, "quorum queues"),
-        ("rabbitmq", Q, {"x-max-length-bytes": "1"}, "queue limits"),
+        ("rabbitmq", Q, {"x-max-length": "1"}, "queue limits"),
         ("artemis", Q, {"selector": "a = 1"}, "selectors"),
         ("artemis", Q, {"no-local": "true"}, "no-local"),
         ("artemis", "a.*", {}, "wildcards"),
@@ -135,7 +135,7 @@ async def test_a_subscription_that_is_not_modelled_is_refused(
     [
         ("activemq", {"JMSXGroupID": "a"}, "message groups"),
         ("activemq", {"AMQ_SCHEDULED_CRON": "* * * * *"}, "repeating schedules"),
-        ("rabbitmq", {"x-overflow": "reject-publish-dlx"}, "queue limits"),
+        ("rabbitmq", {"x-overflow": "reject-publish"}, "queue limits"),
         ("artemis", {"_AMQ_DUPL_ID": "a"}, "duplicate detection"),
         ("artemis", {"priority": "10"}, "priorities other than"),
     ],

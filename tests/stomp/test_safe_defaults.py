@@ -1,6 +1,7 @@
 """A program that sets no option loses nothing."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 import trio
@@ -14,15 +15,16 @@ from moonlink import (
     stomp,
     testing,
 )
+from tests.stomp.brokers import rabbitmqctl
 from tests.stomp.helpers import connect, fill, leftovers, on, on_dialects, take
 
 Q = "/queue/a"
-FULL = {"x-max-length": "1", "x-overflow": "reject-publish"}
 
 
 async def full_queue(broker, queue):
-    async with connect(broker) as client:
-        await client.send(queue, b"first", headers=FULL, receipt=True)
+    name, policy = queue.removeprefix("/queue/"), '{"max-length":1,"overflow":"reject-publish"}'
+    await trio.to_thread.run_sync(rabbitmqctl, broker, "set_policy", name, name, policy)
+    await fill(broker, queue, 1)
     return f"/amq{queue}"
 
 
@@ -55,23 +57,28 @@ async def test_looking_at_a_ticket_does_not_silence_its_refusal(script, clock, l
             await client.flush()
 
 
-@on("rabbitmq")
-@pytest.mark.parametrize("call", [stomp.Client.send, stomp.Client.submit])
-@pytest.mark.parametrize("flushes", [True, False])
-@pytest.mark.parametrize("refuser", ["exchange", "queue"])
-async def test_a_refused_send_fails_the_flush_or_the_exit(broker, queue, call, flushes, refuser):
-    destination = "/exchange/none/k" if refuser == "exchange" else await full_queue(broker, queue)
-
-    async def run():
+async def require_seen_as_refused(broker, destination):
+    async def run(call, flushes):
         async with connect(broker) as client:
             await call(client, destination, b"refused")
             if flushes:
                 await client.flush()
                 pytest.fail("the flush raised nothing")
 
-    for _ in range(15):  # The refusal and the answer to the flush are in a race.
+    # Often, as the refusal and the answer to the flush are in a race.
+    for call, flushes in [*product([stomp.Client.send, stomp.Client.submit], [True, False])] * 10:
         with pytest.raises(MoonlinkError):
-            await run()
+            await run(call, flushes)
+
+
+@on("rabbitmq")
+async def test_a_send_to_a_missing_exchange_fails_the_flush_or_the_exit(broker):
+    await require_seen_as_refused(broker, "/exchange/missing/key")
+
+
+@on("rabbitmq", real=True)
+async def test_a_send_to_a_full_queue_fails_the_flush_or_the_exit(broker, queue):
+    await require_seen_as_refused(broker, await full_queue(broker, queue))
 
 
 async def test_only_a_flush_waits_for_a_receipt_that_nobody_asked_for(script, clock):
@@ -185,7 +192,7 @@ async def test_a_transaction_moves_a_message(broker, queue):
     assert await leftovers(broker, queue) == []
 
 
-@on("rabbitmq")
+@on("rabbitmq", real=True)
 async def test_a_message_that_cannot_be_moved_stays_where_it_was(broker, queue):
     target = await full_queue(broker, f"{queue}-full")
     await fill(broker, queue, 1)

@@ -40,7 +40,7 @@ _DIRECT_REPLIES = "amq.rabbitmq.reply-to"
 _UNSUPPORTED = {
     r"x-stream-(?!offset:).*|x-max-age:.*": "the limits and filters of streams",
     r"x-queue-type:(?!(classic|stream)$).*": "quorum queues",
-    r"x-(max-length-bytes|expires):.*|x-overflow:reject-publish-dlx": "queue limits",
+    r"x-(max-length(-bytes)?|overflow|expires):.*": "queue limits",
     r"x-dead-letter-exchange:(?!(amq\.topic)?$).*": "exchanges",
     r"x-queue-name:.*": "x-queue-name",
 }
@@ -120,7 +120,7 @@ class _Session(Session):
         self._declared: set[str] = set()  # It declares none twice, even one that has gone since.
         self._reply_queues: dict[str, str] = {}
         self._awaiting_disk: list[wire.Frame] = []
-        self._failure: Refusal | HangUp | None = None  # Of a SEND. The plugin hears of it late.
+        self._failure: Refusal | None = None  # Of a SEND. The plugin hears of it late.
 
     def _close(self) -> None:
         self._host.on_deleted.remove(self._cancel_consumers_of)
@@ -142,9 +142,8 @@ class _Session(Session):
         self._awaiting_disk.clear()
 
     def _report_failure(self) -> None:
-        if isinstance(self._failure, Refusal):
-            self._send_error(self._failure, [])
         if self._failure is not None:
+            self._send_error(self._failure, [])
             raise HangUp
 
     def _refuse(self, frame: wire.Frame, refusal: Refusal) -> None:
@@ -166,7 +165,7 @@ class _Session(Session):
         if kind == "exchange" and self._failure is None:
             reason = f"no exchange '{name}' in vhost '/': {unsupported('exchanges')}"
             self._failure = channel_error("not_found", reason)
-        if isinstance(self._failure, Refusal):  # The channel has closed.
+        if self._failure is not None:  # The channel has closed.
             return
         if kind == "queue":
             self._declare_once(frame, name)
@@ -178,10 +177,8 @@ class _Session(Session):
         if "reply-to" in headers:
             headers["reply-to"] = self._reply_to(headers["reply-to"])
         message = Message(next(self._numbers), "", list(headers.items()), frame.body)
-        if not self._host.route("amq.topic" if kind == "topic" else "", name, message):
-            if "receipt" in headers:  # Otherwise it says nothing.
-                self._failure = HangUp()
-        elif headers.get("persistent") == "true":
+        self._host.route("amq.topic" if kind == "topic" else "", name, message)
+        if headers.get("persistent") == "true":
             self._awaiting_disk.append(frame)  # So later frames are answered first.
         else:
             self._confirm(frame)

@@ -14,8 +14,8 @@ from moonlink.testing._stomp_peer.session import Refusal, integer
 from moonlink.testing._stomp_peer.timers import Timers
 
 _EXCHANGE, _KEY = "x-dead-letter-exchange", "x-dead-letter-routing-key"
-_NUMBERS = ("x-max-priority", "x-message-ttl", "x-max-length")
-ARGUMENTS = (_EXCHANGE, _KEY, "x-overflow", "x-queue-type", *_NUMBERS)
+_NUMBERS = ("x-max-priority", "x-message-ttl")
+ARGUMENTS = (_EXCHANGE, _KEY, "x-queue-type", *_NUMBERS)
 OFFSET = "x-stream-offset"
 
 Settings = Mapping[str, str | bool]
@@ -38,15 +38,8 @@ class ClassicQueue(Queue):
         self.settings = settings
         self.owner = owner
         """The one connection that may use it, if it is exclusive."""
-        self._on_overflow = partial(host.bury, self, "maxlen")
-        self._max_length = float(settings.get("x-max-length", math.inf))
         self._timers = host.timers
         self._alarm = math.inf
-
-    @property
-    def is_refusing(self) -> bool:
-        is_full = len(self._waiting) >= self._max_length
-        return is_full and self.settings.get("x-overflow") == "reject-publish"
 
     def put(self, message: Message) -> None:
         limits = (message.header("expiration"), self.settings.get("x-message-ttl"))
@@ -55,8 +48,6 @@ class ClassicQueue(Queue):
         highest = int(self.settings.get("x-max-priority", 0))
         rank = min(int(message.header("priority") or 0), highest)
         super().put(replace(message, rank=rank, expires_at=trio.current_time() + ttl))
-        while len(self._waiting) > self._max_length and not self.is_refusing:
-            self._on_overflow(heapq.heappop(self._waiting)[2])
 
     def dispatch(self) -> None:
         super().dispatch()
@@ -143,22 +134,17 @@ class VirtualHost:
             for tell in self.on_deleted:
                 tell(queue)
 
-    def route(self, exchange: str, key: str, message: Message) -> bool:
-        """Return false if a full queue refused it.
-
-        What no queue takes is dropped, and so is what would go round for ever by expiring.
-        """
+    def route(self, exchange: str, key: str, message: Message) -> None:
+        """What no queue takes is dropped, and so is what would go round for ever by expiring."""
         if exchange:
             queues, destination = self.topics.queues_of(key), f"/topic/{key}"
         else:
             queues = [self.queues[key]] if key in self.queues else []
             destination = destination_of(key)
         been_through = [self.queues.get(name) for name in message.expired_in]
-        full = [each for each in queues if isinstance(each, ClassicQueue) and each.is_refusing]
         for queue in queues:
-            if queue not in been_through and queue not in full:
+            if queue not in been_through:
                 queue.put(replace(message, destination=destination))
-        return not full
 
     def bury(self, queue: ClassicQueue, reason: str, message: Message) -> None:
         exchange = queue.settings.get(_EXCHANGE)
