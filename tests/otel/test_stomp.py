@@ -54,7 +54,7 @@ async def test_a_request_its_handling_and_its_reply_are_one_chain(spans, system,
 
     chain = [spans[n] for n in (f"request {queue}", f"process {queue}", "respond", "process")]
     assert [span.parent.span_id for span in chain[1:]] == [s.context.span_id for s in chain[:-1]]
-    assert spans.all("messaging.system") == [name.removesuffix("4")] * 4
+    assert spans.all("messaging.system") == [name.rstrip("43")] * 4
     assert chain[0].attributes["moonlink.outcome"] == "confirmed"
     assert chain[1].attributes["messaging.message.id"]
     conversations = {span.attributes["messaging.message.conversation_id"] for span in chain[1:]}
