@@ -180,6 +180,10 @@ async def test_on_a_cluster(series, caplog):
                 await js.ensure_object_store("new")
             await js.ensure_stream(replace(old, description="declared again"))
             assert await replicas("OLD", "KV_old", "NEW", "KV_new", "OBJ_new") == [1, 1, 3, 3, 3]
+            await js.create_stream(StreamConfig(name="I", retention="interest"))
+            async with js.ordered("I") as messages:  # Its consumer must have three replicas too.
+                await js.publish("I", b"seen")
+                assert (await messages.receive()).data == b"seen"
             assert caplog.messages == []
             leader = cluster[int((await js.stream_info("NEW")).cluster.leader[1:])]
 

@@ -21,6 +21,7 @@ from .mapping import dump, load
 # merely gets a new one.
 _INACTIVE_THRESHOLD = 300.0
 _INACTIVE_THRESHOLD_ABOVE_LIMIT = 10153
+_REPLICAS_MUST_MATCH = 10134
 _MAX_TRIES = 9
 _LONGEST_WAIT_FOR_ONE = 0.5
 
@@ -50,13 +51,18 @@ class Ephemeral:
 
     async def create(self) -> ConsumerInfo:
         """Replace the consumer. After a cancellation, the next call takes up the same requests."""
-        try:
-            return await self._create()
-        except JetStreamError as error:
-            if error.err_code != _INACTIVE_THRESHOLD_ABOVE_LIMIT:
-                raise
-        self.config = replace(self.config, inactive_threshold=None)  # The stream's, then.
-        return await self._create()
+        while True:
+            try:
+                return await self._create()
+            except JetStreamError as error:
+                # Left out, each of these is the stream's.
+                config = self.config
+                if error.err_code == _INACTIVE_THRESHOLD_ABOVE_LIMIT and config.inactive_threshold:
+                    self.config = replace(config, inactive_threshold=None)
+                elif error.err_code == _REPLICAS_MUST_MATCH and config.num_replicas:
+                    self.config = replace(config, num_replicas=None)
+                else:
+                    raise
 
     async def _create(self) -> ConsumerInfo:
         # Server 2.10 may place it on a node that is dead, and then never answers. Another try may
