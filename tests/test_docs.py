@@ -215,7 +215,7 @@ FIXED_LIMITS = {
     "Refusals kept": ("_engine.reports", "_REFUSALS_KEPT"),
     "A NATS subject": ("nats._wire.encoder", "_MAX_NAME_BYTES"),
     "A NATS client's name": ("nats._core.handshake", "_MAX_NAME_BYTES"),
-    "A control line": ("nats._wire.decoder", "MAX_LINE_BYTES", "_MAX_BRACKETS"),
+    "A control line": ("nats._wire.decoder", "MAX_LINE_BYTES, _MAX_BRACKETS"),
     "NATS messages written": ("nats._core.protocol", "_MAX_UNCONFIRMED_WEIGHT"),
     "The time that a queue": ("nats._core.protocol", "_INTEREST_SPREADS_WITHIN"),
     "Error 503s": ("nats._service.serving", "_MAX_REFUSALS_OWED"),
