@@ -234,7 +234,7 @@ async def test_stomp_py_and_moonlink_understand_each_other(broker, queue):
         await client.send(queue, body, headers=headers, receipt=True)
         theirs = await trio.to_thread.run_sync(exchange)
         ours = await subscription.receive()
-    assert (theirs.data, ours.data) == (body, body[::-1])
+    assert (theirs.body, ours.data) == (body, body[::-1])
     for name, value in headers.items():
         assert theirs.headers[name] == ours.headers[name] == value
 

@@ -5,12 +5,14 @@ from itertools import product
 
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 
 from moonlink import (
     BrokerError,
     MoonlinkError,
     Outcome,
     Reconnect,
+    Timeout,
     Unconfirmed,
     stomp,
     testing,
@@ -255,16 +257,43 @@ async def test_a_commit_that_took_effect_in_part_says_so(script, clock, ignored,
     assert (ack.headers["transaction"] in committed) == (ignored != "SEND")
 
 
-@on("rabbitmq")
-async def test_what_a_transaction_acknowledged_is_not_given_back(broker, queue):
-    await fill(broker, queue, 2)
-    async with connect(broker) as client:
-        async with client.subscribe(queue) as messages:
-            first, _ = await take(messages, 2)
-            async with client.transaction() as transaction:
-                await transaction.ack(first)
+async def test_an_ack_whose_commit_is_under_way_is_not_given_back(script, clock):
+    def commit(frame):
+        if frame.headers["transaction"] != script.line.of("ACK")[0].headers["transaction"]:
+            script.line.confirm(frame)
+
+    async def acknowledge(message):
+        async with client.transaction() as transaction:
+            await transaction.ack(message)
+
+    script.reactions["COMMIT"] = commit
+    async with script.connect(server="RabbitMQ/4.2") as client, trio.open_nursery() as nursery:
+        async with client.subscribe(Q) as messages:
+            script.line.deliver(messages, b"1", b"2")
+            nursery.start_soon(acknowledge, await messages.receive())
+            await wait_all_tasks_blocked()
+            del script.reactions["COMMIT"]
+            script.line.confirm(script.line.of("COMMIT")[1])
         await client.flush()
-        assert await leftovers(broker, queue, 1) == [b"1"]
+    assert [frame.headers["id"] for frame in script.line.of("NACK")] == ["m2"]
+
+
+async def test_a_subscription_waits_for_its_id_no_longer_than_its_timeout(script, clock):
+    async with script.connect(server="RabbitMQ/4.2") as client:
+        async with client.subscribe(Q, id="same"):
+            script.ignored = {"SUBSCRIBE"}
+        with pytest.raises(Timeout, match="earlier subscription"):
+            await client.subscribe(Q, id="same", timeout=1).__aenter__()
+
+
+async def test_a_broker_that_takes_no_second_connection_is_asked_only_once(script, clock):
+    async with script.connect(server="RabbitMQ/4.2") as client, client.subscribe(Q) as messages:
+        script.line.deliver(messages, b"1")
+        script.reactions["CONNECT"] = lambda _: script.line.say("ERROR", {"message": "too many"})
+        message = await messages.receive()
+        for _ in range(2):
+            await client.forward(message, "/amq/queue/b")
+    assert [(line.bodies, line.closed) for line in script.lines] == [([b"1"] * 2, True), ([], True)]
 
 
 @on("rabbitmq")
