@@ -7,7 +7,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.trace import StatusCode
 
-from moonlink import MailboxLimits, Worker, nats, otel, stomp
+from moonlink import MailboxLimits, Worker, nats, otel, stomp, testing
 from tests.support import eventually
 from tests.workers.rigs import ignore, open_rig, working
 
@@ -148,6 +148,22 @@ async def test_a_message_is_consumed_once_when_the_program_takes_it(nc, sub):
             pass
     await sub.receive()
     assert consumed(reader) == 3
+
+
+async def test_of_jetstream_only_the_streams_messages_are_consumed():
+    reader = InMemoryMetricReader()
+    async with testing.nats_peer(jetstream=True) as peer, nats.connect(dial=peer.dial) as nc:
+        otel.instrument(nc, meter_provider=MeterProvider([reader], shutdown_on_exit=False))
+        js = nats.JetStream(nc)
+        await js.create_stream(nats.StreamConfig(name="S", subjects=["s"]))
+        for _ in range(5):
+            await js.publish("s", b"")
+        consumer = await js.create_consumer("S", nats.ConsumerConfig(durable_name="c"))
+        assert consumed(reader) == 0
+        await consumer.fetch(2)
+        async with consumer.consume() as messages:
+            await messages.receive()
+        assert consumed(reader) == 3
 
 
 def consumed(reader):

@@ -169,7 +169,9 @@ class Consumer:
             order.take_over_stranded()
             if not inbox.unread:
                 await self._fill(inbox, selector, timeout, max_bytes, min_messages, not no_wait)
-            return _take_what_fits(inbox, max_bytes)
+            batch = _take_what_fits(inbox, max_bytes)
+            self._api.reports.messages_consumed += len(batch)
+            return batch
         finally:
             order.leave()
             _log_stranded(order.warning)

@@ -235,6 +235,7 @@ class Reader(Intake):
         if now - unread[0].received_at >= order.review_after and not order.review(now):
             return None
         msg = self.inbox.popleft()
+        self.api.reports.messages_consumed += 1
         if not order.needs_acks:
             msg.note_settled(None)
         if not in_batch:
