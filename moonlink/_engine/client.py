@@ -11,6 +11,7 @@ from .._common.events import Event, State, Statistics
 from .._common.options import require_instance
 from .block import close_after_drain, close_now
 from .connection import Connection
+from .handler import note_raised
 from .home import Home
 from .lifecycle import STATES, Move
 from .protocol import ProtocolT
@@ -138,9 +139,12 @@ class BaseClient(Generic[ProtocolT]):
             if connection.link.cause is None or failures.as_error(is_flush=True) is None:
                 await (await connection.wait_for_link()).protocol.round_trip()
         except MoonlinkError:
+            note_raised()
             reports.raise_once(failures, is_flush=True)
             raise
-        reports.raise_once(failures, is_flush=True)
+        if failures.as_error(is_flush=True) is not None:
+            note_raised()
+            reports.raise_once(failures, is_flush=True)
 
     async def drain(self) -> None:
         """Finish the work in hand, then flush and close.

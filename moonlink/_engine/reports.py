@@ -39,6 +39,13 @@ class Failures(Losses):
     shared_refusal: MoonlinkError | None = None
     """One that a call has raised, but that may also be about others. Only a flush repeats it."""
 
+    def excuse(self, error: MoonlinkError, count: int) -> None:
+        """Take messages that this error has cut off out of the count."""
+        if error.outcome is Outcome.NOT_SENT:
+            self.not_sent -= min(count, self.not_sent)
+        else:
+            self.in_doubt -= min(count, self.in_doubt)
+
     def as_error(self, *, is_flush: bool = False) -> MoonlinkError | None:
         refusal = next(iter(self.refusals.values()), self.shared_refusal if is_flush else None)
         if not (self.not_sent or self.in_doubt):
@@ -64,6 +71,8 @@ class _LogAllowance:
 class Reports:
     def __init__(self) -> None:
         self.telemetry: Telemetry | None = None
+        self.workers = 0
+        """How many are serving. Without one, sending need not look for a running handler."""
         self.failures = Failures()
         self.fresh_drops: Counter[str] = Counter()
         self.messages_sent = self.messages_received = 0
@@ -75,6 +84,14 @@ class Reports:
         self._allowances: dict[str, _LogAllowance] = {}
         self._closed = False
 
+    @contextmanager
+    def serving_a_worker(self) -> Iterator[None]:
+        self.workers += 1
+        try:
+            yield
+        finally:
+            self.workers -= 1
+
     def lost(self, losses: Losses, cause: MoonlinkError) -> None:
         """Make the next flush raise `Unconfirmed`, if anything was lost."""
         if losses.not_sent or losses.in_doubt:
@@ -84,15 +101,12 @@ class Reports:
 
     def excuse_if_told(self, error: MoonlinkError) -> None:
         """Leave one message out of what `lost` counts, once a call raises this error for it."""
-        failures, is_counted = self.failures, True
+        failures, count = self.failures, 1
 
         def excuse() -> None:
-            nonlocal is_counted
-            if is_counted and error.outcome is Outcome.NOT_SENT:
-                failures.not_sent -= 1
-            elif is_counted:
-                failures.in_doubt -= 1
-            is_counted = False
+            nonlocal count
+            failures.excuse(error, count)
+            count = 0
 
         error._reminders += (excuse,)
 

@@ -17,3 +17,6 @@ class Telemetry(Protocol):
 
     def handling(self, message: object) -> AbstractContextManager[object]:
         """Return what goes round one run of a handler."""
+
+    def storing(self, message: object) -> AbstractContextManager[object]:
+        """Return what goes round one attempt to store a job's dead letter."""

@@ -7,6 +7,7 @@ import trio
 
 from .._common.errors import MoonlinkError, told
 from .._common.outcome import Outcome
+from .handler import note_raised
 from .parcel import Parcel
 
 
@@ -67,6 +68,7 @@ class Ticket(ABC):
 
     def _raise_error(self) -> None:
         if (error := self.error) is not None:
+            note_raised(self)
             # Many messages may share this error, and each raise would lengthen its traceback.
             raise told(error).with_traceback(None)
 

@@ -5,15 +5,20 @@ message is taken before there is a task to begin it.
 """
 
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import trio
 
 from .._common.errors import MoonlinkError
+from .._engine.waiting import Line
 from .._engine.work import Intake
 
 _MessageT = TypeVar("_MessageT")
+
+_MOST_EXTRA_PLACES = 1024
+_MOST_EXTRA_BYTES = 64 * 2**20
 
 
 class Crew(Generic[_MessageT]):
@@ -28,14 +33,14 @@ class Crew(Generic[_MessageT]):
         size: int,
         name: object,
         on_end: Callable[[MoonlinkError | None], None],
+        on_stop: Callable[[], None] = lambda: None,
     ) -> None:
-        self.stopped = trio.Event()
-        """Set once the source takes on nothing new."""
+        self.note_stopped = on_stop
         self._source = source
         self._intake = intake
         self._handle = handle
         self._size = size
-        self._hired = self._idle = 0
+        self._hired = self._idle = self._extra_places = self._extra_bytes = 0
         self._disbanded = trio.Event()
         self._name = name
         self._on_end = on_end
@@ -43,10 +48,26 @@ class Crew(Generic[_MessageT]):
 
     @property
     def free_places(self) -> int:
-        return self._size - self._hired + self._idle
+        return max(self._size - self._hired + self._idle, 0)
 
-    def note_stopped(self) -> None:
-        self.stopped.set()
+    @contextmanager
+    def extra_place(self, size: int) -> Iterator[None]:
+        """Let another message be begun while one of this size only waits, as memory allows."""
+        if self._extra_places >= _MOST_EXTRA_PLACES or self._extra_bytes >= _MOST_EXTRA_BYTES:
+            yield
+            return
+        self._resize(+1, size)
+        try:
+            yield
+        finally:
+            self._resize(-1, -size)
+
+    def _resize(self, places: int, size: int) -> None:
+        self._size += places
+        self._extra_places += places
+        self._extra_bytes += size
+        if not self._idle and self._hired < self._size:
+            self.hire()
 
     async def run(self, nursery: trio.Nursery) -> None:
         """Return once the source has ended, and every handler has."""
@@ -80,6 +101,8 @@ class Crew(Generic[_MessageT]):
             await self._handle(message)
             del message
             self._idle += 1
+            if self._hired > self._size:
+                break
         else:
             self.hire()  # What one handler has set must not be seen by the next.
         self._hired -= 1
@@ -95,3 +118,34 @@ class Crew(Generic[_MessageT]):
             if context.get(variable, self) is not value:
                 return False
         return True
+
+
+class HandlerLimiter:
+    """The places of handlers that may run at once. They are given out in the order of asking."""
+
+    def __init__(self, places: int) -> None:
+        self._free = places
+        self._line = Line()
+        self._is_open = True
+
+    def acquire_nowait(self, places: int) -> bool:
+        if self._free < places or self._line:
+            return False
+        self._free -= places
+        return True
+
+    async def acquire(self, places: int) -> bool:
+        """Return false in place of waiting, once it is closed."""
+        if not await self._line.wait(lambda: self._free >= places, lambda: self._is_open):
+            return False
+        self._free -= places
+        return True
+
+    def release(self, places: int) -> None:
+        self._free += places
+        if self._line:
+            self._line.wake_first()
+
+    def close(self) -> None:
+        self._is_open = False
+        self._line.wake_all()

@@ -1,10 +1,16 @@
-"""What a worker asks of a source of messages. Each protocol answers in its own ``jobs.py``."""
+"""What a worker asks of a source of messages. Each protocol answers in its own ``jobs.py``.
+
+A protocol says only how a job is kept alive, finished, set aside and stored. When each of those
+happens is decided in ``run.py``. The defaults here are for a broker that keeps nothing.
+"""
 
 import logging
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 import trio
 
@@ -12,26 +18,111 @@ from .._common.events import State
 from .._engine.connection import Connection
 from .._engine.lifecycle import STATES
 from .._engine.work import Intake
+from .records import Record
 
-JobT = TypeVar("JobT")
+
+class _Message(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+MessageT = TypeVar("MessageT", bound=_Message)
 _SuppliedT = TypeVar("_SuppliedT", covariant=True)
 
-DEAD_PREFIX = "Moonlink-Dead-"
-"""How the headers begin that say why a message is a dead letter."""
+DeadLetter: TypeAlias = str | Literal[False] | None
+"""A place that the user named, the broker's own way of giving up, or the worker's own place."""
 
 
-class Jobs(ABC, Generic[JobT]):
-    """One source, for one call of `Worker.serve`. The defaults are for a broker with no memory."""
+class Job(ABC, Generic[MessageT]):
+    """One delivery of a job, which the worker holds until one of these calls lets go of it.
 
-    takes_back = False
-    """Whether the broker delivers again what is left unsettled."""
-    max_attempts: int | None = None
+    The calls that store something raise `MoonlinkError` or `ValueError` if they cannot, and the
+    worker then still holds the job.
+    """
 
-    def __init__(
-        self, connection: Connection[Any], messages: trio.abc.ReceiveChannel[JobT], intake: Intake
-    ) -> None:
-        self.messages = messages
-        self.intake = intake
+    message: MessageT
+    """What the handler is given."""
+    id: str = ""
+    """The same for every delivery and copy of one job."""
+    record = Record()
+    is_repeat = False
+    """Whether it may have a past. If not, running it needs nothing to be read or written."""
+    must_move = False
+    """Whether a crash under this delivery would lose the job, or go uncounted."""
+    wakes_at = 0.0
+    """Until when, by `records.now`, it is to be held before anything is decided."""
+    held_until = math.inf
+    """Until when, by trio's clock, the broker lets it go unsettled."""
+
+    @property
+    @abstractmethod
+    def origin(self) -> str:
+        """The subject or destination that it was sent to."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is still the worker's to settle."""
+        return True
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the handler has acknowledged or terminated it."""
+        return False
+
+    async def recall(self) -> None:
+        """Read a repeat's record, and give `message` the form that it was first sent in."""
+
+    async def save(self, record: Record) -> None:
+        """Write down a record, where that can be done while the job is held. It never raises."""
+
+    async def set_aside(self) -> bool:
+        """Let go of it once a copy waits with its record. Return false if it is to stay."""
+        return False
+
+    def postpone(self, delay: float) -> bool:
+        """Let go of it, for its source to deliver it again later. Return false if that cannot."""
+        return False
+
+    async def expiry(self) -> float:
+        """Return when, by `records.now`, its source will remove it."""
+        return math.inf
+
+    @abstractmethod
+    async def store_dead_letter(self) -> str | None:
+        """Let go of it once a dead letter is kept, and say where. `None` is nowhere."""
+
+    async def discard(self) -> bool:
+        """Give it up in the broker's own way. Return false if that must wait for a redelivery."""
+        return True
+
+    async def finish(self) -> bool:
+        """Acknowledge it, also under cancellation. Return whether it may come again even so."""
+        return False
+
+    async def put_back(self) -> None:
+        """Let go of it unfinished, also under cancellation."""
+
+
+@dataclass(frozen=True, slots=True)
+class JobChannel(Generic[MessageT]):
+    """One way by which jobs arrive: from the source, or back from where they have waited."""
+
+    messages: trio.abc.ReceiveChannel[MessageT]
+    intake: Intake
+    take: Callable[[MessageT], Job[MessageT]]
+    """Make a job of a message, and keep it alive."""
+
+
+class Jobs(ABC, Generic[MessageT]):
+    """One source, for one call of `Worker.serve`."""
+
+    channel: JobChannel[MessageT]
+    redelivers = False
+    """Whether the broker keeps a job that is left unsettled, and delivers it again."""
+    waits_hold_up_others = True
+    """Whether a job that waits in the worker has to keep its place among those that may run."""
+
+    def __init__(self, connection: Connection[Any]) -> None:
         self.home = connection.home
         self.reports = connection.reports
         self._lifecycle = connection.lifecycle
@@ -40,62 +131,39 @@ class Jobs(ABC, Generic[JobT]):
     def is_closed(self) -> bool:
         return STATES[self._lifecycle.phase] is State.CLOSED
 
+    @property
+    def max_attempts(self) -> float:
+        """The source's own limit on the failed runs of a job."""
+        return math.inf
+
     @abstractmethod
     def open(self) -> AbstractAsyncContextManager[object]:
-        """Enter the source if need be, and do whatever has to go on beside the jobs."""
+        """Check the place for dead letters, enter the source, and run what keeps jobs alive."""
 
-    @abstractmethod
-    def origin(self, message: JobT) -> str:
-        """Return the subject or destination that it was sent to."""
-
-    @abstractmethod
-    async def store_dead_letter(
-        self, message: JobT, destination: str, notes: Iterable[tuple[str, str]]
-    ) -> None:
-        """Return once the broker has a copy with these headers more, or raise."""
-
-    def begin(self, message: JobT) -> int:
-        """Keep it alive until it is settled or put back. Return which attempt this is."""
-        return 1
-
-    def is_open(self, message: JobT) -> bool:
-        """Whether it is still the worker's to settle."""
-        return True
+    async def read_waiting(self, serve: Callable[[JobChannel[MessageT]], Awaitable[None]]) -> None:
+        """Have each channel served by which jobs that were set aside come back, until cancelled."""
 
     async def wait_until_out_of_reach(self) -> None:
-        """Return once the jobs that are in hand now can no longer be seen through."""
+        """Return once the jobs that are held now can no longer be seen through."""
         await self._lifecycle.wait_for(lambda phase: STATES[phase] is State.CLOSED)
-
-    def identity(self, message: JobT) -> Hashable:
-        """Return what a postponed job is known by when it comes again."""
-        return None
-
-    async def finish(self, message: JobT) -> None:
-        """Acknowledge it if it is open, also under cancellation. None of these raises."""
-
-    def postpone(self, message: JobT, delay: float) -> bool:
-        """Have the broker deliver it again later, or return false if it cannot."""
-        return False
-
-    async def give_up(self, message: JobT, reason: str) -> None:
-        """Use the broker's own way."""
-
-    async def put_back(self, message: JobT) -> None:
-        """Let go of it unfinished, also under cancellation."""
-        self.warn(f"a job from {self.origin(message)!r} was cut short, and will not come again")
 
     def warn(self, text: str) -> None:
         self.reports.log("Worker", logging.WARNING, text)
+
+
+class _Channel(Protocol[_SuppliedT]):
+    @property
+    def messages(self) -> trio.abc.ReceiveChannel[_SuppliedT]: ...
 
 
 class _Supply(Protocol[_SuppliedT]):
     """The covariant part of `Jobs`, so that a handler for several kinds fits a source of one."""
 
     @property
-    def messages(self) -> trio.abc.ReceiveChannel[_SuppliedT]: ...
+    def channel(self) -> _Channel[_SuppliedT]: ...
 
 
 class JobSource(Protocol[_SuppliedT]):
     """What a `Worker` can serve: a JetStream consumer, or a NATS or STOMP subscription."""
 
-    def _jobs(self, concurrency: int, dead_letter: str | None) -> _Supply[_SuppliedT]: ...
+    def _jobs(self, concurrency: int, dead_letter: DeadLetter) -> _Supply[_SuppliedT]: ...

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -85,3 +85,20 @@ def handling(
         finally:
             _handled.reset(outer)
             context.detach(token)
+
+
+def storing(message: Any, sinks: Sinks) -> AbstractContextManager[Span]:
+    """A dead letter keeps its job's trace context, so this is a client span in the same trace."""
+    describer = describer_of(message)
+    facts = None if describer is None else describer.inbound(message)
+    assert facts is not None
+    return open_span(
+        facts,
+        operation="dead_letter",
+        operation_type="settle",
+        kind=SpanKind.CLIENT,
+        parent=extract(message.headers)[0],
+        links=[],
+        template=None,
+        tracer_provider=sinks.tracer_provider,
+    )

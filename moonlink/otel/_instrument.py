@@ -12,7 +12,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from .._engine.client import BaseClient
-from ._consumer import handling
+from ._consumer import handling, storing
 from ._metrics import metrics_of
 from ._producer import is_sending, traced
 from ._protocols import Sinks, describer_of
@@ -29,6 +29,9 @@ class _Telemetry(Sinks):
 
     def handling(self, message: Any) -> AbstractContextManager[object]:
         return handling(message, None, self, is_handler=True)
+
+    def storing(self, message: Any) -> AbstractContextManager[object]:
+        return storing(message, self)
 
 
 def instrument(

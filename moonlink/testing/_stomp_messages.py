@@ -49,6 +49,7 @@ def _sender(outbox: DeadEnd, dialect: Dialect) -> Sender:
         Lifecycle(0),
         Pacer(outbox.home),
         lambda *_: str(next(numbers)),
+        None,  # type: ignore[arg-type]  # Only a worker opens a side connection.
     )
 
 

@@ -6,7 +6,7 @@ from tests.jetstream.conftest import js, nc, proxy, series, server
 from tests.jetstream.conftest import pytest_generate_tests as add_the_peer
 from tests.jetstream.peer import PEER
 from tests.stomp import brokers
-from tests.workers.rigs import KINDS, open_rig
+from tests.workers.rigs import KINDS, MOCKED, open_rig
 
 __all__ = ["js", "nc", "proxy", "series", "server"]
 
@@ -16,7 +16,7 @@ def pytest_generate_tests(metafunc):
     add_the_peer(metafunc)
     if "rig" in metafunc.fixturenames:
         marks = {name: brokers.marks(name) for name in brokers.LAUNCHERS}
-        marks["jetstream-peer"] = PEER.marks
+        marks |= dict.fromkeys(MOCKED, PEER.marks)
         chosen = getattr(metafunc.function, "brokers", KINDS)
         metafunc.parametrize(
             "kind",

@@ -5,20 +5,16 @@ from dataclasses import replace
 import pytest
 import trio
 
-from moonlink import Reject, State, Timeout, Worker, WorkerStatistics
+from moonlink import Reject, Timeout, Worker, WorkerStatistics
 from tests.stomp.helpers import on
 from tests.support import eventually
-from tests.workers.rigs import JETSTREAM, STOMP, ignore, on_acknowledging, working
+from tests.workers.rigs import JETSTREAM, STOMP, bodies, ignore, on_acknowledging, working
 
 
 def counts(**given):
     return WorkerStatistics(
         **{"running": 0, "done": 0, "retried": 0, "dead": 0, "timed_out": 0} | given
     )
-
-
-def bodies(count):
-    return [b"%d" % number for number in range(count)]
 
 
 async def test_each_job_runs_once_and_no_more_than_concurrency_at_a_time(rig):
@@ -100,16 +96,18 @@ async def test_a_run_that_passes_the_timeout_is_repeated(rig):
     await rig.assert_left(0)
 
 
-async def test_with_no_dead_letter_the_broker_gives_up_and_the_log_tells(rig, caplog):
+async def test_with_dead_letter_false_the_broker_gives_up_and_the_log_tells(rig, caplog):
     async def handle(message):
         raise Reject("no id")
 
-    worker = Worker(handle)
+    worker = Worker(handle, dead_letter=False)
     async with working(rig, worker):
         await rig.put(b"job")
         await eventually(lambda: worker.statistics().dead)
     assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [Reject]
     await rig.assert_left(0)
+    if hasattr(rig, "own_dead_letters"):
+        assert not await rig.own_dead_letters()
 
 
 @on_acknowledging
@@ -213,24 +211,27 @@ async def test_on_nats_a_cut_link_repeats_no_job(rig, moment):
 
 @on(*STOMP)
 @pytest.mark.parametrize("ending", ["returns", "raises"])
-async def test_on_stomp_a_job_outlives_its_link_and_the_broker_delivers_it_again(rig, ending):
-    runs, ended = [], trio.Event()
+async def test_on_stomp_a_job_that_outlives_its_link_is_not_run_again(rig, ending):
+    runs = []
 
     async def handle(message):
         runs.append(message.data)
-        if len(runs) == 1:
+        if message.data == b"job":
             rig.proxy.cut()
-            await client.wait_state(State.RECONNECTING)
-            ended.set()
+            await eventually(lambda: client.statistics().messages_received == 2)
+            await rig.put(b"next")
             if ending == "raises":
-                raise Reject("its link is gone, so this counts for nothing")
+                raise Reject("no")
 
-    worker = Worker(handle, dead_letter=rig.dead_letter, on_error=ignore)
+    worker = Worker(handle, concurrency=2, dead_letter=rig.dead_letter, on_error=ignore)
     async with working(rig, worker) as client:
         await rig.put(b"job")
-        await ended.wait()
-        await eventually(lambda: len(runs) == 2)
-    assert (runs, worker.statistics().dead) == ([b"job", b"job"], 0)
+        await eventually(lambda: b"next" in runs)
+        if ending == "raises":
+            assert (await rig.next_dead()).data == b"job"
+        else:
+            await eventually(lambda: worker.statistics().done == 2)
+    assert runs == [b"job", b"next"]
     await rig.assert_left(0)
 
 

@@ -7,12 +7,8 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from moonlink import NoResponders, Reconnect, Reject, Worker, nats, stomp, testing
-from tests.workers.rigs import ignore
-
-
-async def nothing(message):
-    pass
+from moonlink import NoResponders, Reject, Worker, nats, stomp, testing
+from tests.workers.rigs import ignore, nothing
 
 
 async def slow(message):
@@ -46,21 +42,6 @@ async def test_it_waits_each_delay_of_the_default_retry(autojump_clock):
         await nc.publish("a", b"")
         await worker.stop()  # Core NATS cannot take the job back, so it has all its runs.
     assert [round(b - a) for a, b in itertools.pairwise(times)] == [1, 10, 60]
-
-
-async def test_on_stomp_a_job_that_waits_for_a_retry_goes_back_when_it_stops(autojump_clock):
-    async def handle(message):
-        raise KeyError
-
-    worker = Worker(handle, retry=[600], on_error=ignore)
-    async with on_stomp(jobs=1) as client, trio.open_nursery() as nursery:
-        await nursery.start(worker.serve, client.subscribe("/queue/a"))
-        await trio.sleep(1)
-        with trio.fail_after(1):
-            await worker.stop()
-            async with client.subscribe("/queue/a") as again:
-                await (await again.receive()).ack()
-    assert (worker.statistics().retried, worker.statistics().dead) == (1, 0)
 
 
 @pytest.mark.parametrize(("prefetch", "taken"), [(None, 3), (7, 7)])
@@ -204,23 +185,3 @@ async def test_a_wait_for_a_retry_ends_with_the_client(autojump_clock, caplog):
         await nc.aclose()
     assert trio.current_time() < 10
     assert "will not come again" in caplog.text
-
-
-async def test_on_stomp_a_job_whose_link_is_gone_gives_up_its_place(autojump_clock):
-    async def handle(message):
-        if not worker.statistics().retried:
-            raise KeyError
-
-    worker = Worker(handle, concurrency=1, retry=[600], on_error=ignore)
-    async with (
-        testing.stomp_peer() as peer,
-        stomp.connect(dial=peer.dial, reconnect=Reconnect()) as client,
-        trio.open_nursery() as nursery,
-    ):
-        await client.send("/queue/a", b"", receipt=True)
-        await nursery.start(worker.serve, client.subscribe("/queue/a"))
-        await trio.sleep(1)
-        peer.cut()
-        await trio.sleep(5)
-        assert worker.statistics().done == 1
-        await worker.stop()

@@ -7,7 +7,7 @@ import trio
 from ..._common.errors import Timeout, restate
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
-from ..._workers.jobs import Jobs
+from ..._workers.jobs import DeadLetter, Jobs
 from .._wire.encoder import encode_subject
 from .interest import Interest
 from .jobs import SubscriptionJobs
@@ -68,10 +68,10 @@ class Subscription(BaseSubscription[Msg]):
         """
         await self.aclose()
 
-    def _jobs(self, concurrency: int, dead_letter: str | None) -> Jobs[Msg]:
-        if dead_letter is not None:
+    def _jobs(self, concurrency: int, dead_letter: DeadLetter) -> Jobs[Msg]:
+        if isinstance(dead_letter, str):
             encode_subject(dead_letter, role="dead_letter")
-        return SubscriptionJobs(self._connection, self, self._submit_request)
+        return SubscriptionJobs(self._connection, self, self._submit_request, dead_letter)
 
     async def _install(self) -> None:
         await install(self._connection, self._intake, self._timeout)

@@ -15,7 +15,7 @@ from ..._common.errors import (
 )
 from ..._common.events import State
 from ..._common.options import require_count, require_seconds
-from ..._workers.jobs import Jobs
+from ..._workers.jobs import DeadLetter, Jobs
 from .._core.message import Msg
 from .._wire.encoder import encode_subject
 from .api import Api, endpoint
@@ -255,14 +255,22 @@ class Consumer:
             order = AnyOrder(inbox, self._stranded, when_stale="renew")
         return Messages(Reader(self.name, inbox, source, prefetch, order), order)
 
-    def _jobs(self, concurrency: int, dead_letter: str | None) -> Jobs[JetStreamMsg]:
-        if dead_letter is not None:
+    def _jobs(self, concurrency: int, dead_letter: DeadLetter) -> Jobs[JetStreamMsg]:
+        if isinstance(dead_letter, str):
             encode_subject(dead_letter, role="dead_letter")
         if self._info.config.ack_policy == "all":
             raise ValueError(
                 "with ack_policy='all', one job's ack would cover others that are running or are "
                 "to be retried: use a consumer with ack_policy='explicit'"
             )
+
+        def open_reader(info: ConsumerInfo) -> tuple[MessageChannel, Reader]:
+            consumer = self if info is self._info else Consumer(self._api, info)
+            return consumer._workers_reader(concurrency)
+
+        return ConsumerJobs(self._info, open_reader, dead_letter)
+
+    def _workers_reader(self, concurrency: int) -> tuple[MessageChannel, Reader]:
         source: Source
         prefetch: Prefetch
         if self._is_push:
@@ -276,7 +284,7 @@ class Consumer:
             prefetch = WorkerPrefetch()
         order = AnyOrder(inbox, self._stranded)
         reader = Reader(self.name, inbox, source, prefetch, order)
-        return ConsumerJobs(Messages(reader, order), reader)
+        return Messages(reader, order), reader
 
     @property
     def _is_push(self) -> bool:

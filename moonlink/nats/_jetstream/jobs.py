@@ -1,201 +1,503 @@
 """A JetStream consumer as a worker's source.
 
-Settling never waits. Each verdict is sent untracked, so that no flush fails for it, and is kept
-until the server has confirmed it. One task repeats those that a lost link cuts off, and another
-tells the server that the running jobs are alive.
+A job that has to wait is copied to the workers' own stream, whose consumer has no limit on
+deliveries, on waiting jobs or on age, and waits there by a delayed NAK. Its record is a small
+message of its own, so it also serves a job that waits on its source.
 """
 
-import heapq
-from collections import deque
-from collections.abc import AsyncIterator, Iterable
+import math
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from datetime import datetime
+from functools import partial
+from typing import TypeAlias
 
 import trio
 
-from ..._common.content import printable
-from ..._common.errors import BudgetExceeded, Disconnected, MoonlinkError, restate
+from ..._common.errors import MoonlinkError
 from ..._common.events import State
-from ..._common.outcome import Outcome
 from ..._engine.sidekick import sidekick
-from ..._engine.tickets import Ticket
-from ..._engine.waiting import WaitList
-from ..._workers.jobs import DEAD_PREFIX, Jobs
-from .._core.jobs import users_headers
-from .._wire.encoder import answer_head
-from .mapping import nanoseconds
-from .message import JetStreamMsg, Settlement, ack_tokens, nak_body, term_body
-from .publishing import store_fields
+from ..._workers import records
+from ..._workers.jobs import DeadLetter, Job, JobChannel, Jobs
+from .._core.jobs import is_servers
+from .._wire.encoder import header_block
+from .acks import AckQueue
+from .api import endpoint
+from .errors import JetStreamError, NotFound, is_transient, understanding
+from .inbox import Ending
+from .info import ConsumerInfo, StreamInfo
+from .job_store import STREAM, DeadLetterSubject, JobStore
+from .mapping import load, nanoseconds
+from .message import (
+    JetStreamMsg,
+    Settlement,
+    ack_tokens,
+    as_original,
+    count_in,
+    raw_message,
+    term_body,
+)
 from .reader import MessageChannel, Reader
 
+OpenReader: TypeAlias = Callable[[ConsumerInfo], tuple[MessageChannel, Reader]]
+
 _BEATS_PER_ACK_WAIT = 3
-_PAUSE = 0.05
-_SETTLEMENTS: dict[bytes, Settlement] = {b"+ACK": "ack", b"-NAK": "nak", b"+TER": "term"}
+_FRESH = 0.5
+"""For how many seconds the consumer is taken to be what it was."""
+_SECONDS_BETWEEN_LOOKS = 30.0
+_SHORT_LIVED = 60.0
+_EARLY = 0.1
+"""A job that comes back so little ahead of its time is held, and not sent away again."""
+_LONGEST_NAK = 86400.0
+
+_ACK = "Moonlink-Ack"
+_CONSUMER_CREATED = "Moonlink-Consumer-Created"
+_LEFT_PENDING = "Moonlink-Left-Pending"
+_LETTER_AFTER = "Moonlink-Letter-After"
+
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
+_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?)(ns|us|µs|ms|s|m|h|)")
 
 
 class ConsumerJobs(Jobs[JetStreamMsg]):
-    def __init__(self, messages: MessageChannel, feed: Reader) -> None:
-        self._nc = feed.api.nc
-        super().__init__(self._nc._connection, messages, feed)
-        self.takes_back = feed.inbox.info.config.ack_policy != "none"
-        self.max_attempts = feed.inbox.attempts if self.takes_back else None
-        self._reader = messages
-        self._source = feed.inbox
-        self._sender = self._nc._sender
-        self._running: dict[JetStreamMsg, None] = {}
-        self._verdicts: deque[tuple[Ticket | None, bytes, bytes]] = deque()
-        self._cut_short: list[JetStreamMsg] = []
-        self._due: list[float] = []  # A heap, of the postponed jobs.
-        self._changes = WaitList()
+    waits_hold_up_others = False
+
+    def __init__(self, info: ConsumerInfo, open_reader: OpenReader, dead_letter: DeadLetter):
+        self._messages, self._reader = open_reader(info)
+        self.api = self._reader.api
+        self._nc = self.api.nc
+        super().__init__(self._nc._connection)
+        self.channel = JobChannel(self._messages, self._reader, partial(_Job, self, False))
+        self.redelivers = info.config.ack_policy != "none"
+        self.acks = AckQueue(self._nc, self._may_repeat, self.warn)
+        self.store = JobStore(self.api, info)
+        self.named = DeadLetterSubject(self.api, info, dead_letter) if dead_letter else None
+        self.held: dict[_Job, None] = {}
+        self.cut_short: list[_Job] = []
+        self.created = info.created
+        self.is_busy = trio.Event()
+        """Whether a job has been taken since the consumer was last looked at."""
+        self._open_reader = open_reader
+        self._deliveries = self._reader.inbox.attempts or math.inf
+        self._refreshing = trio.Lock()
+        self._refreshed_at = self._replaced_at = -math.inf
+        self._checked_link = self._nc.statistics().reconnects
+        self._until_beat = trio.CancelScope()
+        self._waiting: ConsumerInfo | None = None
+        self._has_waiting = trio.Event()
+        self._declaring = trio.Lock()
+
+    @property
+    def info(self) -> ConsumerInfo:
+        return self._reader.info
+
+    @property
+    def max_attempts(self) -> float:
+        return self._deliveries if self.redelivers else math.inf
+
+    @property
+    def keeps_records(self) -> bool:
+        """Whether the consumer outlives its worker, so that a later one could use them."""
+        config = self.info.config
+        lasts = bool(config.durable_name) or (config.inactive_threshold or 0) > _SHORT_LIVED
+        return self.redelivers and lasts
+
+    @property
+    def keeps_order(self) -> bool:
+        return self.info.config.max_ack_pending == 1
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
+        if self.named is not None and self._nc.state is State.CONNECTED:
+            with suppress(MoonlinkError):  # It is checked again before each letter.
+                await self.named.check()
         async with (
             sidekick(self._keep_alive, "moonlink.keep-alive"),
-            sidekick(self._see_verdicts_through, "moonlink.verdicts"),
+            sidekick(self._follow_consumer, "moonlink.consumer-info"),
+            sidekick(self.acks.run, "moonlink.acks"),
         ):
             try:
-                async with self._reader:
+                async with self._messages:
                     yield
             finally:
-                # Only now, or this worker's own pull would take them again, at one attempt more.
-                for message in self._cut_short:
-                    self._settle(message, nak_body(None))
-            with trio.move_on_after(self._source.ack_wait):  # After that they come again anyway.
-                while self._verdicts:
-                    await self._changes.wait()
-            if self._verdicts:
-                self.warn(
-                    f"{len(self._verdicts)} finished job(s) were not settled, and may come again"
-                )
+                # Only now, or this worker's own pull would take them again, at one delivery more.
+                for job in self.cut_short:
+                    job.hand_back()
+            with trio.move_on_after(self._reader.inbox.ack_wait):  # Then they come again anyway.
+                await self.acks.wait_until_confirmed()
+            if self.acks:
+                self.warn(f"{len(self.acks)} finished job(s) were not settled, and may come again")
 
-    def origin(self, message: JetStreamMsg) -> str:
-        return message.subject
+    # The jobs that wait in the workers' stream.
 
-    def begin(self, message: JetStreamMsg) -> int:
-        if not self.takes_back:
-            return 1
-        self._running[message] = None
-        with suppress(ValueError):  # A stray message on the inbox spoils only itself.
-            return int(ack_tokens(message.ack_subject)[3])
-        return 1
-
-    def is_open(self, message: JetStreamMsg) -> bool:
-        return not (self.takes_back and message.settlement is not None)
-
-    async def finish(self, message: JetStreamMsg) -> None:
-        self._settle(message, b"+ACK")
-
-    def postpone(self, message: JetStreamMsg, delay: float) -> bool:
-        if not self.takes_back:
-            return False
-        self._note_postponed(delay)
-        if backoff := self._source.info.config.backoff:  # The server adds this to any delay.
-            delay -= backoff[min(message.metadata.num_delivered, len(backoff)) - 1] - backoff[0]
-        self._settle(message, b'-NAK {"delay":%d}' % nanoseconds(delay))
-        return True
-
-    def identity(self, message: JetStreamMsg) -> int:
-        return message.metadata.stream_seq
-
-    async def give_up(self, message: JetStreamMsg, reason: str) -> None:
-        self._settle(message, term_body(reason))
-
-    async def put_back(self, message: JetStreamMsg) -> None:
-        is_last = message.metadata.num_delivered == self._source.attempts
-        if is_last and self.is_open(message):
-            self.warn(f"{message!r} was cut short on its last attempt, and will not come again")
-        self._cut_short.append(message)
-
-    async def store_dead_letter(
-        self, message: JetStreamMsg, destination: str, notes: Iterable[tuple[str, str]]
+    async def read_waiting(
+        self, serve: Callable[[JobChannel[JetStreamMsg]], Awaitable[None]]
     ) -> None:
-        metadata = message.metadata
-        place = {
-            "Stream": metadata.stream,
-            "Consumer": metadata.consumer,
-            "Sequence": metadata.stream_seq,
-        }
-        headers = [
-            *notes,
-            *((DEAD_PREFIX + name, printable(str(value))) for name, value in place.items()),
-            *users_headers(message.headers),
-        ]
-        api = self._source.api
-        await store_fields(api, destination, message.data, headers, api.timeout, traced=True)
+        while self.keeps_records and not self._reader.is_stopped:
+            with suppress(MoonlinkError):
+                # Another worker may have set jobs aside, and then have gone.
+                if info := self._waiting or await self.store.find_consumer():
+                    self._waiting = info
+                    try:
+                        messages, reader = self._open_reader(info)
+                        async with messages:
+                            await serve(JobChannel(messages, reader, partial(_Job, self, True)))
+                    finally:
+                        self._waiting, self._has_waiting = None, trio.Event()
+            with trio.move_on_after(_SECONDS_BETWEEN_LOOKS):
+                await self._has_waiting.wait()
 
-    def _note_postponed(self, delay: float) -> None:
-        limit, now = self._source.info.config.max_ack_pending or -1, trio.current_time()
-        if limit > 0:
-            while self._due and self._due[0] <= now:
-                heapq.heappop(self._due)
-            heapq.heappush(self._due, now + delay)
-            if len(self._due) == limit:
-                self.warn(
-                    f"{limit} job(s) wait for a retry, so the server delivers no new one until one "
-                    f"is due: raise max_ack_pending of consumer {self._source.info.name!r}"
-                )
+    async def declare_waiting(self) -> None:
+        ack_wait = self._reader.inbox.ack_wait
+        async with self._declaring:
+            if self._waiting is None or self._waiting.config.ack_wait != ack_wait:
+                self._waiting = await self.store.declare_consumer(ack_wait)
+                self._has_waiting.set()
 
-    def _settle(self, message: JetStreamMsg, verdict: bytes) -> None:
-        if not self.takes_back:
-            return
-        self._running.pop(message, None)
-        if message.settlement is None:
-            message.note_settled(_SETTLEMENTS[verdict[:4]])
-            self._send(answer_head(message.ack_subject), verdict)
+    # The consumer may be edited, or deleted and made again, under the worker.
 
-    def _send(self, head: bytes, verdict: bytes) -> None:
-        try:
-            ticket = self._sender.send_nowait(head, b"", verdict, False)
-        except MoonlinkError:
-            ticket = None
-        self._verdicts.append((ticket, head, verdict))
-        if self._changes:
-            self._changes.wake_all()
-
-    async def _see_verdicts_through(self) -> None:
-        verdicts = self._verdicts
-        while True:
-            while not verdicts:
-                self._changes.wake_all()
-                await self._changes.wait()
-            ticket, head, verdict = verdicts[0]
+    async def refresh(self, *, fresh: float = _FRESH) -> bool:
+        """Look at the consumer unless that has just been done. Return false if it failed."""
+        async with self._refreshing:
+            if self._nc.state not in (State.CONNECTED, State.DRAINING):
+                return False
+            if trio.current_time() - self._refreshed_at < fresh:
+                return True
+            path = endpoint("CONSUMER.INFO", self.info.stream_name, self.info.name)
             try:
-                if ticket is None or _is_to_be_repeated(ticket, verdict):
-                    ticket = await self._send_when_possible(head, verdict)
-                    verdicts.append((ticket, head, verdict))
-                elif not ticket.done:
-                    await ticket.wait()
-                    continue
-                elif ticket.error is not None:
-                    raise restate(ticket.error)
+                self._adopt(load(await self.api.call(path), ConsumerInfo))
+            except NotFound:
+                self._replaced_at = trio.current_time()
             except MoonlinkError as error:
-                self.warn(f"a job may not have been settled, and may come again: {error}")
-            verdicts.popleft()
+                return not is_transient(error)
+            finally:
+                self._refreshed_at = trio.current_time()
+            return True
+
+    def is_current(self, received_at: float) -> bool:
+        """Whether an answer to a message that arrived then can reach only that message."""
+        return received_at > self._replaced_at and self._reader.inbox.ending is not Ending.DELETED
+
+    def _adopt(self, info: ConsumerInfo) -> None:
+        if info.created != self.created:
+            self.created, self._replaced_at = info.created, trio.current_time()
+        ack_wait, self._reader.info = self._reader.inbox.ack_wait, info
+        self._deliveries = self._reader.inbox.attempts or math.inf
+        if self._reader.inbox.ack_wait < ack_wait:
+            self._until_beat.cancel()
+
+    async def _may_repeat(self, received_at: float) -> bool:
+        if received_at == math.inf:
+            return True
+        link = self._nc.statistics().reconnects
+        while self._checked_link != link or self._nc.state is State.RECONNECTING:
+            await self._nc.wait_state(State.CONNECTED, State.DRAINING)
+            link = self._nc.statistics().reconnects
+            if await self.refresh(fresh=0):
+                self._checked_link = link
+            else:
+                await trio.sleep(_FRESH)
+        return self.is_current(received_at)
+
+    async def _follow_consumer(self) -> None:
+        while self.redelivers:
+            with trio.move_on_after(_SECONDS_BETWEEN_LOOKS if self.held else math.inf):
+                await self.is_busy.wait()
+            self.is_busy = trio.Event()
+            await self.refresh()
+            await trio.sleep(2 * _FRESH)
 
     async def _keep_alive(self) -> None:
         with suppress(MoonlinkError):  # Only a closed client raises, which the source tells of.
-            while self.takes_back:
+            while self.redelivers:
+                ack_wait = self._reader.inbox.ack_wait
+                if self._waiting is not None:
+                    ack_wait = min(ack_wait, self._waiting.config.ack_wait or ack_wait)
                 # A lost link may have taken the last ones with it, so the next link gets more.
-                with trio.move_on_after(self._source.ack_wait / _BEATS_PER_ACK_WAIT):
+                with trio.move_on_after(ack_wait / _BEATS_PER_ACK_WAIT) as self._until_beat:
                     await self._nc.wait_state(State.RECONNECTING)
                 await self._nc.wait_state(State.CONNECTED, State.DRAINING)
+                for job in list(self.held):
+                    for subject in job.unsettled():
+                        await self.acks.send_once(subject, b"+WPI")
                 # A push consumer's unread messages wait here, with their ack_wait running.
-                for message in [*self._running, *self._source.unread]:
+                for message in list(self._reader.unread):
                     if message.settlement is None:
-                        await self._send_when_possible(answer_head(message.ack_subject), b"+WPI")
+                        await self.acks.send_once(message.ack_subject, b"+WPI")
 
-    async def _send_when_possible(self, head: bytes, body: bytes) -> Ticket:
-        """Wait for a link and for room, also for a user who has chosen not to."""
-        while True:
-            try:
-                return await self._sender.send(head, b"", body, tracked=False)
-            except (Disconnected, BudgetExceeded):
-                if self._nc.state is State.CLOSED:
-                    raise
-            await trio.sleep(_PAUSE)
+    async def source_stream(self) -> tuple[StreamInfo, datetime] | None:
+        """Return the source's stream and the server's time, if this user may see them."""
+        with suppress(MoonlinkError):
+            path = endpoint("STREAM.INFO", self.info.stream_name)
+            if reply := await self.api.call_if_permitted(path):
+                with understanding(path):
+                    return load(reply, StreamInfo), datetime.fromisoformat(reply["ts"])
+        return None
 
 
-def _is_to_be_repeated(ticket: Ticket, verdict: bytes) -> bool:
-    # A second NAK would hit the next delivery, which may be running. ack_wait stands in for it.
-    is_safe = not verdict.startswith(b"-NAK") or ticket.outcome is Outcome.NOT_SENT
-    return isinstance(ticket.error, Disconnected) and is_safe
+class _Job(Job[JetStreamMsg]):
+    """A delivery from the source, or of a copy from the workers' stream."""
+
+    _original: str | None = None
+    """The ack subject of a copy's original, while it is known to be the same consumer's."""
+    _is_original_pending = False
+    """Whether that was left unacknowledged, so that the next job in order has to wait."""
+    _is_counted_as_crash = False
+    _record_seq: int | None = None
+    _other_seqs: tuple[int, ...] = ()
+    _saved: tuple[records.Record, int | None] | None = None
+    _letter_after: int | None = None
+    """Where the named place ended before its dead letter was first sent there."""
+
+    def __init__(self, jobs: ConsumerJobs, is_copy: bool, message: JetStreamMsg) -> None:
+        self.message = self._delivery = message
+        self._jobs = jobs
+        self._is_copy = is_copy
+        _, _, _, deliveries, seq, _, stored_at, _ = ack_tokens(message.ack_subject)
+        # The time tells it from the same sequence of a stream that was deleted and made again.
+        self.id = message.subject.rpartition(".")[2] if is_copy else f"{seq}-{stored_at}"
+        if jobs.redelivers:
+            jobs.held[self] = None
+            jobs.is_busy.set()
+            if is_copy or deliveries != "1" or jobs.max_attempts == 1:
+                self.is_repeat, self.must_move = bool(seq), not is_copy
+
+    @property
+    def origin(self) -> str:
+        return self.message.subject
+
+    @property
+    def is_settled(self) -> bool:
+        return self._jobs.redelivers and self.message.settlement is not None
+
+    @property
+    def is_open(self) -> bool:
+        return not self.is_settled
+
+    def unsettled(self) -> list[str]:
+        """Return the ack subjects that are to be kept alive."""
+        subjects = [] if self.is_settled else [self._delivery.ack_subject]
+        if self._is_original_pending and self._original is not None:
+            subjects.append(self._original)
+        return subjects
+
+    async def recall(self) -> None:
+        jobs = self._jobs
+        if self._is_copy:
+            self._other_seqs = (self._delivery.metadata.stream_seq,)
+            stored = await jobs.store.read_record(self.id)
+        else:
+            # Its last run may have ended with the process, and a first run is not written down.
+            self.record = records.Record(crashes=int(self._delivery.metadata.num_delivered > 1))
+            stored = None
+            with suppress(MoonlinkError):  # In doubt, it runs again.
+                stored = await jobs.store.read_record(self.id) if jobs.keeps_records else None
+        if stored is not None:
+            self.record, self._record_seq = records.Record.read(stored.headers), stored.seq
+            self._letter_after = count_in(stored.headers.get(_LETTER_AFTER, ""))
+            self._saved = self.record, self._letter_after
+        if self.record.due <= records.now() + _EARLY:
+            self.wakes_at = self.record.due
+        if self._is_copy:
+            await self._restore()
+
+    async def _restore(self) -> None:
+        copy, headers = self._delivery, self._delivery.headers
+        if records.PARTS in headers:
+            parts = await self._jobs.store.read_parts("wait", self.id, headers)
+            self._other_seqs += tuple(part.seq for part in parts)
+            block, data = records.joined(headers, (part.data for part in parts))
+        else:
+            block, data = header_block(records.restored(headers, is_servers)), copy.data
+        original = headers.get(_ACK, "")
+        if ack_tokens(original)[1:3] != [self._jobs.info.stream_name, self._jobs.info.name]:
+            raise ValueError(f"{copy!r} is not a job that a worker has set aside")
+        if headers.get(_CONSUMER_CREATED) == self._jobs.created.isoformat():
+            self._original, self._is_original_pending = original, _LEFT_PENDING in headers
+        self.message = as_original(
+            copy, original, records.origin_of(headers), block, data, self.record.failures + 1
+        )
+
+    async def save(self, record: records.Record) -> None:
+        if self._jobs.keeps_records:
+            with suppress(MoonlinkError):
+                await self._save(record)
+
+    async def _save(self, record: records.Record) -> None:
+        if self._saved == (record, self._letter_after):
+            return
+        self._saved, headers = None, record.headers()
+        if self._letter_after is not None:
+            headers.append((_LETTER_AFTER, str(self._letter_after)))
+        self._is_counted_as_crash = record.crashes > self.record.crashes
+        self._record_seq = await self._jobs.store.save_record(self.id, headers)
+        self._saved = record, self._letter_after
+
+    async def set_aside(self) -> bool:
+        jobs, message = self._jobs, self.message
+        if not jobs.keeps_records or self._is_original_pending:
+            return False
+        if self._is_copy:
+            await self._save(self.record)
+            return self.postpone(self.record.due - records.now())
+        await jobs.refresh()
+        if jobs.keeps_order and not self._is_last_delivery:
+            return False
+        await self._require_whole()
+        await jobs.declare_waiting()
+        await self._save(self.record)
+        notes = [(_ACK, message.ack_subject), (_CONSUMER_CREATED, jobs.created.isoformat())]
+        if jobs.keeps_order:
+            # Whoever runs the copy keeps the original alive, and acknowledges it in the end.
+            await jobs.store.store(
+                "wait", self.id, raw_message(message), [*notes, (_LEFT_PENDING, "true")]
+            )
+            del jobs.held[self]
+            message.note_settled(None)
+        else:
+            await jobs.store.store("wait", self.id, raw_message(message), notes)
+            self._settle("ack", b"+ACK")
+        return True
+
+    @property
+    def _is_last_delivery(self) -> bool:
+        deliveries = self._delivery.metadata.num_delivered
+        return not self._is_copy and deliveries >= self._jobs.max_attempts
+
+    async def _require_whole(self) -> None:
+        if self._jobs.info.config.headers_only:
+            found = await self._jobs.source_stream()
+            if found is None or found[0].config.retention != "limits":
+                raise ValueError(
+                    "a consumer with headers_only delivers no body, so a copy would lack it"
+                )
+
+    def postpone(self, delay: float) -> bool:
+        if not self._jobs.redelivers or self._is_last_delivery or self._is_original_pending:
+            return False
+        delay = min(delay, _LONGEST_NAK)
+        if not self._is_copy and (backoff := self._jobs.info.config.backoff):
+            # The server adds this to any delay.
+            deliveries = self._delivery.metadata.num_delivered
+            delay -= backoff[min(deliveries, len(backoff)) - 1] - backoff[0]
+        elif delay <= 0:
+            self._settle("nak", b"-NAK")
+            return True
+        self._settle("nak", b'-NAK {"delay":%d}' % nanoseconds(delay))
+        return True
+
+    async def expiry(self) -> float:
+        if self._is_copy or not self._jobs.redelivers:
+            return math.inf
+        if (found := await self._jobs.source_stream()) is None:
+            return math.inf
+        (stream, server_time), ttl = found, self.message.headers.get("Nats-TTL", "")
+        if not stream.config.allow_msg_ttl:
+            ttl = ""
+        lifetime = sum(float(count) * _UNITS[unit] for count, unit in _DURATION.findall(ttl))
+        lifetimes = [] if ttl.lower() == "never" else [lifetime, stream.config.max_age or 0]
+        age = (server_time - self.message.metadata.timestamp).total_seconds()
+        return records.now() - age + min(filter(None, lifetimes), default=math.inf)
+
+    async def store_dead_letter(self) -> str:
+        jobs, message, named = self._jobs, self.message, self._jobs.named
+        await self._require_whole()
+        metadata = message.metadata
+        notes = self.record.dead_letter_headers(
+            message.subject,
+            Stream=metadata.stream,
+            Consumer=metadata.consumer,
+            Sequence=metadata.stream_seq,
+        )
+        # A job that came from there would go round for ever.
+        if named is None or named.subject == message.subject:
+            await self.save(self.record)  # So that it does not run again, whatever happens next.
+            await jobs.store.store("dead", self.id, raw_message(message), notes)
+            return f"the stream {STREAM}, under {jobs.store.subject('dead', self.id)}"
+        stream = None
+        with suppress(JetStreamError):  # The subject may belong to another domain or account.
+            stream = await named.check()
+        if stream is not None and self._letter_after is not None:
+            if await named.holds(self.id, stream, self._letter_after):
+                return repr(named.subject)
+        elif stream is not None:
+            self._letter_after = stream.state.last_seq
+        await self.save(self.record)
+        await named.store(self.id, raw_message(message), notes, stream)
+        return repr(named.subject)
+
+    async def discard(self) -> bool:
+        verdict = term_body(self.record.reason)
+        if self._original is not None:  # For the server's advisory, which names the job.
+            self._answer_original(verdict)
+        elif not self._is_copy:
+            await self._check_consumer()
+            self._settle("term", verdict)
+        return True
+
+    async def finish(self) -> bool:
+        jobs = self._jobs
+        if not jobs.redelivers:
+            return False
+        try:
+            if jobs.home.now() - self._delivery.received_at > _FRESH:
+                await self._check_consumer()
+        finally:
+            self._settle("ack", b"+ACK")
+            if self._is_original_pending:
+                self._answer_original(b"+ACK")
+            if self._other_seqs or self._record_seq is not None:
+                await self._delete_stored()
+        return True
+
+    async def _check_consumer(self) -> None:
+        if not self._is_copy or self._is_original_pending:
+            with trio.move_on_after(2 * _FRESH):
+                await self._jobs.refresh()
+
+    async def _delete_stored(self) -> None:
+        """The record goes last, as a job that still came back without it would run again."""
+        store = self._jobs.store
+        seqs = [*self._other_seqs, *filter(None, [self._record_seq])]
+        try:
+            with suppress(MoonlinkError):
+                while seqs:
+                    await store.delete(seqs[0])
+                    del seqs[0]
+        finally:
+            for seq in seqs:
+                self._jobs.acks.send(*store.deletion(seq))
+
+    async def put_back(self) -> None:
+        jobs = self._jobs
+        if not jobs.redelivers:
+            return
+        if self.is_settled:
+            await self.finish()
+            return
+        if self._is_last_delivery:
+            jobs.warn(
+                f"{self.message!r} was cut short on its last delivery, and stays in its stream"
+            )
+        jobs.cut_short.append(self)
+        if self._is_counted_as_crash:
+            await self._save(self.record)
+
+    def hand_back(self) -> None:
+        if not self.postpone(self.record.due - records.now()):
+            self._settle("nak", b"-NAK")
+
+    def _settle(self, how: Settlement, body: bytes) -> None:
+        jobs, message = self._jobs, self.message
+        jobs.held.pop(self, None)
+        if message.settlement is None and jobs.redelivers:
+            message.note_settled(how)
+            received_at = math.inf if self._is_copy else message.received_at
+            if self._is_copy or jobs.is_current(received_at):
+                jobs.acks.send(message.ack_subject, body, received_at)
+
+    def _answer_original(self, body: bytes) -> None:
+        received_at, self._is_original_pending = self._delivery.received_at, False
+        if self._original is not None and self._jobs.is_current(received_at):
+            self._jobs.acks.send(self._original, body, received_at)

@@ -10,6 +10,7 @@ from ..._common.content import HeadersLike, Payload
 from ..._common.errors import MoonlinkError, restate
 from ..._common.options import require_count
 from ..._common.outcome import Outcome
+from ..._engine.handler import note_output, note_raised
 from ..._engine.tickets import Ticket
 from ..._engine.waiting import WaitList
 from .._core.requests import ReplyTicket
@@ -147,6 +148,7 @@ class Publisher:
                 self._admitted.wake_all()
         ticket = PublishTicket(subject, request)
         self._open.append(ticket)
+        note_output(self._api.reports, ticket)
         if ttl is not None and (self._briefest is None or ttl < self._briefest[0]):
             self._briefest = ttl, ticket
         return ticket
@@ -167,6 +169,7 @@ class Publisher:
         if self._first_failure is not None:
             self._last_report = self._report(self._first_failure)
         if self._last_report is not None and self._last_report is not known:
+            note_raised()
             raise restate(self._last_report)
         if self._briefest is not None and self._briefest[1].done:
             (ttl, ticket), self._briefest = self._briefest, None

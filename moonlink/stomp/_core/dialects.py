@@ -58,8 +58,15 @@ class Dialect:
     routes_by_header: bool = False
     """Whether ``/queue/`` and ``/topic/`` mean nothing without a header that says the same."""
 
+    largest_frame: int = 60 * 2**20
+    """What it is known to take, and a client with the default limits to receive."""
+
     # Subscribing.
 
+    keeps_message_ids: bool = False
+    """Whether a message has the same ``message-id`` each time that it is delivered."""
+    limits_holding: bool = True
+    """Whether it may end a consumer that leaves a message unsettled for long."""
     prefetch_unit: Literal["messages", "bytes"] = "messages"
     has_logs: bool = True
     """Whether it may have streams and quorum queues, which show in their messages' headers."""
@@ -125,6 +132,8 @@ _ACTIVEMQ = Dialect(
     highest_priority=9,
     scheduler="if declared",
     text="java",
+    keeps_message_ids=True,
+    limits_holding=False,
     own_headers=re.compile(f"{_FRAMES_HEADERS}|{_JMS_HEADERS}"),
     has_logs=False,
     renames_reused_ids=True,
@@ -146,6 +155,7 @@ _RABBITMQ = Dialect(
     expiry_header="expiration",
     highest_priority=255,
     declares_queues=True,
+    largest_frame=4 * 2**20,
     confirms_missing_queues=True,
     own_headers=re.compile(f"{_FRAMES_HEADERS}|{_AMQP_HEADERS}"),
     holds_after_unsubscribe=True,
@@ -172,6 +182,7 @@ _ARTEMIS = Dialect(
     scheduler="always",
     delay_uses_up_ttl=True,
     text="utf-8",
+    limits_holding=False,
     own_headers=re.compile(f"{_FRAMES_HEADERS}|{_JMS_HEADERS}"),
     routes_by_header=True,
     prefetch_unit="bytes",
@@ -202,7 +213,7 @@ _PEER = Dialect(
     transaction_receipts="before commit",
     noise=(),
 )
-_UNKNOWN = Dialect(is_known=False)
+_UNKNOWN = Dialect(is_known=False, largest_frame=_RABBITMQ.largest_frame)
 
 _BY_NAME = {each.name: each for each in (_ACTIVEMQ, _RABBITMQ, _ARTEMIS, _UNKNOWN)}
 _BY_SERVER = {
@@ -218,7 +229,7 @@ def _for_rabbitmq(version: tuple[int, int]) -> Dialect:
     if version < (4, 4):  # Its STOMP plugin is being rewritten, and may not have this queue then.
         dialect = replace(dialect, empty_queue="/amq/queue/amq.rabbitmq.reply-to")
     if version <= (3, 10):  # It confirms a SEND that meets a subscriber who is leaving.
-        dialect = replace(dialect, unasked_receipts="always")
+        dialect = replace(dialect, unasked_receipts="always", largest_frame=Dialect.largest_frame)
     return dialect
 
 

@@ -69,6 +69,18 @@ def require_whole(
         )
 
 
+def durable_name(dialect: Dialect, destination: str, id: str, headers: Pairs) -> str | None:
+    """Return what the broker keeps this subscription to a topic under, if it does."""
+    given = dict(reversed(headers))
+    if dialect.durables != "queue" and (names := [given[n] for n in _NAMES if n in given]):
+        return names[0]
+    settings = _settings(headers)
+    is_lasting = all(settings.get(key) == value for key, value in _LASTING_QUEUE.items())
+    if dialect.durables != "named" and is_lasting and _is_topic(dialect, destination):
+        return given.get("x-queue-name", id)
+    return None
+
+
 def require_deletable(dialect: Dialect, destination: str, headers: Pairs) -> None:
     if dialect.durables == "queue" and not (
         destination.startswith("/topic/") and _settings(headers).get("durable") == "true"

@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 
 from ..._common.content import HeadersLike, header_pairs, printable
-from ..._workers.jobs import DEAD_PREFIX
 from .dialects import Dialect
 from .message import Message
 from .spelling import TEXT_MESSAGE, Pairs, SendOptions, encode_text
@@ -25,8 +24,6 @@ def forwarded(
         for name, value in options.items()
         if value is not None and name in ("priority", "content_type")
     )
-    if any(name.startswith(DEAD_PREFIX) for name in replaced):  # They tell one story, whole.
-        replaced.update(name for name in message.headers if name.startswith(DEAD_PREFIX))
     body, source = message.data, message._origin.sender.dialect
     replaced.update(
         name

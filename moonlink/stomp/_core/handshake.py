@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import trio
+
 from ..._common.content import HeadersLike
 from ..._common.errors import ConnectFailed
 from ..._common.secrets import Secret, reveal
@@ -22,11 +24,11 @@ from .complaints import refusal_of
 from .dialects import DialectChoice
 from .frame_log import log_received, log_sent
 from .heartbeat import Heartbeat, Pulse
-from .probes import Kind, KnownQueues, encode_probe, kind_of
 from .protocol import StompProtocol
 from .receipts import Receipts
 from .sender import Sender, custom_headers
 from .session import StompSession
+from .side_connection import Kind, KnownQueues, SideConnection
 
 _SUBPROTOCOLS = ("v12.stomp", "v11.stomp")
 _SET_BY_THE_CLIENT = frozenset(
@@ -151,6 +153,7 @@ class Greeter:
             self._lifecycle,
             self._pacer,
             self._session.new_id,
+            partial(self._open_side_connection, address),
             KnownQueues(partial(self._probe, address)) if dialect.confirms_missing_queues else None,
         )
         pulse = Pulse(
@@ -159,20 +162,20 @@ class Greeter:
         return StompProtocol(sender, decoder, pulse, timers, self._session, self._reports)
 
     async def _probe(self, address: Address, destination: str) -> Kind:
-        """Ask what kind of queue this is, on a connection that is closed again at once."""
+        async with await self._open_side_connection(address) as side:
+            return await side.kind_of(destination)
+
+    async def _open_side_connection(self, address: Address) -> SideConnection:
         transport, decoder = await Transport.open(address, self._dial), self._new_decoder()
         try:
             agreed = await self._log_in(transport, address, decoder)
-            frames = encode_probe(destination, agreed.version)
-            if is_logged():
-                log_sent(address, frames, agreed.version)
-            await transport.send_all(frames)
-            answer = await self._read_frame(transport, address, decoder)
-        finally:
+        except BaseException as error:
             await transport.aclose()
-        if answer is None:
-            raise ConnectFailed(f"the server hung up when asked about {destination}")
-        return kind_of(answer)
+            if isinstance(error, trio.BrokenResourceError):
+                raise ConnectFailed(f"{address} hung up before it answered CONNECT") from error
+            raise
+        dialect = self._hello.choice.given(agreed.server)
+        return SideConnection(transport, address, decoder, agreed.version, dialect)
 
     async def _log_in(self, transport: Transport, address: Address, decoder: Decoder) -> Agreement:
         dialer, beats = self._dialer, self._heartbeat

@@ -15,7 +15,7 @@ from ..._engine.mailbox import Mailbox
 from ..._engine.subscription import BaseInterest
 from ..._engine.work import Work
 from .dialects import Dialect
-from .durables import require_deletable
+from .durables import durable_name, require_deletable
 from .message import AckMode, Message
 from .parcels import Command, Subscribe
 from .prefetch import DEFAULT_PREFETCH, PREFETCH_HEADERS, spell_prefetch
@@ -102,6 +102,13 @@ class Interest(BaseInterest[Message]):
         if dialect.routes_by_header:
             own += routing("subscription-type", self.name, self._extra)
         return own + self._extra, most
+
+    @property
+    def selector(self) -> str | None:
+        return dict(reversed(self._extra)).get("selector") or None
+
+    def durable_name(self, dialect: Dialect) -> str | None:
+        return durable_name(dialect, self.name, self.id, self._extra)
 
     def suggest_prefetch(self, prefetch: int) -> None:
         """Use this one, unless the user has chosen."""

@@ -1,50 +1,118 @@
-"""A STOMP subscription as a worker's source."""
+"""A STOMP subscription as a worker's source.
 
+STOMP can neither delay a message nor change one. So a job that has to wait is copied, with its
+record, to a queue of the worker's own, and the worker holds the first of each such queue until they
+are due. The broker's ``redelivered`` header is what shows that a run may have crashed.
+"""
+
+import copy
+import hashlib
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+import re
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import trio
 
-from ..._common.errors import MoonlinkError
+from ..._common.errors import MoonlinkError, PermissionDenied
 from ..._common.events import State
 from ..._engine.connection import Connection
 from ..._engine.lifecycle import STATES
 from ..._engine.parcel import GRACE
+from ..._engine.sidekick import open_bare_nursery
 from ..._engine.subscription import BaseSubscription
-from ..._workers.jobs import Jobs
+from ..._workers import records
+from ..._workers.jobs import DeadLetter, Job, JobChannel, Jobs
+from .dialects import Dialect
 from .interest import Interest
-from .message import Message
+from .job_queues import (
+    ALONE,
+    STEPS,
+    JobQueues,
+    copies_of,
+    is_queue,
+    reads,
+    restore,
+    source_name,
+)
+from .message import Message, header_block
+from .prefetch import MAX_PREFETCH
+from .protocol import StompProtocol
+from .session import StompSession
 
-Forward: TypeAlias = Callable[..., Awaitable[object]]
-"""The client's `forward`."""
+Subscribe: TypeAlias = Callable[..., BaseSubscription[Message]]
+"""The client's `subscribe`."""
+
+_SECONDS_BETWEEN_TRIES = 30.0
+_LONGEST_HOLD = STEPS[-1] + 60.0
+"""RabbitMQ closes the link of a consumer that holds a message for half an hour."""
+_SENT_BACK_KEPT = 4096
+
+_HOLD_UNTIL = "Moonlink-Hold-Until"
+_PUT_BACK = "Moonlink-Put-Back"
+_SENT_BACK_TO = "Moonlink-Sent-Back-To"
+
+_MESSAGE_ID = re.compile(rb"\nmessage-id:([^\r\n]*)")
+_OF_ONE_DELIVERY = re.compile(
+    rb"\n(?:ack|message-id|subscription|redelivered|x-(?:delivery|acquired)-count):[^\n]*"
+)
+_WHAT_TO_ALLOW = (
+    "The worker keeps waiting jobs and dead letters in queues whose names begin with 'moonlink.'. "
+    "Allow it to create, write and read those, and on RabbitMQ to write to amq.default."
+)
 
 
 class SubscriptionJobs(Jobs[Message]):
     def __init__(
         self,
-        connection: Connection[Any],
+        connection: Connection[StompProtocol],
         subscription: BaseSubscription[Message],
         interest: Interest,
-        forward: Forward,
+        subscribe: Subscribe,
+        concurrency: int,
+        dead_letter: DeadLetter,
     ) -> None:
-        super().__init__(connection, subscription, interest)
-        self._interest = interest
+        super().__init__(connection)
+        client_id = cast(StompSession, connection.session).client_id
+        self.channel = JobChannel(subscription, interest, partial(_Job, self, False))
+        self.dead_letter = dead_letter
+        self.source = interest
+        self.will_unsubscribe = not subscription._opened
+        self.sent_back: OrderedDict[str, None] = OrderedDict()
         self._connection = connection
         self._subscription = subscription
-        self._forward = forward
-        self._will_unsubscribe = not subscription._opened
+        self._subscribe = subscribe
+        self._prefetch = min(concurrency, MAX_PREFETCH)
+        dialect, durable = self.dialect, interest.durable_name(self.dialect)
+        owner = client_id if durable and dialect.durables != "queue" else None
+        name = source_name(dialect, interest.name, [owner, durable, interest.selector])
+        self.queues = JobQueues(connection, name)
+        self._lasts = durable is not None or is_queue(dialect, interest.name)
+        self._refusal: MoonlinkError | ValueError | None = None
+        self._has_tried, self._is_wanted = trio.Event(), trio.Event()
 
     @property
-    def takes_back(self) -> bool:  # type: ignore[override]
-        return self._interest.mode != "auto" and not self._interest.is_stream
+    def dialect(self) -> Dialect:
+        return self._connection.link.protocol.sender.dialect
+
+    @property
+    def redelivers(self) -> bool:  # type: ignore[override]
+        return self._lasts and self.source.mode != "auto" and not self.source.is_stream
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        async with self._subscription._entered():
-            yield
+        if self.dead_letter:
+            self.require_elsewhere(self.dead_letter)
+            await self.queues.is_known_to_keep(self.dead_letter)
+        try:
+            async with self._subscription._entered():
+                yield
+        finally:
+            await self.queues.aclose()
         if self._connection.link.outbox.accepting:
             # So that whoever has waited for the worker finds its acknowledgements read.
             with (
@@ -53,43 +121,246 @@ class SubscriptionJobs(Jobs[Message]):
             ):
                 await self._connection.link.protocol.round_trip()
 
-    def origin(self, message: Message) -> str:
-        return message.destination
-
-    def is_open(self, message: Message) -> bool:
-        return not self.takes_back or (message._verdict is None and message._origin.is_open)
+    def require_elsewhere(self, destination: str) -> None:
+        if reads(self.dialect, self.source.name, destination):
+            raise ValueError(
+                f"{destination} would keep nothing: the worker's own source, "
+                f"{self.source.name}, takes what is sent there"
+            )
 
     async def wait_until_out_of_reach(self) -> None:
-        endings = (State.CLOSED, State.RECONNECTING) if self.takes_back else (State.CLOSED,)
+        endings = (State.CLOSED, State.RECONNECTING) if self.redelivers else (State.CLOSED,)
         await self._lifecycle.wait_for(lambda phase: STATES[phase] in endings)
 
-    async def finish(self, message: Message) -> None:
-        await self._settle(message, message.ack)
+    async def read_waiting(self, serve: Callable[[JobChannel[Message]], Awaitable[None]]) -> None:
+        while self.redelivers:
+            try:
+                await self._read_waiting(serve)
+            except (MoonlinkError, ValueError) as error:
+                self._refusal = error
+                if isinstance(error, PermissionDenied):
+                    error.add_note(_WHAT_TO_ALLOW)
+            self._has_tried.set()
+            await trio.sleep(_SECONDS_BETWEEN_TRIES)
+            if isinstance(self._refusal, PermissionDenied | ValueError):  # Each try is logged.
+                self._is_wanted = trio.Event()
+                await self._is_wanted.wait()
+                self._has_tried = trio.Event()
 
-    async def give_up(self, message: Message, reason: str) -> None:
-        await self._settle(message, partial(message.nack, requeue=False))
+    async def _read_waiting(self, serve: Callable[[JobChannel[Message]], Awaitable[None]]) -> None:
+        prefetches = {self.queues.waiting(ALONE): 1}
+        prefetches |= {self.queues.waiting(step): self._prefetch for step in STEPS}
+        if not self.dialect.gives_receipts:
+            raise ValueError("a client with receipts=False cannot know that a copy is stored")
+        for destination in prefetches:
+            self.require_elsewhere(destination)
+        await self.queues.try_subscribing(list(prefetches))
 
-    async def put_back(self, message: Message) -> None:
-        if not self.takes_back:
-            await super().put_back(message)
-        elif message._origin.sender.dialect.can_requeue and not self._will_unsubscribe:
-            await self._settle(message, partial(message.nack, requeue=True))
+        async def serve_one(channel: JobChannel[Message]) -> None:
+            await serve(channel)
+            for each in channels:  # If its queue was deleted, they all begin again.
+                each.intake.stop()
 
-    async def store_dead_letter(
-        self, message: Message, destination: str, notes: Iterable[tuple[str, str]]
-    ) -> None:
-        await self._forward(message, destination, headers=notes, persistent=True)
+        async with AsyncExitStack() as stack:
+            channels = []
+            for destination, prefetch in prefetches.items():
+                headers = self.queues.subscription_headers(destination)
+                queue = self._subscribe(destination, prefetch=prefetch, headers=headers)
+                await stack.enter_async_context(queue)
+                channels.append(JobChannel(queue, queue._intake, partial(_Job, self, True)))
+            self._refusal = None
+            self._has_tried.set()
+            async with open_bare_nursery() as nursery:
+                for channel in channels:
+                    nursery.start_soon(serve_one, channel)
 
-    async def _settle(self, message: Message, settle: Callable[..., Awaitable[None]]) -> None:
-        if self._interest.mode == "auto" or message._verdict is not None:
+    async def require_wait_queues(self) -> None:
+        """No job is put where this worker could not fetch it from."""
+        await self._has_tried.wait()
+        if (refusal := self._refusal) is not None:
+            self._is_wanted.set()
+            raise copy.copy(refusal)
+
+
+class _Job(Job[Message]):
+    """A delivery from the source, or of a copy from a wait queue."""
+
+    def __init__(self, jobs: SubscriptionJobs, is_copy: bool, message: Message) -> None:
+        self.message = message
+        self._jobs = jobs
+        self._is_copy = is_copy
+        self._dialect = dialect = jobs.dialect
+        self._is_redelivered = False
+        self._copy_id: str | None = None
+        self._block = block = header_block(message)
+        if not jobs.redelivers:
             return
+        if dialect.keeps_message_ids and (found := _MESSAGE_ID.search(block)):
+            self.id = found[1].decode(errors="replace")
+        else:  # Then like messages share it, which is why `finish` is so careful.
+            digest = hashlib.sha256(_OF_ONE_DELIVERY.sub(b"", block))
+            digest.update(message.data)
+            self.id = digest.hexdigest()[:32]
+        self._is_redelivered = b"\nredelivered:true" in block
+        self.is_repeat = is_copy or self._is_redelivered or _SENT_BACK_TO.encode() in block
+        if dialect.limits_holding:
+            self.held_until = trio.current_time() + _LONGEST_HOLD
+
+    @property
+    def origin(self) -> str:
+        return self.message.destination
+
+    @property
+    def is_settled(self) -> bool:
+        return self.message._verdict is not None
+
+    @property
+    def is_open(self) -> bool:
+        return not self._jobs.redelivers or (self.message._origin.is_open and not self.is_settled)
+
+    @property
+    def _is_whole(self) -> bool:
+        """A JMS map, object or stream message looks like an empty text."""
+        message = self.message
+        is_text = self._dialect.text is not None and "content-length" not in message.headers
+        return bool(message.data) or not is_text
+
+    async def recall(self) -> None:
+        message, headers = self.message, self.message.headers
+        if self._is_copy or headers.get(_SENT_BACK_TO) == self._jobs.queues.name:
+            if records.ID not in headers or records.PARTS in headers:
+                raise ValueError(f"{message!r} is not a job that a worker has set aside")
+            self.record, self._copy_id = records.Record.read(headers), headers[records.ID]
+            self.wakes_at = min(float(headers.get(_HOLD_UNTIL, "0")), records.now() + STEPS[-1])
+            if not self._is_copy and self._jobs.sent_back.pop(self._copy_id, True):
+                # Somebody may have taken it from the broker's dead letters, to have it run again.
+                self.record = replace(self.record, reason=None, code=None)
+            self._block = restore(message, self._dialect)
+        if self._is_copy and _PUT_BACK in headers:
+            self.must_move = True
+        elif self._is_redelivered and self.wakes_at <= records.now():  # Or it was only being held.
+            self.record = replace(self.record, crashes=self.record.crashes + 1)
+            self.must_move = True
+
+    async def set_aside(self, *more: tuple[str, str]) -> bool:
+        jobs, record, now = self._jobs, self.record, records.now()
+        if not (jobs.redelivers and self.is_open):
+            return False
+        if jobs.dead_letter is False and self._dialect.declares_queues and not self._way_back():
+            raise ValueError(
+                "with dead_letter=False, a job that came through an exchange stays on its queue, "
+                "whose dead-letter exchange needs its routing key"
+            )
+        delay = min(record.due - now, STEPS[-1])
+        step = ALONE if record.runs_alone else next(each for each in STEPS if delay <= each)
+        notes = [*record.headers(), (_HOLD_UNTIL, f"{now + delay:.3f}"), *more]
+        copies = self._copies(notes, is_waiting=True)
+        await jobs.require_wait_queues()
+        await self._move([jobs.queues.waiting(step)], copies)
+        return True
+
+    async def expiry(self) -> float:
+        headers, name = self.message.headers, self._dialect.expiry_header
+        millis = headers.get(name, "") if name and self._jobs.redelivers else ""
+        if self._is_copy or not millis.isdecimal() or (name == "expires" and int(millis) == 0):
+            return math.inf
+        return int(millis) / 1000 + (0 if name == "expires" else records.now())
+
+    async def store_dead_letter(self) -> str:
+        jobs, named = self._jobs, self._jobs.dead_letter
+        if not self._is_whole and self._brokers_queue_keeps_it:
+            await self._settle(partial(self.message.nack, requeue=False))
+            return "the broker's own dead-letter queue"
+        copies = self._copies(self.record.dead_letter_headers(self.origin), is_waiting=False)
+        # A job that came from there would go round for ever.
+        places = [named] if named and not reads(self._dialect, self.origin, named) else []
+        if not (places and await jobs.queues.is_known_to_keep(places[0])):
+            jobs.require_elsewhere(jobs.queues.dead)
+            places.insert(0, jobs.queues.dead)
+        await self._move(places, copies)
+        return " and ".join(places)
+
+    @property
+    def _brokers_queue_keeps_it(self) -> bool:
+        is_persistent = self.message.headers.get("persistent") == "true"
+        return is_persistent and self._jobs.redelivers and not self._dialect.nack_discards
+
+    async def discard(self) -> bool:
+        jobs = self._jobs
+        if not (self._is_copy and (source := self._way_back())):
+            await self._settle(partial(self.message.nack, requeue=False))
+            return True
+        # Only its source knows where the broker's dead letters go.
+        notes = [*self.record.headers(), (_SENT_BACK_TO, jobs.queues.name)]
+        jobs.sent_back[self._copy_id or ""] = None
+        if len(jobs.sent_back) > _SENT_BACK_KEPT:
+            jobs.sent_back.popitem(last=False)
+        await self._move([source], self._copies(notes, is_waiting=False))
+        return False
+
+    def _way_back(self) -> str | None:
+        dialect, origin = self._dialect, self.origin
+        if not (origin.startswith("/queue/") and reads(dialect, self._jobs.source.name, origin)):
+            return None
+        return f"/amq{origin}" if dialect.declares_queues else origin
+
+    def _copies(self, notes: records.Pairs, *, is_waiting: bool) -> list[records.Copy]:
+        if not self._is_whole:
+            raise ValueError(
+                "an empty text message may be a JMS map or object message, whose body STOMP does "
+                "not show, so a copy could lack it"
+            )
+        self._copy_id = self._copy_id or self.id or records.new_id()
+        copies = copies_of(
+            self.message, self._block, self._dialect, self._copy_id, notes, is_waiting=is_waiting
+        )
+        if is_waiting and len(copies) > 1:
+            raise ValueError(f"{self._dialect.title} takes no frame as large as this job")
+        return copies
+
+    async def _move(self, destinations: list[str], copies: list[records.Copy]) -> None:
+        jobs = self._jobs
+        try:
+            await jobs.queues.store(self.message, destinations, copies, ack=jobs.redelivers)
+        except PermissionDenied as error:
+            if any(each.startswith("/queue/moonlink.") for each in destinations):
+                error.add_note(_WHAT_TO_ALLOW)
+            raise
+        await self._settle(self.message.ack)
+
+    async def finish(self) -> bool:
+        is_unsent = not await self._settle(self.message.ack)
+        # A like message must never be taken for this one, unless this one is certain to come too.
+        return self._jobs.redelivers and (self._dialect.keeps_message_ids or is_unsent)
+
+    async def put_back(self) -> None:
+        jobs = self._jobs
+        if not (jobs.redelivers and self.is_open):
+            return
+        is_due = self.record.due <= records.now()
+        if self.record.crashes and is_due and self._is_copy:
+            # As it is, it would come back marked as redelivered, which counts as one crash more.
+            await self.set_aside((_PUT_BACK, "true"))
+        elif self._dialect.can_requeue and not (
+            jobs.source.is_stopped and (self._is_copy or jobs.will_unsubscribe)
+        ):
+            await self._settle(partial(self.message.nack, requeue=True))
+
+    async def _settle(self, settle: Callable[..., Awaitable[Any]]) -> bool:
+        """Return false if it is certain that the broker has not been told."""
+        message = self.message
+        if message._origin.mode == "auto" or self.is_settled:
+            return True
         try:
             await settle(timeout=math.inf)
         except MoonlinkError as error:
-            self.warn(
-                f"a job from {message.destination!r} was not settled, and will come again: {error}"
-            )
+            if self._jobs.redelivers:
+                self._jobs.warn(
+                    f"a job from {self.origin!r} was not settled, and will come again: {error}"
+                )
+            return False
         except trio.Cancelled:
             with trio.move_on_after(GRACE, shield=True), suppress(MoonlinkError):
                 await settle()
             raise
+        return True

@@ -123,6 +123,21 @@ class Submission(Send):
     fails_flush = True
 
 
+class HandlersSend(Submission):
+    """A SEND whose caller goes on once it is written, and whose worker waits for the receipt."""
+
+    __slots__ = ()
+
+    def mark_written(self) -> None:
+        super().mark_written()
+        self.wake()
+
+    def on_cancelled(self) -> None:
+        super().on_cancelled()
+        if self.error is not None:
+            told(self.error)  # No flush reports a `send` that was cancelled.
+
+
 class SendTicket(ParcelTicket):
     """What became of one SEND.
 

@@ -2,14 +2,16 @@
 
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
 import trio
 
 from ..._common.content import HeadersLike, Payload, header_pairs
-from ..._common.errors import Disconnected, MessageTooLarge, Timeout, restate
+from ..._common.errors import Disconnected, MessageTooLarge, MoonlinkError, Timeout, restate
 from ..._common.options import require_seconds
 from ..._common.outcome import Outcome
+from ..._engine.handler import note_output
 from ..._engine.home import away_from_home
 from ..._engine.lifecycle import Lifecycle
 from ..._engine.outbox import Outbox
@@ -20,8 +22,8 @@ from .._wire.agreement import Session as Agreement
 from .._wire.encoder import encode, escaped_lines
 from .dialects import Dialect
 from .parcels import Command, Marker, Outbound, Send, SendTicket, Submission
-from .probes import KnownQueues
 from .receipts import Receipts
+from .side_connection import KnownQueues, SideConnection
 from .spelling import TEXT_MESSAGE, Pairs, SendOptions, routing, spell
 
 MAX_CUSTOM_HEADERS = 126
@@ -83,8 +85,10 @@ class Sender:
         lifecycle: Lifecycle,
         pacer: Pacer,
         new_id: Callable[..., str],
+        open_side_connection: Callable[[], Awaitable[SideConnection]],
         known_queues: KnownQueues | None = None,
     ) -> None:
+        self.open_side_connection = open_side_connection
         self.known_queues = known_queues
         self.outbox = outbox
         self.receipts = receipts
@@ -119,6 +123,19 @@ class Sender:
         require_destination(destination)
         is_wanted = which == "always" or not destination.startswith(_PASSING_QUEUES)
         return self.new_id() if is_wanted else None
+
+    def output_receipt(self, destination: str) -> str | None:
+        """The same for a SEND that a job depends on, whose refusal must be told from others'."""
+        if self.dialect.unasked_receipts is None:
+            return self.new_receipt()
+        return self.unasked_receipt(destination)
+
+    def note_output(self, ticket: SendTicket, parcel: Send) -> None:
+        """Make the calling handler's job depend on this message."""
+        if parcel.awaits_answer:
+            note_output(self.reports, ticket)
+        elif self.dialect.gives_receipts:
+            note_output(self.reports, _SendsWithoutReceipt(self), 1)
 
     def require_receipts(self) -> None:
         if not self.dialect.gives_receipts:
@@ -249,6 +266,23 @@ class Sender:
             raise restate(self.outbox.cause)
         self.outbox.put(marker, charge=False)
         await marker.attend()
+
+
+@dataclass(unsafe_hash=True)
+class _SendsWithoutReceipt:
+    """A handler's on one link. They count as confirmed once the broker has read them."""
+
+    sender: Sender
+    done: bool = field(default=False, compare=False)
+    error: MoonlinkError | None = field(default=None, compare=False)
+
+    async def wait(self) -> Outcome:
+        try:
+            await self.sender.round_trip()
+        except MoonlinkError as error:
+            self.error = restate(error, Outcome.WRITTEN)
+        self.done = True
+        return Outcome.WRITTEN
 
 
 def _awaits_receipt(parcel: object) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..._common.content import Headers, HeadersLike
 from .message import Message
-from .probes import Kind
 from .routes import Route
+from .side_connection import Kind
 from .spelling import Pairs
 
 OFFSET = "x-stream-offset"

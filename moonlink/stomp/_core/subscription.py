@@ -8,9 +8,9 @@ from ..._common.errors import Disconnected, MoonlinkError, Timeout, told
 from ..._common.outcome import Outcome
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
-from ..._workers.jobs import Jobs
+from ..._workers.jobs import DeadLetter, Jobs
 from .interest import Interest
-from .jobs import Forward, SubscriptionJobs
+from .jobs import Subscribe, SubscriptionJobs
 from .message import Message
 from .prefetch import MAX_PREFETCH
 from .protocol import StompProtocol
@@ -27,7 +27,7 @@ class Subscription(BaseSubscription[Message]):
     it had accepted come first, unless it was unsubscribed. Then comes the end, or the error.
     """
 
-    __slots__ = ("_forward",)
+    __slots__ = ("_subscribe",)
     _intake: Interest
 
     def __init__(
@@ -35,10 +35,10 @@ class Subscription(BaseSubscription[Message]):
         connection: Connection[StompProtocol],
         interest: Interest,
         timeout: float | None,
-        forward: Forward,
+        subscribe: Subscribe,
     ) -> None:
         super().__init__(connection, interest, timeout)
-        self._forward = forward
+        self._subscribe = subscribe
 
     @property
     def destination(self) -> str:
@@ -92,24 +92,20 @@ class Subscription(BaseSubscription[Message]):
                 told(error)
                 raise
 
-    def _jobs(self, concurrency: int, dead_letter: str | None) -> Jobs[Message]:
+    def _jobs(self, concurrency: int, dead_letter: DeadLetter) -> Jobs[Message]:
         mode = self._intake.mode
-        if dead_letter is not None:
+        if isinstance(dead_letter, str):
             require_destination(dead_letter)
         if mode == "client" and concurrency > 1:
             raise ValueError(
                 "with ack='client', one job's ACK would cover others that are still running: "
                 "use ack='client-individual', or concurrency=1"
             )
-        dialect = self._connection.link.protocol.sender.dialect
-        if dead_letter is None and mode != "auto" and dialect.nack_discards:
-            raise ValueError(
-                f"{dialect.title} discards a rejected message, with no dead letter: "
-                "give the Worker a dead_letter= destination"
-            )
         if not self._opened and mode != "auto":
             self._intake.suggest_prefetch(min(concurrency, MAX_PREFETCH))
-        return SubscriptionJobs(self._connection, self, self._intake, self._forward)
+        return SubscriptionJobs(
+            self._connection, self, self._intake, self._subscribe, concurrency, dead_letter
+        )
 
     async def _install(self) -> None:
         connection, interest = self._connection, self._intake

@@ -8,7 +8,7 @@ RabbitMQ would also carry out the ACKs of a transaction whose SEND it then refus
 into a second transaction, which is committed once the SENDs of the first are confirmed.
 """
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Unpack
@@ -76,9 +76,8 @@ class Transaction:
                 timeout=timeout,
                 **options,
             )
-        name = self._receipt
         frame = sender.encode_send(
-            destination, body, headers, persistent, options, name, self._header
+            destination, body, headers, persistent, options, self._receipt, self._header
         )
         parcel = _Part(frame, None, deadline)
         sender.outbox.home.require()
@@ -87,12 +86,15 @@ class Transaction:
         self._ledger.require_open()
         if sender.known_queues is not None and sender.known_queues.is_unchecked(destination):
             self._unchecked.add(destination)
-        if name:
+        await self._put(parcel)
+        return SendTicket(parcel)
+
+    async def _put(self, parcel: _Part, *, charge: bool = True) -> None:
+        if self._receipt:
             self._ledger.count(+1)
             parcel.on_settled(self._uncount_if_withdrawn)
-        sender.outbox.put(parcel)
+        self._sender.outbox.put(parcel, charge=charge)
         await parcel.attend()
-        return SendTicket(parcel)
 
     async def forward(
         self,
@@ -261,3 +263,23 @@ async def open_transaction(
         await transaction._commit(timeout)
     finally:
         del sender.receipts.transactions[id]
+
+
+async def replace_message(
+    connection: Connection[StompProtocol],
+    message: Message | None,
+    frames: list[Callable[[Pairs], bytes]],
+    timeout: float,
+) -> None:
+    """Send a worker's copies and acknowledge their original in one step.
+
+    Each frame is made with the transaction's headers. The worker's concurrency is their budget.
+    """
+    async with open_transaction(connection, timeout) as transaction:
+        headers = (*transaction._header, ("receipt", transaction._receipt or ""))
+        for encode_with in frames:
+            transaction._sender.require_accepting()
+            part = _Part(encode_with(headers), None, deadline_after(timeout))
+            await transaction._put(part, charge=False)
+        if message is not None:
+            await transaction.ack(message, timeout=timeout)

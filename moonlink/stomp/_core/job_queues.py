@@ -1,0 +1,298 @@
+"""Where a worker on STOMP stores things: the names of its queues, and the copies that go there.
+
+RabbitMQ closes a connection for a queue that is denied, full or declared otherwise. So there, and
+on an unknown broker, copies go out on a connection of their own, and the client's link is safe.
+"""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from urllib.parse import unquote
+
+import trio
+
+from ..._common.errors import BrokerError, MoonlinkError, PermissionDenied, Timeout
+from ..._engine.connection import Connection
+from ..._workers import records
+from .._wire.encoder import escaped_lines
+from .._wire.frame import Frame
+from .dialects import Dialect
+from .message import Message, replace_content
+from .parcels import Send
+from .protocol import StompProtocol
+from .sender import Sender
+from .side_connection import SideConnection
+from .spelling import TEXT_MESSAGE, Pairs, routing
+from .transaction import replace_message
+
+STEPS = (2, 10, 40, 150, 600)
+"""For how many seconds at most each wait queue holds a job. Like delays keep a queue in order."""
+ALONE = "alone"
+"""The queue of jobs that are suspected of killing their process. They are fetched one at a time."""
+
+_SECONDS = 10.0
+_SIDE_CONNECTION_SECONDS = 5.0
+"""RabbitMQ declares a queue only once for each connection, and would not notice its deletion."""
+_MOST_HEADERS = 90  # RabbitMQ takes 100.
+_LONGEST_NAME, _LONGEST_VALUE = 200, 2000  # RabbitMQ takes 255 bytes, and ActiveMQ 10 kB a line.
+_UNSENDABLE = re.compile(r"[\0\r]")
+_PLAIN_NAME = re.compile(r"[\w-]+(\.[\w-]+)*", re.ASCII)
+_RABBITMQ_QUEUE = re.compile(
+    r"(?:/queue/|/amq/queue/|/exchange/(?:amq\.default)?/|(?!/))(.*)", re.S
+)
+_RABBITMQ_TOPIC = re.compile(r"(?:/topic/|/exchange/amq\.topic/)(.*)", re.S)
+
+
+def canonical(dialect: Dialect, destination: str) -> list[str]:
+    """Return what a destination stands for, with ``/queue/`` in front of every queue."""
+    if dialect.name == "activemq":  # It may name several, and have options.
+        names = [each.strip() for each in destination.partition("?")[0].split(",")]
+        return [name if name.startswith("/") else f"/queue/{name}" for name in names]
+    if dialect.declares_queues or not dialect.is_known:
+        for prefix, pattern in ("/queue/", _RABBITMQ_QUEUE), ("/topic/", _RABBITMQ_TOPIC):
+            if found := pattern.fullmatch(destination):
+                return [prefix + unquote(found[1])]
+    return [destination]
+
+
+def is_queue(dialect: Dialect, destination: str) -> bool:
+    return all(name.startswith("/queue/") for name in canonical(dialect, destination))
+
+
+def reads(dialect: Dialect, source: str, destination: str) -> bool:
+    """Whether a subscription to ``source`` gets what is sent to ``destination``."""
+    for name in canonical(dialect, source):
+        prefix, pattern = name[:7], re.escape(name[7:])
+        if not (dialect.declares_queues and prefix == "/queue/"):
+            pattern = re.sub(r"(\\\.)?(>|\\#)", ".*", pattern.replace(r"\*", r"[^.]*"))
+        matches = re.compile(re.escape(prefix) + pattern, re.S).fullmatch
+        if any(map(matches, canonical(dialect, destination))):
+            return True
+    return False
+
+
+def source_name(dialect: Dialect, destination: str, identity: list[str | None]) -> str:
+    """Return what a source's own queues are called. No other source has the same name."""
+    whole = ",".join(canonical(dialect, destination))
+    name = whole.removeprefix("/queue/")
+    if not any(identity) and len(name) <= _LONGEST_NAME and _PLAIN_NAME.fullmatch(name):
+        return name
+    digest = hashlib.sha256(json.dumps([whole, *identity]).encode()).hexdigest()[:12]
+    return ".".join([*re.findall(r"[\w-]+", name[:100], re.ASCII), digest])
+
+
+def _is_brokers(dialect: Dialect, name: str) -> bool:
+    return (
+        name in ("transformation", TEXT_MESSAGE[0])
+        or dialect.own_headers.fullmatch(name) is not None
+    )
+
+
+def copies_of(
+    message: Message,
+    block: bytes,
+    dialect: Dialect,
+    id: str,
+    notes: records.Pairs,
+    *,
+    is_waiting: bool,
+) -> list[records.Copy]:
+    """Return the messages that together hold all of a job."""
+    notes = [*notes, *records.identifying_headers(id, message.destination)]
+    headers = records.renamed(
+        message.headers, lambda n: _is_brokers(dialect, n) or (is_waiting and n == "reply-to")
+    )
+    body = message.data
+    if len(block) + len(body) > (room := dialect.largest_frame - 2**18):
+        return records.in_parts(id, notes, block, body, room)
+    is_fit = not message.headers.malformed and len(notes) + len(headers) <= _MOST_HEADERS
+    if is_fit and all(
+        0 < len(name.encode()) <= _LONGEST_NAME
+        and len(value) <= _LONGEST_VALUE
+        and not _UNSENDABLE.search(name + value)
+        for name, value in headers
+    ):
+        is_text = dialect.text is not None and "content-length" not in message.headers
+        text = [TEXT_MESSAGE] if is_text else []
+        return [records.Copy([*notes, *headers, *text], body)]
+    return [records.packed(notes, block, body)]
+
+
+def restore(copy: Message, dialect: Dialect, parts: list[bytes] | None = None) -> bytes:
+    """Give a copy the headers and body of its job, and return those headers as a raw block."""
+    if records.is_packed(copy.headers):
+        block, body = records.joined(copy.headers, [copy.data] if parts is None else parts)
+        replace_content(copy, Frame("MESSAGE", block, body).headers, body)
+        return block
+    headers = records.restored(copy.headers, partial(_is_brokers, dialect))
+    replace_content(copy, headers, copy.data)
+    return b"\n" + escaped_lines(tuple(headers.items()), "1.2")
+
+
+def encode_copy(sender: Sender, destination: str, copy: records.Copy, more: Pairs) -> bytes:
+    """Return a SEND. No limit of the client's holds, as whatever it received must be stored."""
+    dialect = sender.dialect
+    headers = (("destination", destination), ("persistent", "true"), *more, *copy.headers)
+    if dialect.routes_by_header or not dialect.is_known:
+        headers += routing("destination-type", destination, ())
+    if dialect.text is None or TEXT_MESSAGE not in copy.headers or 0 in copy.body:
+        headers += (("content-length", str(len(copy.body))),)
+    return b"SEND\n%b\n%b\0" % (escaped_lines(headers, sender.agreement.version), copy.body)
+
+
+class JobQueues:
+    """One source's own queues, and the sending of copies to those and to others."""
+
+    def __init__(self, connection: Connection[StompProtocol], name: str) -> None:
+        self.name = name
+        self.dead = f"/queue/moonlink.dead.{name}"
+        self._connection = connection
+        self._turn = trio.Lock()
+        self._side: SideConnection | None = None
+        self._side_ends_at = -math.inf
+        self._found: set[str] = set()  # To exist, since the side connection was opened.
+        self._declared_otherwise: set[str] = set()
+
+    @property
+    def _sender(self) -> Sender:
+        return self._connection.link.protocol.sender
+
+    def waiting(self, step: int | str) -> str:
+        return f"/queue/moonlink.wait.{self.name}.{step}"
+
+    def declaration(self, destination: str) -> Pairs:
+        """Where queues are quorum by default, one would drop a job that it has often delivered."""
+        is_own = destination.startswith("/queue/moonlink.")
+        return (
+            (("x-queue-type", "classic"),)
+            if is_own and self._sender.dialect.declares_queues
+            else ()
+        )
+
+    def subscription_headers(self, destination: str) -> Pairs:
+        routes = (
+            () if self._sender.dialect.is_known else routing("subscription-type", destination, ())
+        )
+        return self.declaration(destination) + routes
+
+    async def try_subscribing(self, destinations: list[str]) -> None:
+        """Raise what subscribing would, where that would cost the client its link."""
+        sender = self._sender
+        if not _needs_side_connection(sender.dialect):
+            return None
+        frames = [
+            partial(_encode_subscribe, sender, each, self.subscription_headers(each))
+            for each in destinations
+        ]
+        with trio.move_on_after(_SECONDS):
+            async with await sender.open_side_connection() as side:
+                return await side.exchange(frames)
+        raise Timeout("the broker did not answer on a second connection")
+
+    async def is_known_to_keep(self, destination: str) -> bool:
+        """Raise `ValueError` for a queue that is known not to exist."""
+        sender = self._sender
+        if not is_queue(sender.dialect, destination):
+            return False
+        if not _needs_side_connection(sender.dialect) or not destination.startswith(
+            ("/amq/", "/exchange/")
+        ):
+            return True
+        name = canonical(sender.dialect, destination)[0].removeprefix("/queue/")
+        exists = await self._exists(name) if sender.dialect.is_known else None
+        if exists is False:
+            raise ValueError(f"there is no queue {destination}, and the broker would drop a letter")
+        return bool(exists)
+
+    async def store(
+        self, message: Message, destinations: list[str], copies: list[records.Copy], *, ack: bool
+    ) -> None:
+        """Return once these are confirmed. Where the broker can, ``ack`` makes that a move."""
+        sender = self._sender
+        dialect = sender.dialect
+        frames = [self._encoder(to, copy) for to in destinations for copy in copies]
+        is_atomic = dialect.transaction_receipts == "before commit" and dialect.acks_in_transactions
+        if is_atomic and dialect.gives_receipts:
+            await replace_message(self._connection, message if ack else None, frames, _SECONDS)
+        elif _needs_side_connection(dialect):
+            with trio.move_on_after(_SECONDS):
+                for destination in destinations:
+                    await self._store_on_side_connection(destination, copies)
+                return
+            raise Timeout("the broker did not confirm a copy of the job in time")
+        else:
+            for encode in frames:
+                sender.require_accepting()
+                receipt = sender.new_receipt()
+                frame = encode((("receipt", receipt),) if receipt else ())
+                parcel = Send(frame, receipt, trio.current_time() + _SECONDS)
+                sender.outbox.put(parcel, charge=False)  # The worker's concurrency bounds these.
+                await parcel.attend()
+
+    async def aclose(self) -> None:
+        side, self._side = self._side, None
+        self._found.clear()
+        if side is not None:
+            await side.aclose()
+
+    def _encoder(self, destination: str, copy: records.Copy) -> Callable[[Pairs], bytes]:
+        declaration, sender = self.declaration(destination), self._sender
+        return lambda more: encode_copy(sender, destination, copy, more + declaration)
+
+    async def _store_on_side_connection(self, destination: str, copies: list[records.Copy]) -> None:
+        name = destination.removeprefix("/queue/")
+        async with self._turn:
+            if destination not in self._declared_otherwise:
+                try:
+                    await self._exchange([self._encoder(destination, c) for c in copies])
+                    return
+                except (BrokerError, PermissionDenied) as error:
+                    if name == destination or not self._sender.dialect.declares_queues:
+                        raise
+                    if not await self._exists(name, str(error).startswith("precondition_failed")):
+                        raise
+                self._declared_otherwise.add(destination)
+            elif await self._exists(name) is False:
+                self._declared_otherwise.remove(destination)
+                raise BrokerError(f"the queue {destination} has been deleted")
+            await self._exchange([self._encoder(f"/amq/queue/{name}", c) for c in copies])
+
+    async def _exchange(self, frames: list[Callable[[Pairs], bytes]]) -> None:
+        """Use one connection for as long as other jobs are waiting for their turn."""
+        is_kept = False
+        try:
+            if self._side is None:
+                self._side_ends_at = trio.current_time() + _SIDE_CONNECTION_SECONDS
+                self._side = await self._sender.open_side_connection()
+            await self._side.exchange(frames)
+            is_wanted = self._turn.statistics().tasks_waiting > 0
+            is_kept = is_wanted and trio.current_time() < self._side_ends_at
+        finally:
+            if not is_kept:
+                await self.aclose()
+
+    async def _exists(self, name: str, is_known_to: bool = False) -> bool | None:
+        """Return `None` if the broker will not say."""
+        if not (is_known_to or name in self._found):
+            kind = "unknown"
+            with trio.move_on_after(_SECONDS), suppress(MoonlinkError):
+                async with await self._sender.open_side_connection() as side:
+                    kind = await side.kind_of(f"/amq/queue/{name.replace('/', '%2F')}")
+            if kind in ("unknown", "missing"):
+                return None if kind == "unknown" else False
+        if self._side is not None:
+            self._found.add(name)
+        return True
+
+
+def _needs_side_connection(dialect: Dialect) -> bool:
+    return dialect.gives_receipts and (dialect.declares_queues or not dialect.is_known)
+
+
+def _encode_subscribe(sender: Sender, destination: str, custom: Pairs, more: Pairs) -> bytes:
+    own = (("id", sender.new_id()), ("destination", destination), ("ack", "client-individual"))
+    return sender.encode("SUBSCRIBE", (*own, ("prefetch-count", "1"), *custom, *more))

@@ -1,0 +1,127 @@
+"""A short connection beside the client's link, for what the broker may answer by hanging up.
+
+RabbitMQ does that for a queue that is missing, denied, full or declared otherwise. Such a
+connection has no task: its one user writes, and then reads the answers.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Literal, Self, TypeAlias
+
+import trio
+
+from ..._common.errors import BrokerError, Disconnected, MoonlinkError
+from ..._common.outcome import Outcome
+from ..._engine.frame_log import is_logged
+from ..._net.addresses import Address
+from ..._net.transport import Transport
+from .._wire.decoder import Decoder
+from .._wire.encoder import encode
+from .._wire.frame import Frame, Version
+from .complaints import error_of
+from .dialects import Dialect
+from .frame_log import log_received, log_sent
+from .spelling import Pairs
+
+Kind: TypeAlias = Literal["stream", "queue", "missing", "unknown"]
+
+_SECONDS = 5.0
+_GOODBYE_SECONDS = 0.25
+_READ_BYTES = 2**16
+_NAMES_KEPT = 4096
+_KIND_BY_ERROR: dict[str, Kind] = {"precondition_failed": "queue", "not_found": "missing"}
+
+
+class SideConnection:
+    def __init__(
+        self,
+        transport: Transport,
+        address: Address,
+        decoder: Decoder,
+        version: Version,
+        dialect: Dialect,
+    ) -> None:
+        self._transport = transport
+        self._address = address
+        self._decoder = decoder
+        self._version: Version = version
+        self._dialect = dialect
+
+    async def exchange(self, frames: Sequence[Callable[[Pairs], bytes]]) -> None:
+        """Have each frame confirmed, or raise. Each is made with the header that asks for that."""
+        for encode_with in frames:
+            answer = await self._ask(encode_with((("receipt", "0"),)))
+            if answer.command == "ERROR":
+                raise error_of(answer, self._dialect)
+
+    async def kind_of(self, destination: str) -> Kind:
+        """Ask RabbitMQ about a queue, after which the connection is of no more use.
+
+        STOMP has no frame for that. But a SUBSCRIBE with an offset takes no message, and its answer
+        tells a stream from another queue, and both from none.
+        """
+        headers = {"id": "0", "destination": destination, "ack": "client-individual"}
+        headers |= {"receipt": "0", "prefetch-count": "1", "x-stream-offset": "next"}
+        answer = await self._ask(encode("SUBSCRIBE", headers, version=self._version))
+        if answer.command != "ERROR":
+            return "stream"
+        return _KIND_BY_ERROR.get(answer.headers.get("message", ""), "unknown")
+
+    async def _ask(self, frame: bytes) -> Frame:
+        if is_logged():
+            log_sent(self._address, frame, self._version)
+        with suppress(trio.BrokenResourceError):
+            await self._transport.send_all(frame)
+            while data := await self._transport.receive_some(_READ_BYTES):
+                frames = self._decoder.feed(data)
+                for each in list(log_received(self._address, frames) if is_logged() else frames):
+                    if each.command != "MESSAGE":
+                        return each
+        reasons = self._dialect.silent_closes
+        hint = f", as it does when {reasons}" if reasons else ""
+        raise Disconnected(f"{self._address} hung up with no answer{hint}", outcome=Outcome.UNKNOWN)
+
+    async def aclose(self) -> None:
+        try:
+            # Or the broker would log that its client has vanished.
+            with trio.move_on_after(_GOODBYE_SECONDS), suppress(trio.BrokenResourceError):
+                await self._transport.send_all(encode("DISCONNECT"))
+        finally:
+            await self._transport.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+class KnownQueues:
+    """The queues that one link has asked about, as RabbitMQ confirms a SEND to a missing one."""
+
+    def __init__(self, probe: Callable[[str], Awaitable[Kind]]) -> None:
+        self._probe = probe
+        self._names: set[str] = set()
+
+    def is_unchecked(self, destination: str) -> bool:
+        return (
+            destination.startswith("/amq/queue/")
+            and not destination.startswith("/amq/queue/amq.rabbitmq.reply-to")  # It is no queue.
+            and destination not in self._names
+        )
+
+    async def require(self, destination: str) -> None:
+        """Raise if the broker says that there is no such queue. One that will not say passes."""
+        if not self.is_unchecked(destination):
+            return
+        kind: Kind = "unknown"
+        with trio.move_on_after(_SECONDS), suppress(MoonlinkError):
+            kind = await self._probe(destination)
+        if kind == "missing":
+            raise BrokerError(
+                f"there is no queue {destination}, and RabbitMQ would drop the message",
+                outcome=Outcome.NOT_SENT,
+            )
+        if len(self._names) >= _NAMES_KEPT:
+            self._names.clear()
+        self._names.add(destination)

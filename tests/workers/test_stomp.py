@@ -1,0 +1,302 @@
+"""What only STOMP has: queues of the worker's own, topics, and brokers that hang up."""
+
+import random
+import time
+import uuid
+
+import pytest
+import trio
+
+from moonlink import PermissionDenied, Reject, Worker
+from tests.stomp.helpers import on
+from tests.support import eventually
+from tests.workers.rigs import REAL_STOMP, STOMP, fail, ignore, nothing, reject, working
+
+RABBITMQ = ("rabbitmq", "rabbitmq4", "rabbitmq-peer")
+ACTIVEMQ = ("activemq", "activemq-peer")
+
+
+async def serve_until(worker, source, condition):
+    async with trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, source)
+        await eventually(condition)
+        await worker.stop()
+
+
+@on(*REAL_STOMP)
+async def test_a_user_who_may_not_send_loses_no_job_and_is_told_what_to_allow(rig):
+    errors = []
+    worker = Worker(fail, retry=[0.05], on_error=lambda _, e: errors.append(e))
+    await rig.put(b"job")
+    async with rig.connect(user="reader", reconnect=None) as client:
+        await serve_until(worker, client.subscribe(rig.origin), lambda: len(errors) == 4)
+    assert [type(each) for each in errors] == [KeyError, PermissionDenied] * 2
+    assert "'moonlink.'" in errors[3].__notes__[0]
+    await rig.assert_left(1)
+
+
+@on(*REAL_STOMP)
+@pytest.mark.parametrize("call", ["send", "submit"])
+async def test_an_output_that_is_refused_fails_the_job(rig, call):
+    async def handle(message):
+        await getattr(client, call)(rig.dead_letter, b"output")
+
+    errors = []
+    worker = Worker(handle, retry=[600], on_error=lambda _, e: errors.append(e))
+    await rig.put(b"job")
+    async with rig.connect(user="reader") as client:
+        await serve_until(worker, client.subscribe(rig.origin), lambda: errors)
+        await client.aclose()
+    assert (worker.statistics().done, worker.statistics().retried) == (0, 1)
+    await rig.assert_left(1)
+
+
+@on("rabbitmq4", "rabbitmq-peer")
+async def test_an_output_to_a_topic_is_waited_for_too(rig):
+    async def handle(message):
+        if not errors:
+            rig.proxy.pause()
+            await client.send("/topic/out", b"")
+            rig.proxy.cut()
+            rig.proxy.resume()
+
+    errors = []
+    worker = Worker(handle, retry=[0], on_error=lambda _, e: errors.append(e))
+    async with working(rig, worker) as client:
+        await rig.put(b"job")
+        await eventually(lambda: worker.statistics().done)
+    assert worker.statistics().retried == 1
+
+
+@on(*RABBITMQ, *ACTIVEMQ)
+async def test_the_source_is_refused_as_a_place_under_any_spelling(rig, kind):
+    name = rig.origin.removeprefix("/queue/")
+    pairs = [(rig.origin, name)]
+    if kind in RABBITMQ:
+        pairs += [(rig.origin, f"/amq/queue/{name}"), (f"/amq/queue/{name}", f"/exchange//{name}")]
+        pairs += [("/topic/a.#", "/exchange/amq.topic/a.dead")]
+    else:
+        pairs += [(f"{rig.origin}.>", f"{rig.origin}.eu.dead"), (f"/queue/a,{name}", rig.origin)]
+    for source, place in pairs:
+        with pytest.raises(ValueError, match="own source"):
+            await Worker(nothing, dead_letter=place).serve(rig.client.subscribe(source))
+
+
+@on(*RABBITMQ)
+async def test_a_missing_queue_is_refused(rig):
+    with pytest.raises(ValueError, match="there is no queue"):
+        await Worker(nothing, dead_letter=f"/amq{rig.dead_letter}").serve(
+            await rig.source(rig.client)
+        )
+
+
+@on(*RABBITMQ)
+@pytest.mark.parametrize("prefix", ["", "/amq"])
+async def test_a_queue_that_was_declared_otherwise_gets_its_letters(rig, prefix):
+    declaration = {"headers": {"x-max-priority": "3"}}
+    await rig.take_all(rig.dead_letter, **declaration)
+    worker = Worker(reject, dead_letter=prefix + rig.dead_letter, on_error=ignore)
+    async with working(rig, worker) as client:
+        await rig.put(b"1", b"2", b"3")
+        await eventually(lambda: worker.statistics().dead == 3)
+        assert client.statistics().reconnects == 0
+    assert len(await rig.take_all(rig.dead_letter, **declaration)) == 3
+    assert not await rig.own_dead_letters()
+
+
+@on("rabbitmq", "rabbitmq4")
+async def test_a_full_queue_leaves_the_job_and_the_link_alone(rig):
+    full = {"x-max-length": "0", "x-overflow": "reject-publish"}
+    async with rig.client.subscribe(rig.dead_letter, headers=full):
+        pass
+    errors = []
+    worker = Worker(reject, dead_letter=rig.dead_letter, on_error=lambda _, e: errors.append(e))
+    async with working(rig, worker) as client:
+        await rig.put(b"job")
+        await eventually(lambda: len(errors) == 2)
+        assert client.statistics().reconnects == 0
+    await rig.assert_left(1)
+
+
+@on(*RABBITMQ, *ACTIVEMQ)
+async def test_a_topic_gets_the_letter_and_the_workers_own_queue_keeps_one_too(rig):
+    topic = f"/topic/{uuid.uuid4().hex}"
+    async with (
+        rig.client.subscribe(topic, ack="auto") as heard,
+        working(rig, Worker(reject, dead_letter=topic, on_error=ignore)),
+    ):
+        await rig.put(b"job")
+        announced = await heard.receive()
+    [kept] = await rig.own_dead_letters()
+    assert (kept.data, kept.headers["Moonlink-Id"]) == (b"job", announced.headers["Moonlink-Id"])
+
+
+@on(*STOMP)
+@pytest.mark.parametrize("oddity", ["large", "many headers", "a long header"])
+async def test_any_job_can_wait_and_be_given_up(rig, kind, oddity):
+    async def handle(message):
+        seen.append((message.data, message.headers))
+        raise KeyError
+
+    body = random.Random(1).randbytes(2 * 2**20 if oddity == "large" else 9)
+    headers = {"many headers": {f"h{n}": "" for n in range(90)}, "a long header": {"h": "x" * 9000}}
+    seen, worker = [], Worker(handle, retry=[0], on_error=ignore)
+    async with working(rig, worker), rig.connect(max_frame_bytes=3 * 2**20) as client:
+        await client.send(rig.origin, body, headers=headers.get(oddity), receipt=True)
+        await eventually(lambda: worker.statistics().dead)
+    assert [(data, sorted(each.items())) for data, each in seen] == [
+        (body, sorted(seen[0][1].items()))
+    ] * 2
+    [letter] = await rig.own_dead_letters()
+    assert letter.data[int(letter.headers.get("Moonlink-Header-Bytes", 0)) :] == body
+
+
+@on("rabbitmq4")
+async def test_a_job_too_large_for_one_frame_is_given_up_in_parts(rig):
+    body, worker = random.Random(1).randbytes(4 * 2**20 - 1000), Worker(reject, on_error=ignore)
+    async with working(rig, worker), rig.connect(max_frame_bytes=2**22) as client:
+        await client.send(rig.origin, body, receipt=True)
+        await eventually(lambda: worker.statistics().dead)
+    *parts, letter = await rig.own_dead_letters()
+    assert b"".join(part.data for part in parts).endswith(body)
+    assert letter.headers["Moonlink-Parts"] == str(len(parts))
+
+
+@on(*ACTIVEMQ)
+@pytest.mark.parametrize("persistent", [True, False])
+async def test_what_may_be_a_jms_map_message_is_never_copied(rig, persistent):
+    errors, tag = [], uuid.uuid4().hex
+    worker = Worker(fail, retry=[0.05], on_error=lambda _, e: errors.append(type(e)))
+    async with working(rig, worker):
+        await rig.put("", text=True, persistent=persistent, headers={"tag": tag})
+        await eventually(lambda: worker.statistics().dead or len(errors) == 4)
+    assert errors[:3] == [KeyError, ValueError, KeyError]
+    assert not await rig.own_dead_letters()
+    await rig.assert_left(0 if persistent else 1)
+    if persistent:
+        async with rig.client.subscribe("/queue/ActiveMQ.DLQ") as letters:
+            while (await letters.receive()).headers.get("tag") != tag:
+                pass
+
+
+@on(*ACTIVEMQ)
+async def test_a_text_message_stays_text_and_its_copies_do_not_expire(rig):
+    async def handle(message):
+        seen.append((message.text, "content-length" in message.headers))
+        raise KeyError
+
+    seen, worker = [], Worker(handle, retry=[1.2], on_error=ignore)
+    async with working(rig, worker):
+        await rig.put("hé", text=True, ttl=1)
+        await eventually(lambda: worker.statistics().dead)
+    [letter] = await rig.own_dead_letters()
+    assert [*seen, (letter.text, "content-length" in letter.headers)] == [("hé", False)] * 3
+    assert letter.headers["expires"] == "0"
+
+
+@on("activemq-peer")
+async def test_a_job_that_cannot_be_moved_is_given_up_before_it_expires(rig):
+    worker = Worker(fail, retry=[600], on_error=ignore)
+    async with working(rig, worker):
+        await rig.put("", text=True, headers={"expires": str(round(time.time() + 60) * 1000)})
+        await trio.sleep(30)
+    assert (worker.statistics().retried, worker.statistics().dead) == (1, 1)
+
+
+@on(*RABBITMQ)
+async def test_with_dead_letter_false_a_retried_job_reaches_the_dead_letter_exchange(rig):
+    key = rig.dead_letter.removeprefix("/queue/")
+    declaration = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": key}
+    await rig.take_all(rig.dead_letter)
+    await rig.put(b"job", headers=declaration)
+    errors = []
+    worker = Worker(fail, retry=[0], dead_letter=False, on_error=lambda _, e: errors.append(e))
+    async with rig.connect() as client:
+        source = client.subscribe(rig.origin, headers=declaration)
+        await serve_until(worker, source, lambda: worker.statistics().dead)
+    assert ((await rig.next_dead()).data, len(errors)) == (b"job", 2)
+
+
+@on("rabbitmq-peer")
+async def test_a_job_that_cannot_be_moved_is_not_held_until_the_consumer_timeout(rig):
+    async def handle(message):
+        times.append(trio.current_time())
+        raise KeyError
+
+    times = []
+    worker = Worker(handle, retry=[3600], dead_letter=False, on_error=ignore)
+    async with rig.connect() as client, trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, client.subscribe("/topic/a", durable="d"))
+        await rig.client.send("/topic/a", b"job")
+        await trio.sleep(3700)
+        assert client.statistics().messages_received >= 3600 / 900
+        await worker.stop()
+    assert round(times[1] - times[0]) == 3600
+
+
+@on(*RABBITMQ, *ACTIVEMQ)
+async def test_a_topics_job_is_retried_from_memory_after_its_link_is_lost(rig):
+    async def handle(message):
+        if not worker.statistics().retried:
+            rig.proxy.cut()
+            raise KeyError
+
+    topic, worker = f"/topic/{uuid.uuid4().hex}", Worker(handle, on_error=ignore)
+    async with rig.connect() as client, trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, client.subscribe(topic))
+        await rig.client.send(topic, b"job")
+        await eventually(lambda: worker.statistics().done)
+        await worker.stop()
+
+
+@on(*RABBITMQ, *ACTIVEMQ)
+async def test_two_durable_subscribers_never_run_each_others_jobs(rig, caplog):
+    async def serve(name, task_status):
+        async def handle(message):
+            runs.append(name)
+            raise Reject("no") if runs.count(name) == 2 else KeyError
+
+        worker = Worker(handle, retry=[0.05], on_error=ignore)
+        async with (
+            rig.connect(client_id=f"{name}{topic[7:]}") as client,
+            client.subscribe(topic, durable="same") as source,
+        ):
+            task_status.started()
+            await serve_until(worker, source, lambda: worker.statistics().dead)
+
+    runs, topic = [], f"/topic/{uuid.uuid4().hex}"
+    async with trio.open_nursery() as nursery:
+        await nursery.start(serve, "a")
+        await nursery.start(serve, "b")
+        await rig.client.send(topic, b"job")
+    places = {line.rpartition(" in ")[2] for line in caplog.messages if "dead letter in" in line}
+    assert (sorted(runs), len(places)) == (["a", "a", "b", "b"], 2)
+    for place in places:
+        assert len(await rig.take_all(place)) == 1
+
+
+@on("rabbitmq-peer")
+async def test_like_jobs_are_each_run(rig):
+    async def handle(message):
+        await trio.sleep(1)
+        if trio.current_time() < mended_at:
+            raise KeyError
+
+    mended_at, worker = trio.current_time() + 10, Worker(handle, on_error=ignore)
+    async with working(rig, worker):
+        await rig.put(*[b"same"] * 40)
+        for _ in range(5):
+            await trio.sleep(0.7)
+            rig.proxy.cut()
+        await trio.sleep(300)
+    assert worker.statistics().done >= 40
+    await rig.assert_left(0)
+
+
+@on("rabbitmq", "rabbitmq-peer")
+async def test_a_broker_that_hides_its_name_keeps_jobs_too(rig):
+    worker = Worker(fail, retry=[0.05], on_error=ignore)
+    await rig.put(b"job")
+    async with rig.connect(dialect="unknown") as client:
+        await serve_until(worker, client.subscribe(rig.origin), lambda: worker.statistics().dead)
+    assert len(await rig.own_dead_letters()) == 1
