@@ -129,18 +129,18 @@ def docs(session):
 def chaos(session):
     """Break links and servers at random under load, and check every outcome."""
     install_for_tests(session)
-    session.run("python", "-m", "tests.chaos", *session.posargs)
+    session.run("python", "-m", "tools.chaos", *session.posargs)
 
 
 @nox.session
 def fuzz(session):
     """Fuzz the parsers. The argument is the seconds for each."""
     session.install("-e", ".[nkeys,websocket]", *group("fuzz"))
-    session.run("python", "-m", "tests.fuzz", *session.posargs)
+    session.run("python", "-m", "tools.fuzz", *session.posargs)
 
 
 @nox.session(python="3.13")
 def bench(session):
     """Measure moonlink beside the other clients, some of which need Python 3.13."""
-    install_for_tests(session, "-r", "tests/benchmarks/requirements.txt")
-    session.run("python", "-m", "tests.benchmarks", *session.posargs)
+    install_for_tests(session, "-r", "tools/benchmarks/requirements.txt")
+    session.run("python", "-m", "tools.benchmarks", *session.posargs)

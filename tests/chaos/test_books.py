@@ -4,7 +4,7 @@ import base64
 import json
 from contextlib import suppress
 
-from tests.chaos.books import JobBook, KeyBook, LeaseBook, ObjectBook, contents
+from tools.chaos.books import JobBook, KeyBook, LeaseBook, ObjectBook, contents
 
 
 def found(problems):

@@ -7,9 +7,9 @@ from moonlink._engine.mailbox import Mailbox
 from moonlink._engine.parcel import Parcel
 from moonlink._engine.reports import Reports
 from moonlink.nats._core.routes import Routes
-from tests.chaos.brokers import Stomp, open_nats
-from tests.chaos.ledger import Ledger
-from tests.chaos.run import Run
+from tools.chaos.brokers import Stomp, open_nats
+from tools.chaos.ledger import Ledger
+from tools.chaos.run import Run
 
 pytestmark = pytest.mark.timeout(120)
 OVER_TCP_AND_TLS = pytest.mark.parametrize("tls", [False, True], ids=["tcp", "tls"])

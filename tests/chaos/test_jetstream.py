@@ -13,10 +13,10 @@ from moonlink.nats._jetstream.jobs import ConsumerJobs
 from moonlink.nats._stores.kv.lease import Claim
 from moonlink.nats._stores.objects.index import Index
 from moonlink.nats._stores.watcher import Watcher
-from tests.chaos import cluster
-from tests.chaos.audit import MAX_GROWTH_BYTES, Report
-from tests.chaos.cluster import CONFIG, ClusterRun
 from tests.support import nats_cluster, real_nats_server
+from tools.chaos import cluster
+from tools.chaos.audit import MAX_GROWTH_BYTES, Report
+from tools.chaos.cluster import CONFIG, ClusterRun
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.needs_nats(2, 12)]
 

@@ -6,9 +6,9 @@ import pytest
 
 from moonlink import Disconnected
 from moonlink.stomp._core.jobs import SubscriptionJobs
-from tests.chaos.books import JobBook
-from tests.chaos.brokers import Stomp
-from tests.chaos.stomp_workers import WorkersRun
+from tools.chaos.books import JobBook
+from tools.chaos.brokers import Stomp
+from tools.chaos.stomp_workers import WorkersRun
 
 pytestmark = pytest.mark.timeout(120)
 

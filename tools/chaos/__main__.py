@@ -7,8 +7,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 from moonlink import Outcome
-from tests.chaos.audit import Report
-from tests.chaos.parts import PARTS, Size, perform
+from tools.chaos.audit import Report
+from tools.chaos.parts import PARTS, Size, perform
 
 SIDE_BY_SIDE = 3
 COLUMNS = [each for each in Outcome if each is not Outcome.PENDING]
@@ -50,7 +50,7 @@ def listing(counts):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.chaos", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"by default all: {', '.join(PARTS)}")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on the run's length")

@@ -17,7 +17,7 @@ from moonlink import (
     Timeout,
     Unconfirmed,
 )
-from tests.chaos.ledger import stamp
+from tools.chaos.ledger import stamp
 
 _PATIENCE = (0, 0.0005, 0.005, 0.05, 0.5)
 _TIMEOUTS = (0.002, 0.02, 0.3)

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 import trio
 from trio_util import AsyncValue
 
-from tests.chaos.ledger import STAMP, stamp
+from tools.chaos.ledger import STAMP, stamp
 
 _ITSELF = 0
 _LONGEST_STAMP = 24

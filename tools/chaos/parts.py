@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import trio
 
-from tests.chaos.audit import Report
-from tests.chaos.brokers import Stomp, open_nats
-from tests.chaos.cluster import CONFIG, ClusterRun
-from tests.chaos.run import Run
-from tests.chaos.stomp_workers import WorkersRun
 from tests.stomp.brokers import LAUNCHERS
 from tests.support import Certificates, nats_cluster
+from tools.chaos.audit import Report
+from tools.chaos.brokers import Stomp, open_nats
+from tools.chaos.cluster import CONFIG, ClusterRun
+from tools.chaos.run import Run
+from tools.chaos.stomp_workers import WorkersRun
 
 
 async def on_cluster(kills, **plan):

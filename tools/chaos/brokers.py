@@ -7,9 +7,9 @@ from subprocess import DEVNULL, CalledProcessError
 import trio
 
 from moonlink import Reconnect, SendBudget, Tls, nats, stomp
-from tests.chaos.workloads import NatsWorkload, StompWorkload
 from tests.stomp.brokers import LOGIN, rabbitmqctl
 from tests.support import port_of, real_nats_server
+from tools.chaos.workloads import NatsWorkload, StompWorkload
 
 _RECONNECT = Reconnect(min_delay=0.005, max_delay=0.05)
 

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 import trio
 
 from moonlink import Disconnected, MoonlinkError, NoResponders, Outcome, Timeout, nats
-from tests.chaos.books import JobBook, KeyBook, LeaseBook, ObjectBook, contents
-from tests.chaos.jobs import make_worker
-from tests.chaos.ledger import Ledger, stamp
+from tools.chaos.books import JobBook, KeyBook, LeaseBook, ObjectBook, contents
+from tools.chaos.jobs import make_worker
+from tools.chaos.ledger import Ledger, stamp
 
 ACK_WAIT = 4
 _TIMEOUT = 2

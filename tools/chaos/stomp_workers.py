@@ -8,12 +8,12 @@ from contextlib import AsyncExitStack, suppress
 import trio
 
 from moonlink import Disconnected, Outcome, Timeout, Unconfirmed, testing
-from tests.chaos.audit import Quota, Report
-from tests.chaos.books import JobBook
-from tests.chaos.faults import LinkFaults, shuffled
-from tests.chaos.jobs import CONCURRENCY, make_worker
-from tests.chaos.ledger import Ledger, stamp
-from tests.chaos.witness import Witness
+from tools.chaos.audit import Quota, Report
+from tools.chaos.books import JobBook
+from tools.chaos.faults import LinkFaults, shuffled
+from tools.chaos.jobs import CONCURRENCY, make_worker
+from tools.chaos.ledger import Ledger, stamp
+from tools.chaos.witness import Witness
 
 _CLIENTS = 2
 _IN_FLIGHT = 40

@@ -6,10 +6,10 @@ import time
 import trio
 
 from moonlink import State, testing
-from tests.chaos.audit import Quota, Report, task_names
-from tests.chaos.faults import LinkFaults, shuffled
-from tests.chaos.ledger import Ledger
-from tests.chaos.witness import Witness
+from tools.chaos.audit import Quota, Report, task_names
+from tools.chaos.faults import LinkFaults, shuffled
+from tools.chaos.ledger import Ledger
+from tools.chaos.witness import Witness
 
 _LINK_TASKS = ["moonlink.reader", "moonlink.supervisor", "moonlink.writer"]
 

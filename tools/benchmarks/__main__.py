@@ -22,7 +22,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser("python -m tools.benchmarks", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", default=["*"], help="names, or patterns such as 'stomp-*'")
     add("--list", action="store_true", help="show the workloads and stop")
@@ -64,7 +64,7 @@ def require_rivals(plan):
         for name in names:
             version(name)
     except PackageNotFoundError as error:
-        sys.exit(f"{error.name} is missing: pip install -r tests/benchmarks/requirements.txt")
+        sys.exit(f"{error.name} is missing: pip install -r tools/benchmarks/requirements.txt")
 
 
 def turns_of(workload, options, has_baseline):

@@ -3,8 +3,8 @@
 import trio
 
 from moonlink import Reject, Worker
-from tests.chaos.books import FLAKY, HOPELESS, REFUSED, RETRIES, SLOW, kind_of
-from tests.chaos.ledger import STAMP
+from tools.chaos.books import FLAKY, HOPELESS, REFUSED, RETRIES, SLOW, kind_of
+from tools.chaos.ledger import STAMP
 
 CONCURRENCY = 32
 

@@ -11,12 +11,12 @@ import trio
 
 from moonlink import Reconnect, nats, testing
 from moonlink.nats._jetstream import ephemeral
-from tests.chaos.audit import Quota, Report
-from tests.chaos.cluster_workloads import Books, ClusterWorkload, declare
-from tests.chaos.faults import LinkFaults, NodeFaults, shuffled
-from tests.chaos.ledger import STAMP
-from tests.chaos.stream_witness import open_witness
 from tests.support import eventually, port_of
+from tools.chaos.audit import Quota, Report
+from tools.chaos.cluster_workloads import Books, ClusterWorkload, declare
+from tools.chaos.faults import LinkFaults, NodeFaults, shuffled
+from tools.chaos.ledger import STAMP
+from tools.chaos.stream_witness import open_witness
 
 CONFIG = 'lame_duck_grace_period: "500ms"\nlame_duck_duration: "30s"\n'
 EXPIRY = 15

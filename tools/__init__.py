@@ -1,0 +1,1 @@
+"""What measures and stresses moonlink: the benchmark, the chaos run and the fuzzers."""
