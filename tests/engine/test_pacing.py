@@ -28,23 +28,21 @@ def pacer(real_time):
 
 async def test_a_turn_ends_with_its_1024th_call_and_a_rest_begins_the_next(pacer):
     for _ in range(2):
-        assert [pacing.clock() >= next(pacer.turn, 0) for _ in range(1025)] == [False] * 1023 + [
-            True
-        ] * 2
+        assert [not pacer.has_turn() for _ in range(1025)] == [False] * 1023 + [True] * 2
         with assert_checkpoints():
             await pacer.rest()
 
 
 def test_a_turn_ends_after_a_millisecond(pacer, real_time):
     real_time.now += 0.0009
-    assert pacing.clock() < next(pacer.turn, 0)
+    assert pacer.has_turn()
     real_time.now += 0.0002
-    assert pacing.clock() >= next(pacer.turn, 0)
+    assert not pacer.has_turn()
 
 
 async def test_trios_clock_has_no_say(pacer, autojump_clock):
     await trio.sleep(3600)
-    assert pacing.clock() < next(pacer.turn, 0)
+    assert pacer.has_turn()
 
 
 async def test_a_loop_that_never_waits_still_meets_its_deadline(pacer, mock_clock):
@@ -52,8 +50,6 @@ async def test_a_loop_that_never_waits_still_meets_its_deadline(pacer, mock_cloc
         mock_clock.jump(2)
         for _ in range(1024):
             await (
-                pacer.rest()
-                if pacing.clock() >= next(pacer.turn, 0)
-                else trio.lowlevel.checkpoint_if_cancelled()
+                pacer.rest() if not pacer.has_turn() else trio.lowlevel.checkpoint_if_cancelled()
             )
     assert scope.cancelled_caught

@@ -21,7 +21,6 @@ from trio.lowlevel import checkpoint_if_cancelled, current_task
 from ..._common.errors import ClientClosed, MoonlinkError, SubscriptionClosed, Unsubscribed, restate
 from ..._common.events import State
 from ..._common.options import require_count, require_seconds
-from ..._engine.pacing import clock
 from ..._engine.waiting import WaitList
 from ..._engine.work import Intake
 from .._core.message import Msg
@@ -265,7 +264,7 @@ class Reader(Intake):
     async def receive(self) -> JetStreamMsg:
         self.api.require_home()
         self.ask()
-        await (checkpoint_if_cancelled if clock() < next(self.pacer.turn, 0) else self.pacer.rest)()
+        await (checkpoint_if_cancelled if self.pacer.has_turn() else self.pacer.rest)()
         while (msg := self.take()) is None:
             await self._wait(1)
         return msg
@@ -273,7 +272,7 @@ class Reader(Intake):
     async def receive_batch(self, most: int) -> list[JetStreamMsg]:
         self.api.require_home()
         self.ask()
-        await (checkpoint_if_cancelled if clock() < next(self.pacer.turn, 0) else self.pacer.rest)()
+        await (checkpoint_if_cancelled if self.pacer.has_turn() else self.pacer.rest)()
         while not (batch := self._take_batch(most)):
             await self._wait(most)
         return batch
@@ -425,7 +424,7 @@ class MessageChannel(trio.abc.ReceiveChannel[JetStreamMsg]):
 
     async def __anext__(self) -> JetStreamMsg:
         reader = self._reader
-        if reader.unread and clock() < next(reader.pacer.turn, 0):
+        if reader.unread and reader.pacer.has_turn():
             await checkpoint_if_cancelled()  # as `receive`, less one coroutine
             if (msg := reader.take()) is not None:
                 return msg
