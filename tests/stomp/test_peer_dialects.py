@@ -104,7 +104,7 @@ async def test_artemis_gives_up_on_a_message_that_ten_links_died_with(stomp_peer
     ("dialect", "destination", "headers", "feature"),
     [
         ("activemq", Q, {"selector": "a = 1"}, "selectors"),
-        ("activemq", Q, {"activemq.exclusive": "true"}, "activemq.* consumer options"),
+        ("activemq", Q, {"activemq.retroactive": "true"}, "activemq.* consumer options"),
         ("activemq", Q, {"browser": "true"}, "queue browsers"),
         ("activemq", "/topic/a.>", {}, "wildcards"),
         ("activemq", "/queue/a,/queue/b", {}, "composite"),
@@ -114,7 +114,7 @@ async def test_artemis_gives_up_on_a_message_that_ten_links_died_with(stomp_peer
         ("rabbitmq", "/exchange/a/b", {}, "exchanges"),
         ("rabbitmq", Q, {"x-dead-letter-exchange": "mine"}, "exchanges"),
         ("rabbitmq", Q, {"x-max-age": "1h"}, "the limits and filters of streams"),
-        ("rabbitmq", Q, {"x-queue-type": "quorum"}, "quorum queues"),
+        ("rabbitmq", Q, {"x-queue-type": "delayed"}, "other queue types"),
         ("rabbitmq", Q, {"x-max-length": "1"}, "queue limits"),
         ("artemis", Q, {"selector": "a = 1"}, "selectors"),
         ("artemis", Q, {"no-local": "true"}, "no-local"),

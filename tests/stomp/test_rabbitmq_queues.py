@@ -67,7 +67,7 @@ async def test_with_its_name_hidden_an_ack_spares_other_subscriptions(nameless, 
         assert (await jobs.receive()).headers["redelivered"] == "true"
 
 
-@on_rabbitmq
+@on("rabbitmq")
 @pytest.mark.parametrize("kind", ["classic", "quorum", "stream"])
 async def test_every_kind_of_queue_carries_messages_in_order(broker, queue, kind):
     queue = await declare(broker, queue, kind)
@@ -239,7 +239,7 @@ async def test_a_worker_gives_up_on_a_streams_job_and_goes_on(broker, queue):
 async def test_a_streams_dead_letter_outlasts_a_long_outage(script, clock):
     async def handle(message):
         script.reactions["CONNECT"] = lambda _: script.line.hang_up()
-        script.line.hang_up()
+        script.lines[0].hang_up()
         await client.wait_state(State.RECONNECTING)
         raise Reject("no")
 
@@ -250,7 +250,8 @@ async def test_a_streams_dead_letter_outlasts_a_long_outage(script, clock):
         trio.open_nursery() as nursery,
     ):
         await nursery.start(worker.serve, stream)
-        script.line.deliver(stream, b"job", **{"x-stream-offset": "0"})
+        await trio.sleep(1)  # The worker's side connection comes and goes.
+        script.lines[0].deliver(stream, b"job", **{"x-stream-offset": "0"})
         await trio.sleep(60)
         script.reactions.clear()
         await trio.sleep(60)

@@ -81,12 +81,18 @@ class ActiveMq(Broker):
 
     def bury(self, message: Message, **notes: str) -> None:
         # It takes a message once, so one that is rejected there too is gone.
-        if message.header("persistent") != "true" or message.number in self._buried:
+        if not message.is_persistent or message.number in self._buried:
             return
         self._buried.add(message.number)
         headers = dict(message.headers) | notes | {"original-destination": message.destination}
         headers |= {"originalExpiration": headers["expires"], "expires": "0"}
         self.route(Message(message.number, _DEAD_LETTERS, list(headers.items()), message.body))
+
+    def _forget_what_is_in_memory(self) -> None:
+        """That includes which messages were delivered. The scheduler stores all that it holds."""
+        for queue in (*self.queues.values(), *self.durables.values()):
+            stored = [each for each in queue.remove(lambda _: True) if each.is_persistent]
+            queue.put_back(replace(each, returns=0) for each in stored)
 
     def _expire(self, message: Message) -> None:
         cause = f"java.lang.Throwable: Message Expired. Expiration:{message.header('expires')}"
@@ -118,7 +124,9 @@ class _Session(Session):
         "SUBSCRIBE": {
             r"browser:true": "queue browsers",
             r"transformation:.*": "transformations",
-            r"activemq\.(?!prefetchSize:|subscriptionName:).*": "activemq.* consumer options",
+            r"activemq\.(?!(prefetchSize|subscriptionName|exclusive):).*": (
+                "activemq.* consumer options"
+            ),
         },
     }
 
@@ -226,7 +234,10 @@ class _Session(Session):
             raise unsupported("reading the temporary queue of another connection")
         else:
             queue = self._broker.queue(destination)
-        return Consumer(id, destination, mode, queue, prefetch, self._deliver)
+        exclusive = frame.headers.get("activemq.exclusive", "").lower() == "true"
+        return Consumer(
+            id, destination, mode, queue, prefetch, self._deliver, is_exclusive=exclusive
+        )
 
     def _durable_queue(self, name: str, topic: str) -> Queue:
         broker, key = self._broker, (self._client_id, name)

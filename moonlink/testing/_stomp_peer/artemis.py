@@ -51,6 +51,7 @@ class Artemis(Broker):
         super().__init__()
         self.anycast = {"DLQ": self.new_queue(), "ExpiryQueue": self.new_queue()}
         self.durables: dict[str, Queue] = {}
+        self._restarts = 0
 
     def session(self, connection: Connection) -> Session:
         return _Session(self, connection)
@@ -65,6 +66,20 @@ class Artemis(Broker):
             self.anycast[address].put(message)
         if routing_type != "ANYCAST":
             self.topics.publish(address, message)
+
+    def schedule(self, message: Message, due: float) -> None:
+        restarts = self._restarts
+
+        def route_unless_forgotten() -> None:
+            if message.is_persistent or restarts == self._restarts:
+                self.route(message)
+
+        self.timers.call_at(due, route_unless_forgotten)
+
+    def _forget_what_is_in_memory(self) -> None:
+        self._restarts += 1
+        for queue in (*self.anycast.values(), *self.durables.values()):
+            queue.restart()
 
     def move(self, address: str, message: Message) -> None:
         headers = dict(message.headers) | {"expires": "0", "_AMQ_ORIG_ADDRESS": message.destination}
@@ -159,10 +174,7 @@ class _Session(Session):
         expires_at = trio.current_time() + seconds_until(expires) if expires else math.inf
         number, pairs = next(self._broker.numbers), list(headers.items())
         message = Message(number, address, pairs, frame.body, priority, expires_at)
-        return partial(self._route, message, trio.current_time() + delay / 1000)
-
-    def _route(self, message: Message, due: float) -> None:
-        self._broker.timers.call_at(due, partial(self._broker.route, message))
+        return partial(self._broker.schedule, message, trio.current_time() + delay / 1000)
 
     def _check_settlement(self, frame: wire.Frame, name: str) -> Step:
         consumer = self._holder_of(frame, name)

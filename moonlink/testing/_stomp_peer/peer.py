@@ -34,6 +34,16 @@ class StompPeer(Peer):
         super().__init__(buffer_size=buffer_size)
         self._broker = Plain() if dialect is None else _BROKERS[dialect]()
 
+    def restart(self) -> None:
+        """Crash and come back at once: `cut`, and forget all that a broker has only in memory.
+
+        Persistent messages in durable queues and durable subscriptions are kept, and those that
+        were not acknowledged are delivered again. For some time down, call `refuse` first and
+        `resume` later.
+        """
+        self.cut()
+        self._broker.restart()
+
     async def _serve(self, connection: Connection) -> None:
         async with trio.open_nursery() as nursery:
             await self._broker.session(connection).run(nursery)
@@ -61,8 +71,9 @@ async def stomp_peer(
 
     Args:
         dialect: Do all that as this broker does, and add its dead letters, durable subscriptions,
-            selectors, streams, priorities, and expiry and delays by trio's clock. A feature of the
-            broker that is not modelled gets an ERROR that says so.
+            selectors, exclusive consumers, kinds of queue and priorities. Expiry, delays and
+            RabbitMQ's consumer timeout of 30 minutes go by trio's clock. A feature of the broker
+            that is not modelled gets an ERROR that says so.
         buffer_size: How many bytes a dialled connection holds before its writer blocks.
     """
     async with StompPeer(dialect=dialect, buffer_size=buffer_size)._running() as peer:

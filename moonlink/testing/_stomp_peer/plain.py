@@ -41,6 +41,10 @@ class Plain(Broker):
             self.queue_for(message.destination)
         self.topics.publish(message.destination, message)
 
+    def _forget_what_is_in_memory(self) -> None:
+        for queue in self.topics.queues:
+            queue.restart()
+
     def requeue(self, queue: Queue, messages: Iterable[Message]) -> None:
         latest_first = reversed(list(messages))
         queue.put_back(replace(each.returned(), place=next(self._front)) for each in latest_first)

@@ -46,15 +46,23 @@ class Message:
     def header(self, name: str) -> str | None:
         return next((value for each, value in self.headers if each == name), None)
 
+    @property
+    def is_persistent(self) -> bool:
+        return self.header("persistent") == "true"
+
     def returned(self) -> "Message":
         return replace(self, returns=self.returns + 1)
 
 
 class Queue:
-    """Shares its messages in turn among the consumers that have room."""
+    """Shares its messages in turn among the consumers that have room.
+
+    While there are exclusive consumers, the oldest of them gets all the messages.
+    """
 
     def __init__(self, on_expired: Callable[[Message], None] = lambda _: None) -> None:
         self.consumers: deque[Consumer] = deque()
+        self._exclusive: list[Consumer] = []
         self._on_expired = on_expired
         self._waiting: list[tuple[int, int, Message]] = []
         self._places = itertools.count()
@@ -71,18 +79,25 @@ class Queue:
 
     def attach(self, consumer: "Consumer") -> None:
         self.consumers.append(consumer)
+        if consumer.is_exclusive:
+            self._exclusive.append(consumer)
         self.dispatch()
+
+    def detach(self, consumer: "Consumer") -> None:
+        self.consumers.remove(consumer)
+        if consumer.is_exclusive:
+            self._exclusive.remove(consumer)
 
     def dispatch(self) -> None:
         unwanted = []
-        while self._waiting and any(each.has_room for each in self.consumers):
+        while self._waiting and any(map(self._is_ready, self.consumers)):
             message = heapq.heappop(self._waiting)[2]
             if message.expires_at <= trio.current_time():
                 self._on_expired(message)
                 continue
             for _ in range(len(self.consumers)):
                 self.consumers.rotate(-1)
-                if (consumer := self.consumers[-1]).has_room and consumer.selects(message):
+                if self._is_ready(consumer := self.consumers[-1]) and consumer.selects(message):
                     consumer.deliver(consumer, message)
                     break
             else:
@@ -95,9 +110,16 @@ class Queue:
         self._waiting = [entry for entry in entries if not matches(entry[2])]
         return [entry[2] for entry in entries if matches(entry[2])]
 
+    def restart(self) -> None:
+        """Forget the messages that were only in memory."""
+        self.remove(lambda each: not each.is_persistent)
+
     def delete(self) -> None:
         self._is_deleted = True
         self._waiting.clear()
+
+    def _is_ready(self, consumer: "Consumer") -> bool:
+        return consumer.has_room and (not self._exclusive or self._exclusive[0] is consumer)
 
     def _add(self, message: Message) -> None:
         heapq.heappush(self._waiting, (-message.rank, message.place, message))
@@ -136,6 +158,7 @@ class Consumer:
     """It gets another message for as long as it has spent less than this."""
     deliver: Callable[["Consumer", Message], None]
     selects: Callable[[Message], bool] = field(default=lambda _: True)
+    is_exclusive: bool = False
     spent: int = 0
     unacknowledged: dict[str, tuple[Message, int]] = field(default_factory=dict)
     """Each with what it cost, by the name that settles it, oldest first."""
@@ -173,6 +196,10 @@ class Topics:
 
     def __contains__(self, topic: str) -> bool:
         return topic in self._queues
+
+    @property
+    def queues(self) -> list[Queue]:
+        return list(self._topics)
 
     def bind(self, topic: str, queue: Queue) -> Queue:
         if queue not in self._topics:

@@ -9,6 +9,8 @@ import re
 from functools import partial
 from typing import ClassVar
 
+import trio
+
 from moonlink.stomp import wire
 from moonlink.testing._peer import Connection
 from moonlink.testing._stomp_peer.queues import Consumer, Message, Queue
@@ -37,9 +39,11 @@ from moonlink.testing._stomp_peer.session import (
 _DESTINATION = re.compile(r"/(queue|amq/queue|reply-queue|topic|exchange|temp-queue)/(.*)", re.S)
 _MESSAGE_ID = re.compile(r"T_(.*)@@session-[0-9]+@@([0-9]{1,18})", re.S)
 _DIRECT_REPLIES = "amq.rabbitmq.reply-to"
+_CONSUMER_TIMEOUT = 30 * 60
+_TICK = 60  # A channel looks for overdue acknowledgements this often.
 _UNSUPPORTED = {
     r"x-stream-(?!offset:).*|x-max-age:.*": "the limits and filters of streams",
-    r"x-queue-type:(?!(classic|stream)$).*": "quorum queues",
+    r"x-queue-type:(?!(classic|quorum|stream)$).*": "other queue types",
     r"x-(max-length(-bytes)?|overflow|expires):.*": "queue limits",
     r"x-dead-letter-exchange:(?!(amq\.topic)?$).*": "exchanges",
     r"x-queue-name:.*": "x-queue-name",
@@ -53,6 +57,9 @@ class RabbitMq(Broker):
 
     def session(self, connection: Connection) -> Session:
         return _Session(self, connection)
+
+    def _forget_what_is_in_memory(self) -> None:
+        self.host.restart()
 
 
 def _parse(frame: wire.Frame, destination: str) -> tuple[str, str]:
@@ -117,6 +124,8 @@ class _Session(Session):
         self._prefetch = math.inf
         self._tags = itertools.count(1)
         self._holders: dict[str, Consumer] = {}  # By delivery tag. Some have unsubscribed.
+        self._delivered_at: dict[str, float] = {}  # By delivery tag, oldest first.
+        self._is_tick_due = False
         self._declared: set[str] = set()  # It declares none twice, even one that has gone since.
         self._reply_queues: dict[str, str] = {}
         self._awaiting_disk: list[wire.Frame] = []
@@ -221,6 +230,7 @@ class _Session(Session):
         released: dict[Queue, list[Message]] = {}
         for tag in tags:
             holder = self._holders.pop(tag)
+            del self._delivered_at[tag]
             released.setdefault(holder.queue, []).extend(holder.release([tag]))
         for queue, messages in released.items():
             if not isinstance(queue, ClassicQueue):  # A stream's reader, which only gains room.
@@ -228,7 +238,26 @@ class _Session(Session):
                 continue
             for message in messages if fate == "bury" else ():
                 self._host.bury(queue, "rejected", message)
-            queue.put_back(each.returned() for each in messages if fate == "requeue")
+            queue.requeue(messages if fate == "requeue" else ())
+
+    def _watch_oldest_delivery(self) -> None:
+        if self._delivered_at and not self._is_tick_due:
+            self._is_tick_due = True
+            overdue_at = next(iter(self._delivered_at.values())) + _CONSUMER_TIMEOUT
+            self._host.timers.call_at((overdue_at // _TICK + 1) * _TICK, self._tick)
+
+    def _tick(self) -> None:
+        self._is_tick_due = False
+        oldest = next(iter(self._delivered_at.values()), math.inf)
+        if oldest + _CONSUMER_TIMEOUT > trio.current_time():
+            self._watch_oldest_delivery()
+            return
+        reason = (
+            "delivery acknowledgement on channel 1 timed out. "
+            f"Timeout value used: {_CONSUMER_TIMEOUT * 1000} ms."
+        )
+        self._send_error(channel_error("precondition_failed", reason), [])
+        self.close()
 
     def _id_in_use(self, id: str) -> Refusal:
         reason = f"A subscription identified by 'T_{id}' already exists."
@@ -299,6 +328,8 @@ class _Session(Session):
         if consumer.mode != "auto":
             consumer.hold(tag, message)
             self._holders[tag] = consumer
+            self._delivered_at[tag] = trio.current_time()
+            self._watch_oldest_delivery()
         id = f"T_{consumer.id}@@session-{self._number}@@{tag}"
         redelivered = ("redelivered", "true" if message.returns else "false")
         headers = [*self._envelope(consumer, message, id, id), redelivered, *message.headers]

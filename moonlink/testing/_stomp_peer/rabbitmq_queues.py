@@ -1,9 +1,9 @@
-"""RabbitMQ's classic queues and streams: how they are declared, and where their dead letters go."""
+"""RabbitMQ's three kinds of queue: how they are declared, and where their dead letters go."""
 
 import heapq
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +17,8 @@ _EXCHANGE, _KEY = "x-dead-letter-exchange", "x-dead-letter-routing-key"
 _NUMBERS = ("x-max-priority", "x-message-ttl")
 ARGUMENTS = (_EXCHANGE, _KEY, "x-queue-type", *_NUMBERS)
 OFFSET = "x-stream-offset"
+_DELIVERY_COUNT = "x-delivery-count"
+_DELIVERY_LIMIT = 20
 
 Settings = Mapping[str, str | bool]
 
@@ -45,9 +47,14 @@ class ClassicQueue(Queue):
         limits = (message.header("expiration"), self.settings.get("x-message-ttl"))
         # With a limit of zero it still reaches a consumer that is ready.
         ttl = min((max(int(each), 1) / 1000 for each in limits if each), default=math.inf)
-        highest = int(self.settings.get("x-max-priority", 0))
-        rank = min(int(message.header("priority") or 0), highest)
+        rank = self._rank_of(int(message.header("priority") or 0))
         super().put(replace(message, rank=rank, expires_at=trio.current_time() + ttl))
+
+    def requeue(self, messages: Iterable[Message]) -> None:
+        self.put_back(each.returned() for each in messages)
+
+    def _rank_of(self, priority: int) -> int:
+        return min(priority, int(self.settings.get("x-max-priority", 0)))
 
     def dispatch(self) -> None:
         super().dispatch()
@@ -60,6 +67,33 @@ class ClassicQueue(Queue):
     def _ring(self) -> None:
         self._alarm = math.inf
         self.dispatch()
+
+
+class QuorumQueue(ClassicQueue):
+    """It stores every message, counts how often each comes back, and has two priorities.
+
+    The real one lets a normal message through after every two of high priority.
+    """
+
+    def __init__(self, host: "VirtualHost", name: str, settings: Settings, owner: int | None):
+        super().__init__(host, name, settings, owner)
+        self._give_up_on = partial(host.bury, self, "delivery_limit")
+
+    def requeue(self, messages: Iterable[Message]) -> None:
+        kept = []
+        for message in (each.returned() for each in messages):
+            if message.returns > _DELIVERY_LIMIT:
+                self._give_up_on(message)
+            else:
+                headers = dict(message.headers) | {_DELIVERY_COUNT: str(message.returns)}
+                kept.append(replace(message, headers=list(headers.items())))
+        self.put_back(kept)
+
+    def restart(self) -> None:
+        pass
+
+    def _rank_of(self, priority: int) -> int:
+        return int(priority > 4)
 
 
 class Stream(ClassicQueue):
@@ -91,6 +125,9 @@ class Stream(ClassicQueue):
         return reader
 
 
+_KINDS = {"classic": ClassicQueue, "quorum": QuorumQueue, "stream": Stream}
+
+
 class VirtualHost:
     """The queues, and the two exchanges that ``/queue/`` and ``/topic/`` stand for."""
 
@@ -104,7 +141,7 @@ class VirtualHost:
         owner = connection if settings["exclusive"] else None
         if name not in self.queues:
             _require_valid(name, settings)
-            kind = Stream if settings.get("x-queue-type") == "stream" else ClassicQueue
+            kind = _KINDS[str(settings.get("x-queue-type", "classic"))]
             self.queues[name] = kind(self, name, settings, owner)
         queue = self.queues[name]
         if queue.owner != owner:
@@ -133,6 +170,13 @@ class VirtualHost:
             self.topics.delete(queue)
             for tell in self.on_deleted:
                 tell(queue)
+
+    def restart(self) -> None:
+        for queue in list(self.queues.values()):
+            if queue.settings["durable"]:
+                queue.restart()
+            else:
+                self.delete(queue)
 
     def route(self, exchange: str, key: str, message: Message) -> None:
         """What no queue takes is dropped, and so is what would go round for ever by expiring."""
@@ -172,6 +216,12 @@ def _require_valid(name: str, settings: Settings) -> None:
     faults = [key for key in _NUMBERS if not is_count(str(settings.get(key, 0)))]
     if _KEY in settings and _EXCHANGE not in settings:
         faults.append(_KEY)
+    if settings.get("x-queue-type") == "quorum":
+        if settings["auto_delete"] or settings["exclusive"] or not settings["durable"]:
+            reason = f"invalid property for queue '{name}' in vhost '/': it must be durable, "
+            raise channel_error("precondition_failed", reason + "and not auto-delete or exclusive")
+        if "x-max-priority" in settings:
+            faults.append("x-max-priority")
     if faults:
         raise channel_error(
             "precondition_failed", f"invalid arg '{faults[0]}' for queue '{name}' in vhost '/'"

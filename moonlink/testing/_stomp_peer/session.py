@@ -86,9 +86,21 @@ class Broker(ABC):
         self.numbers = itertools.count(1)
         self.timers = Timers()
         self.topics = Topics()
+        self.sessions: list[Session] = []
 
     @abstractmethod
     def session(self, connection: Connection) -> "Session": ...
+
+    def restart(self) -> None:
+        # No message is to be put back by one session only to go to another.
+        for session in self.sessions:
+            session.stop_delivering()
+        for session in list(self.sessions):
+            session.close()
+        self._forget_what_is_in_memory()
+
+    @abstractmethod
+    def _forget_what_is_in_memory(self) -> None: ...
 
 
 class Session(ABC):
@@ -107,6 +119,9 @@ class Session(ABC):
         self._connection = connection
         self._consumers: dict[str, Consumer] = {}
         self._transactions: dict[str, list[Step]] = {}
+        self._life = trio.CancelScope()
+        self._sessions = broker.sessions
+        self._sessions.append(self)
 
     @abstractmethod
     def _check_send(self, frame: wire.Frame) -> Step: ...
@@ -124,9 +139,28 @@ class Session(ABC):
         """Deal with the messages and the queue of a consumer that has left."""
 
     async def run(self, nursery: trio.Nursery) -> None:
+        with self._life:
+            await self._answer_frames(nursery)
+
+    def stop_delivering(self) -> None:
+        for consumer in self._consumers.values():
+            consumer.window = 0
+
+    def close(self) -> None:
+        """Give up at once all that the connection holds, and take no more of its frames."""
+        if self._is_open:
+            self._life.cancel()
+            self._sessions.remove(self)
+            self._close()
+
+    @property
+    def _is_open(self) -> bool:
+        return not self._life.cancel_called
+
+    async def _answer_frames(self, nursery: trio.Nursery) -> None:
         decoder, connected = wire.Decoder(), False
         try:
-            while data := await self._connection.receive():
+            while (data := await self._connection.receive()) and self._is_open:
                 for frame in decoder.feed(data):
                     if connected:
                         self._answer(frame)
@@ -141,7 +175,7 @@ class Session(ABC):
         except HangUp:
             pass
         finally:
-            self._close()
+            self.close()
 
     def _send(self, command: str, headers: Pairs, body: bytes = b"", *, text: bool = False) -> int:
         """Send a frame, and return its size. One of text has no ``content-length``."""
@@ -161,7 +195,7 @@ class Session(ABC):
     def _close(self) -> None:
         # All leave first, so that no message is put back only to go to another of them.
         for consumer in self._consumers.values():
-            consumer.queue.consumers.remove(consumer)
+            consumer.queue.detach(consumer)
         for consumer in self._consumers.values():
             self._let_go(consumer, is_closing=True)
 
@@ -309,7 +343,7 @@ class Session(ABC):
 
     def _unsubscribe(self, id: str) -> None:
         consumer = self._consumers.pop(id)
-        consumer.queue.consumers.remove(consumer)
+        consumer.queue.detach(consumer)
         self._let_go(consumer, is_closing=False)
 
     def _envelope(self, consumer: Consumer, message: Message, id: str, ack: str) -> Pairs:
