@@ -11,9 +11,8 @@ from moonlink.nats._core.connect import _SCHEMES
 from moonlink.nats._core.credentials import proof
 from moonlink.stomp._core.failover import unfold_failover
 from moonlink.stomp._core.frame_log import log_sent
-
-from .properties import require_linear_time
-from .targets import TARGETS
+from tools.fuzz.properties import require_linear_time
+from tools.fuzz.targets import TARGETS
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from . import properties
-from .targets import TARGETS
+from tools.fuzz import properties
+from tools.fuzz.targets import TARGETS
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import trustme
 
 from moonlink import testing
+from tests.stomp.brokers import LOGIN, activemq
 
-from ..stomp.brokers import LOGIN, activemq
 from .job import Job
 from .raw import RawNats, RawStomp
 
