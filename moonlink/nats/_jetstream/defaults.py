@@ -5,6 +5,7 @@ nobody has handled. On a cluster, a stream has three replicas.
 """
 
 import logging
+from contextlib import suppress
 
 import trio
 
@@ -34,7 +35,9 @@ async def create_with_defaults(api: Api, fields: Json) -> Json:
         try:
             return await _create_replicated(api, path, fields | discarding)
         except AlreadyExists:
-            pass
+            if discarding:
+                with suppress(AlreadyExists):
+                    return await _create_replicated(api, path, fields)
         except JetStreamError as error:
             # What may pass, such as an election, must not cost a stream its replicas for good.
             if error.err_code is None or (error.code == 503 and error.err_code != _NO_RESOURCES):
