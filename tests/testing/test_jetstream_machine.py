@@ -1,6 +1,6 @@
 """Random operations on the peer and on nats-server, with every answer compared.
 
-Nothing here waits for time to pass: test_jetstream_twins.py has those cases.
+Times are those of stored messages, or far away. test_jetstream_twins.py has the cases that wait.
 """
 
 from contextlib import ExitStack
@@ -22,8 +22,10 @@ from moonlink.testing._jetstream.stream import Stream
 from tests.testing.twins import Difference, both_brokers, open_twins
 
 HOUR = 3600 * 10**9
+LATER, EARLIER = "2200-01-01T00:00:00Z", "2001-01-01T00:00:00Z"
 one_of = st.sampled_from
 subjects = one_of(["s.a", "s.b", "s.c.d"])
+several_subjects = st.lists(subjects, min_size=1, max_size=4)
 patterns = one_of(["s.a", "s.b", "s.*", "s.>", "s.c.*"])
 sequences = st.integers(0, 8)
 names = one_of(["c", "d"])
@@ -50,6 +52,7 @@ streams = st.fixed_dictionaries(
         "storage": one_of(["file", "memory"]),
         "allow_rollup_hdrs": one_of([True, True, False]),
         "allow_msg_ttl": st.booleans(),
+        "placement": one_of([None, {"cluster": "east", "tags": ["ssd"]}]),
     }
 )
 changeable = some(
@@ -83,23 +86,27 @@ verdicts = one_of(["+ACK", "-NAK", "-NAK", f'-NAK {{"delay":{HOUR}}}', "+TERM", 
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, urls, patience):
+    def __init__(self, brokers, patience):
         super().__init__()
         self.stack = ExitStack()
-        self.twins = self.stack.enter_context(open_twins(urls, patience))
+        self.twins = self.stack.enter_context(open_twins(brokers, patience))
         self.consumers = {}
         self.inboxes = []
+        self.bound = set()
         self.deliveries = []
         self.unacknowledged = self.removed = 0
 
     def teardown(self):
         self.stack.close()
 
-    @initialize(kind=streams, limits=limits, filters=filters, more=changeable)
-    def create_stream(self, kind, limits, filters, more):
+    @initialize(
+        kind=streams, limits=limits, filters=filters, more=changeable, first=several_subjects
+    )
+    def create_stream(self, kind, limits, filters, more, first):
         self.config = {"name": "S", "subjects": ["s.>"], "allow_direct": True, **kind}
         self.twins.api("STREAM.CREATE.S", self.config | limits)
         self.put_consumer("c", {"ack_policy": "explicit", **filters, **more}, "create")
+        self.publish_plainly(first)
 
     @rule(limits=limits, per_subject=st.booleans())
     def update_stream(self, limits, per_subject):
@@ -116,7 +123,7 @@ class Machine(RuleBasedStateMachine):
         if self.unacknowledged and self.count_removed() > self.removed:
             self.twins.ignored.add("ack_floor")
 
-    @rule(subjects=st.lists(subjects, min_size=1, max_size=4))
+    @rule(subjects=several_subjects)
     def publish_plainly(self, subjects):
         for subject in subjects:
             self.publish(subject, {}, 5)
@@ -166,6 +173,43 @@ class Machine(RuleBasedStateMachine):
     def create_consumer(self, name, start, filters, policy, more):
         self.put_consumer(name, {"ack_policy": policy, **start, **filters, **more}, "create")
 
+    @rule(name=names, start=starts, filters=filters, policy=ack_policies, more=changeable)
+    def create_push_consumer(self, name, start, filters, policy, more):
+        self.create_consumer(name, start, filters, policy, more | {"deliver_subject": f"to.{name}"})
+        self.both_agree()
+        if name not in self.bound:
+            self.bind_or_unbind(name)
+
+    @rule(name=names)
+    def bind_or_unbind(self, name):
+        inbox = f"to.{name}"
+        if name in self.bound:
+            self.twins.unsubscribe(inbox)
+        else:
+            self.twins.listen(inbox)
+            if inbox not in self.inboxes:
+                self.inboxes.append(inbox)
+        self.bound ^= {name}
+
+    @rule(name=names, seq=sequences, filters=filters)
+    def start_at_a_time(self, name, seq, filters):
+        date = self.twins.date_of(seq) or (EARLIER, LATER)[seq % 2]
+        self.twins.api("STREAM.MSG.GET.S", {"start_time": date})
+        self.twins.api("DIRECT.GET.S", {"start_time": date, "batch": 2})
+        self.twins.api("DIRECT.GET.S", {"multi_last": ["s.>"], "up_to_time": date})
+        start = {"deliver_policy": "by_start_time", "opt_start_time": date}
+        self.create_consumer(name, start, filters, "explicit", {})
+
+    @rule(name=names, until=one_of([LATER, EARLIER, None]))
+    def pause(self, name, until):
+        self.twins.api(f"CONSUMER.PAUSE.S.{name}", {"pause_until": until})
+
+    @precondition(lambda self: self.config["storage"] == "file")
+    @rule()
+    def restart(self):
+        self.twins.restart()
+        self.bound.clear()
+
     @rule(name=names, more=changeable)
     def update_consumer(self, name, more):
         self.put_consumer(name, self.consumers.get(name, {}) | more, "update")
@@ -192,7 +236,8 @@ class Machine(RuleBasedStateMachine):
     @rule(choices=st.lists(st.tuples(st.integers(1, 5), verdicts), min_size=1, max_size=3))
     def answer(self, choices):
         for age, verdict in choices:
-            self.twins.ask(self.deliveries[-age % len(self.deliveries)], verdict)
+            self.inboxes.append(inbox := self.twins.listen())  # Not every ack is confirmed.
+            self.twins.send(self.deliveries[-age % len(self.deliveries)], inbox, verdict)
             self.both_agree()
 
     @invariant()
@@ -205,18 +250,18 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.fixture(scope="module")
-def urls():
-    with both_brokers() as urls:
-        yield urls
+def brokers():
+    with both_brokers() as brokers:
+        yield brokers
 
 
-def run(urls, patience, **options):
+def run(brokers, patience, **options):
     chosen = settings(max_examples=settings().max_examples // 2, stateful_step_count=30, **options)
-    run_state_machine_as_test(lambda: Machine(urls, patience), settings=chosen)
+    run_state_machine_as_test(lambda: Machine(brokers, patience), settings=chosen)
 
 
-def test_the_peer_answers_as_the_server_does(urls):
-    run(urls, patience=10)
+def test_the_peer_answers_as_the_server_does(brokers):
+    run(brokers, patience=10)
 
 
 def purge_everything(patch):
@@ -230,7 +275,7 @@ def leave_out_the_end_of_a_batch(patch):
 
 
 @pytest.mark.parametrize("plant", [purge_everything, leave_out_the_end_of_a_batch])
-def test_a_planted_difference_is_found(urls, monkeypatch, plant):
+def test_a_planted_difference_is_found(brokers, monkeypatch, plant):
     plant(monkeypatch)
     with pytest.raises(Difference, match="the peer said"):
-        run(urls, patience=0.5, phases=[Phase.generate], report_multiple_bugs=False)
+        run(brokers, patience=0.5, phases=[Phase.generate], report_multiple_bugs=False)

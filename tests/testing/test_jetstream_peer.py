@@ -71,6 +71,30 @@ async def test_a_two_hour_job_is_retried_and_then_dead(js, mode, autojump_clock)
     assert await kv.keys() == []
 
 
+async def test_replicas_and_placement_are_reported_back(peer):
+    placement = nats.Placement(cluster="east", tags=["ssd"])
+    async with jetstream(peer, num_replicas=5, placement=placement) as js:
+        config = (await js.stream_info("S")).config
+        assert (config.num_replicas, config.placement) == (5, placement)
+        config = (await js.ensure_stream(StreamConfig(name="S", num_replicas=3))).config
+        assert (config.num_replicas, config.placement) == (3, placement)
+        assert (await (await durable(js, num_replicas=3)).info()).config.num_replicas == 3
+        with pytest.raises(nats.JetStreamError, match="exceeds parent stream"):
+            await durable(js, "d", num_replicas=4)
+        await js.ensure_key_value("b", replicas=2)
+        assert (await js.stream_info("KV_b")).config.num_replicas == 2
+
+
+@pytest.mark.parametrize("retention", ["limits", "interest", "workqueue"])
+async def test_a_default_stream_takes_what_a_single_server_does(peer, retention, caplog):
+    async with jetstream(peer, retention=retention) as js:
+        assert (await js.stream_info("S")).config.num_replicas == 3
+        consumer = await durable(js, num_replicas=1)
+        await js.publish("s.a", b"job")
+        assert [message.data for message in await consumer.fetch(1)] == [b"job"]
+    assert caplog.messages == []
+
+
 async def test_an_idle_jetstream_sets_no_timer(peer, autojump_clock):
     async with jetstream(peer, max_age=HOUR) as js:
         await js.publish("s.a", b"", msg_id="a")

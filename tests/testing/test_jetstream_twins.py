@@ -12,14 +12,14 @@ PUSH = {"deliver_subject": "pushed"}
 
 
 @pytest.fixture(scope="module")
-def urls():
-    with both_brokers() as urls:
-        yield urls
+def brokers():
+    with both_brokers() as brokers:
+        yield brokers
 
 
 @pytest.fixture
-def twins(urls):
-    with open_twins(urls) as twins:
+def twins(brokers):
+    with open_twins(brokers) as twins:
         yield twins
 
 
@@ -49,7 +49,7 @@ def test_stream_configurations(twins):
         *({"description": "é" * length} for length in (2048, 2049)),
         {"metadata": {"a": "x" * 2**17}},
         {"max_msg_size": 2**31 - 1},
-        *({"num_replicas": count} for count in (-1, 3, 6)),
+        *({"num_replicas": count} for count in (-1, 1, 6)),
         *({"max_age": age} for age in (-1, MS, SECOND, HOUR)),
         *({"duplicate_window": window, "max_age": SECOND} for window in (-1, MS, HOUR)),
         *({"subject_delete_marker_ttl": ttl} for ttl in (-1, MS, SECOND)),
@@ -57,6 +57,8 @@ def test_stream_configurations(twins):
         {"deny_purge": True, "allow_rollup_hdrs": True},
         {"discard_new_per_subject": True, "discard": "new"},
         {"first_seq": 100, "max_msgs": -5, "compression": "s2", "metadata": {"a": "b"}},
+        *({"placement": each} for each in ({"cluster": "east", "tags": ["ssd"]}, {"tags": ["a"]})),
+        {"placement": {"preferred": "n0"}},
         {"placement": {}, "mirror": None, "persist_mode": "default"},
     ]:
         stream(twins, **fields)
@@ -117,7 +119,7 @@ def test_consumer_configurations(twins):
         {"max_waiting": 1, **PUSH},
         {"ack_policy": "none", **PUSH},
         {"filter_subject": "s.a", "filter_subjects": ["s.b"]},
-        {"num_replicas": 2},
+        {"num_replicas": 1},
         {"max_expires": 1},
         {"description": "x" * 4097},
         {"metadata": {"a": "x" * 2**17}},
@@ -136,6 +138,50 @@ def test_consumer_configurations(twins):
         consumer(twins, **fields)
     stream(twins, "UPDATE", max_consumers=1)
     consumer(twins, "CREATE.S.d", durable_name="d")
+
+
+@pytest.mark.parametrize(
+    ("limit", "most"), [(-1, 1000), pytest.param(1001, 1001, marks=pytest.mark.slow)]
+)
+def test_the_limit_on_consumers(twins, limit, most):
+    stream(twins, storage="memory", max_consumers=limit)
+    answers = [consumer(twins, f"CREATE.S.{n}", durable_name=str(n)) for n in range(most + 1)]
+    assert ["error" in answer for answer in answers] == [False] * most + [True]
+    assert "error" not in consumer(twins, "CREATE.S.0", durable_name="0", description="updated")
+
+
+@pytest.mark.parametrize("read", [0, 1, 2])
+def test_last_per_subject_after_a_restart(twins, read):
+    stream(twins)
+    for subject in "aabbcc":
+        twins.ask(f"s.{subject}", subject)
+    consumer(twins, deliver_policy="last_per_subject", filter_subject="s.*")
+    for _ in range(read):
+        twins.ask(pull(twins, 1, batch=1)[0]["reply"], "+ACK")
+    twins.restart()
+    twins.settle("CONSUMER.INFO.S.c")
+    rest = ["abbcc", "bbcc", "cc"][read]
+    assert "".join(each["body"] for each in pull(twins, len(rest), batch=9)) == rest
+
+
+def test_the_first_update_after_a_restart_is_answered_with_the_old_settings(twins):
+    stream(twins)
+    consumer(twins, description="old")
+    twins.restart()
+    answers = [consumer(twins, description="new") for _ in range(2)]
+    assert [answer["config"]["description"] for answer in answers] == ["old", "new"]
+
+
+def test_a_restart_forgets_what_is_in_memory_and_a_start_beyond_the_end(twins):
+    stream(twins)
+    twins.api("STREAM.CREATE.T", {"name": "T", "storage": "memory"})
+    consumer(twins, deliver_policy="by_start_sequence", opt_start_seq=7)
+    consumer(twins, "CREATE.S.d", durable_name="d", mem_storage=True)
+    twins.ask("s.a", "x")
+    twins.restart()
+    assert "error" in twins.api("STREAM.INFO.T")
+    assert twins.api("CONSUMER.NAMES.S")["consumers"] == ["c"]
+    assert twins.settle("CONSUMER.INFO.S.c")["delivered"]["stream_seq"] == 1
 
 
 def test_a_consumer_that_becomes_durable(twins):

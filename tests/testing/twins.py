@@ -37,12 +37,17 @@ class Wire:
     """A blocking client that keeps what arrives, by the subject that it was sent to."""
 
     def __init__(self, url, patience):
-        self._socket = socket.create_connection(("127.0.0.1", port_of(url)), timeout=patience)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._input = self._socket.makefile("rb")
+        self._address, self._patience = ("127.0.0.1", port_of(url)), patience
+        self.dates = {}
         self.keeps_counts = True
         self.received = defaultdict(list)
         self.finished, self.surplus = set(), []
+        self.connect()
+
+    def connect(self):
+        self._socket = socket.create_connection(self._address, timeout=self._patience)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._input = self._socket.makefile("rb")
         self.send('CONNECT {"verbose":false,"pedantic":false,"headers":true,"no_responders":true}')
 
     def close(self):
@@ -53,6 +58,8 @@ class Wire:
         self._socket.sendall(f"{line}\r\n".encode())
 
     def publish(self, subject, reply, body, headers):
+        for placeholder, date in self.dates.items():
+            body = body.replace(placeholder, date)
         fields = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         block = f"NATS/1.0\r\n{fields}\r\n" if fields else ""
         self.send(f"HPUB {subject} {reply} {len(block)} {len(block + body)}\r\n{block}{body}")
@@ -89,9 +96,9 @@ class Wire:
 class Twins:
     """The peer answers before its PONG. The server works in the background, and is waited for."""
 
-    def __init__(self, peer, server, patience):
+    def __init__(self, peer, server, restart, patience):
         self.peer, self.server = self._both = peer, server
-        self._patience = patience
+        self._restart, self._patience = restart, patience
         self.ignored = set(_UNLIKE)
         self._numbers = itertools.count()
 
@@ -109,6 +116,29 @@ class Twins:
         for wire in self._both:
             wire.send(f"SUB {inbox} {group} {inbox}")
         return inbox
+
+    def unsubscribe(self, inbox):
+        for wire in self._both:
+            wire.send(f"UNSUB {inbox}")
+            wire.flush()
+
+    def restart(self):
+        """Restart both, which ends every subscription."""
+        for wire in self._both:
+            wire.close()
+        self._restart()
+        for wire in self._both:
+            wire.connect()
+
+    def date_of(self, seq):
+        """What stands, in a request, for the time at which each stored this message of S."""
+        self.send("$JS.API.STREAM.MSG.GET.S", inbox := self.listen(), {"seq": seq})
+        if "error" in self.compare(inbox)[0]["body"]:
+            return None
+        placeholder = f"<date of {seq}>"
+        for wire in self._both:
+            wire.dates[placeholder] = wire.received[inbox][0]["body"]["message"]["time"]
+        return placeholder
 
     def finish(self, inbox):
         """The peer has said all. If the server says more, a later comparison fails."""
@@ -175,28 +205,34 @@ def _differences(ours, theirs, path):
 
 @contextmanager
 def both_brokers():
-    """Run the peer and a real server in a thread, and yield their addresses."""
+    """Run the peer and a real server in a thread, and yield their addresses and a restart."""
     server_block, started = real_nats_server(series="2.15", jetstream=True), Queue()
 
     async def serve():
         async with testing.nats_peer(jetstream=True) as peer, server_block as server:
+
+            async def restart():
+                peer.restart()
+                await server.restart()  # A kill would lose what it saves in the background.
+
             done = trio.Event()
-            started.put((peer.url, server.url, trio.lowlevel.current_trio_token(), done))
+            started.put((peer.url, server.url, restart, trio.lowlevel.current_trio_token(), done))
             await done.wait()
 
     thread = Thread(target=trio.run, args=(serve,))
     thread.start()
-    *urls, token, done = started.get(timeout=30)
+    *urls, restart, token, done = started.get(timeout=30)
     try:
-        yield urls
+        yield urls, lambda: trio.from_thread.run(restart, trio_token=token)
     finally:
         token.run_sync_soon(done.set)
         thread.join()
 
 
 @contextmanager
-def open_twins(urls, patience=10):
+def open_twins(brokers, patience=10):
     """Connect to both, and delete the streams S and T."""
+    urls, restart = brokers
     with ExitStack() as stack:
         wires = [Wire(url, patience) for url in urls]
         for wire in wires:
@@ -207,4 +243,4 @@ def open_twins(urls, patience=10):
             for name in ("S", "T"):
                 wire.publish(f"$JS.API.STREAM.DELETE.{name}", "reset", "", {})
             wire.read_until(lambda wire=wire: len(wire.received["reset"]) == 3)
-        yield Twins(*wires, patience)
+        yield Twins(*wires, restart, patience)

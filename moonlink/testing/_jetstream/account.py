@@ -10,6 +10,9 @@ from .pull import PullConsumer
 from .push import PushConsumer
 from .stream import Stream
 
+_DEFAULT_MAX_CONSUMERS = 1000
+"""For each stream that sets no limit. The server enforces it, and reports it nowhere."""
+
 
 class Account:
     def __init__(self, clock: Clock, bus: Bus) -> None:
@@ -93,8 +96,8 @@ class Account:
             consumer.update(config)
             return consumer
         forbid(action == "update", 10149, "consumer does not exist")
-        is_full = 0 < stream.config["max_consumers"] <= len(consumers)
-        forbid(is_full, 10026, "maximum consumers limit reached")
+        most = max(stream.config["max_consumers"], 0) or _DEFAULT_MAX_CONSUMERS
+        forbid(len(consumers) >= most, 10026, "maximum consumers limit reached")
         if stream.config["retention"] == "workqueue":
             _check_worker(config, bool(consumers))
         self._require_own_work(stream, config)

@@ -202,16 +202,11 @@ class Api:
             10131,
             "Consumer create request did not match filtered subject from create subject",
         )
-        forbid(
-            config["num_replicas"] > 1,
-            10074,
-            "replicas > 1 not supported in non-clustered mode",
-            500,
-        )
         self._unnamed += 1
         config["name"] = name or config["name"] or f"peer{self._unnamed:04}"
         account = self._account
-        return account.put_consumer(account.stream(stream), config, request["action"]).info()
+        consumer = account.put_consumer(account.stream(stream), config, request["action"])
+        return consumer.info_after_put()
 
     @_endpoint(rf"CONSUMER\.INFO{_NAME}{_NAME}", "consumer_info", {})
     def _consumer_info(self, request: Json, stream: str, name: str) -> Json:

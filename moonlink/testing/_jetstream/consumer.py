@@ -47,6 +47,7 @@ class Consumer(ABC):
         self._last_ack: int | None = None
         self._last_active = self._clock.now()
         self._is_leading = False
+        self._info_at_restart: Json | None = None
 
     @abstractmethod
     def _serve(self) -> None:
@@ -75,9 +76,12 @@ class Consumer(ABC):
 
     def restart(self) -> None:
         self.stop(None)
+        if (self.config["num_replicas"] or self.stream.config["num_replicas"]) == 1:
+            self._ledger.rewind(self.stream.log.last_seq)
         self._ledger.restart()
-        self._cursor.recount()
         self._last_delivery = self._last_ack = None
+        self._info_at_restart = self.info()
+        self._info_at_restart.pop("push_bound", None)
 
     def update(self, config: Json) -> None:
         old, self.config = self.config, config
@@ -106,6 +110,11 @@ class Consumer(ABC):
         if self._is_leading:
             self._clock.call_soon(self._run)
 
+    def note_interest(self) -> None:
+        """Some subscription has come or gone."""
+        if self.config["inactive_threshold"]:
+            self.wake()
+
     def _run(self) -> None:
         self._serve()
         if remaining := self.pause_remaining():
@@ -119,6 +128,11 @@ class Consumer(ABC):
     def pause_remaining(self) -> int:
         until = self.config["pause_until"]
         return min(max(until - self._clock.now(), 0), _LONGEST_DURATION) if until else 0
+
+    def info_after_put(self) -> Json:
+        """The server answers the first creation or update after a restart with the old info."""
+        stale, self._info_at_restart = self._info_at_restart, None
+        return stale or self.info()
 
     def info(self) -> Json:
         def mark(mark: Mark, at: int | None) -> Json:
@@ -240,10 +254,13 @@ class Consumer(ABC):
 
     # Settling.
 
-    def settle(self, mark: Mark, verdict: bytes) -> None:
+    def settle(self, mark: Mark, verdict: bytes) -> bool:
+        """Return whether the server confirms it: not an ack of what is yet to be delivered."""
         self._last_active = now = self._clock.now()
         entry = self._ledger.pending.get(mark.stream_seq)
         if verdict in (b"", b"+ACK", b"+OK") or verdict.startswith(b"+TERM"):
+            if mark.stream_seq >= self._cursor.next_seq:
+                return False
             self._acknowledge(mark)
         elif entry and verdict == b"+WPI":
             entry.since = now
@@ -251,6 +268,7 @@ class Consumer(ABC):
             floor, top = self._ledger.floor, self._ledger.delivered
             if floor.consumer_seq < mark.consumer_seq <= top.consumer_seq:
                 self._take_back(mark.stream_seq, _delay_in(verdict[4:].strip()))
+        return True
 
     def _acknowledge(self, mark: Mark) -> None:
         policy, seq = self.config["ack_policy"], mark.stream_seq

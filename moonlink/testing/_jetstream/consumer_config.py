@@ -76,6 +76,10 @@ def complete(config: Json, stream: Json, old: Json | None) -> None:
     limits = stream["consumer_limits"]
     _fill(config, limits)
     forbid(config["num_replicas"] < 0, 10133, "replicas count cannot be negative")
+    # A cluster also refuses fewer, unless only limits remove messages. A single server, where the
+    # default stream has one replica, takes a consumer that asks for one, and so the peer does too.
+    too_many = "consumer config replica count exceeds parent stream"
+    forbid(config["num_replicas"] > stream["num_replicas"], 10126, too_many)
     backoff = config["backoff"]
     forbid(min(backoff, default=0) < 0, 10184, "consumer backoff needs to be positive")
     forbid(config["ack_wait"] < 0, 10183, "consumer ack wait needs to be positive")

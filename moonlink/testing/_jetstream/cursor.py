@@ -37,6 +37,15 @@ class Cursor:
                 return log.seq_at(config["opt_start_time"])
         return int(config["opt_start_seq"])
 
+    def restart(self, next_seq: int) -> None:
+        """The server does not save which messages were the last of their subjects.
+
+        So it goes on by sequence, and delivers the superseded ones too.
+        """
+        self._snapshot.clear()
+        self.next_seq = next_seq
+        self.recount()
+
     def recount(self) -> None:
         found = (self._log.last_of_each if self._per_subject else self._log.matching)(self.filters)
         self._left = sum(message.seq >= self.next_seq for message in found)

@@ -101,6 +101,12 @@ class Ledger:
         self.due.clear()
         self.delivered, self.saved_floor = self.reached, self.floor
 
+    def rewind(self, last_seq: int) -> None:
+        """Come back from a start beyond the end of the stream."""
+        if self.delivered.stream_seq > last_seq:
+            self.delivered = self.saved_floor = Mark(self.delivered.consumer_seq, last_seq)
+
     def restart(self) -> None:
+        self._cursor.restart(self.delivered.stream_seq + 1)
         self.floor = self.saved_floor
         self.due.clear()

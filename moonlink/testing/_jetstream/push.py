@@ -24,6 +24,10 @@ class PushConsumer(Consumer):
     def is_bound(self) -> bool:
         return self._bus.is_awaited(self.config["deliver_subject"], self.config["deliver_group"])
 
+    def note_interest(self) -> None:
+        if self.is_bound != self._was_bound:
+            self.wake()
+
     def pull(self, reply: str, body: bytes) -> None:
         self._bus.send(reply, status("409 Consumer is push based"))
 

@@ -61,8 +61,7 @@ class JetStream:
     def note_interest(self) -> None:
         """A subscription has come or gone."""
         for consumer in self._account.all_consumers():
-            if isinstance(consumer, PushConsumer) or consumer.config["inactive_threshold"]:
-                consumer.wake()
+            consumer.note_interest()
 
     def receive(self, message: Publish, complain: Callable[[str], None]) -> bool:
         """Return whether it was for JetStream.
@@ -85,8 +84,8 @@ class JetStream:
                 return False
             if message.body.startswith(b"+NXT"):
                 raise NotModelled("+NXT")
-            consumer.settle(Mark(int(match[4]), int(match[3])), message.body)
-            self._bus.send(reply)
+            if consumer.settle(Mark(int(match[4]), int(match[3])), message.body):
+                self._bus.send(reply)
             return True
         if match := _PULL.fullmatch(subject):
             if (consumer := self._leading(match)) and reply:

@@ -40,8 +40,9 @@ SCHEMA: Schema = {
     **dict.fromkeys(("max_age", "duplicate_window", "subject_delete_marker_ttl"), int),
     "max_msg_size": Small,
     "num_replicas": int,
+    "placement": {"cluster": str, "tags": list[str], "preferred": str},
     **dict.fromkeys((*_SWITCHES, "allow_msg_ttl", "discard_new_per_subject", "no_ack"), bool),
-    **dict.fromkeys(("placement", "mirror", "sources", "subject_transform"), UNMODELLED),
+    **dict.fromkeys(("mirror", "sources", "subject_transform"), UNMODELLED),
     **dict.fromkeys(("republish", "allow_msg_counter", "allow_atomic"), UNMODELLED),
     **dict.fromkeys(("allow_msg_schedules", "allow_batched", "pedantic"), UNMODELLED),
 }
@@ -49,8 +50,8 @@ _SHORTEST = 100 * MILLISECOND
 
 
 def report(config: Json) -> Json:
-    limits = present(config["consumer_limits"])
-    return echo(config | {"consumer_limits": limits}, SCHEMA, _ALWAYS)
+    nested = {name: present(config[name]) for name in ("consumer_limits", "placement")}
+    return echo(config | nested, SCHEMA, _ALWAYS)
 
 
 def complete(config: Json) -> None:
@@ -82,9 +83,7 @@ def complete(config: Json) -> None:
     config["subjects"] = config["subjects"] or [config["name"]]
     _check_subjects(config["subjects"])
     note_level(config, int(config["allow_msg_ttl"]))
-    forbid(
-        config["num_replicas"] > 1, 10074, "replicas > 1 not supported in non-clustered mode", 500
-    )
+    forbid_config(config["placement"]["preferred"], "preferred server not permitted in placement")
 
 
 def _complete_ages(config: Json) -> None:
