@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from moonlink.testing import FaultProxy, NatsPeer, NatsServer, StompPeer
+    from moonlink.testing import FaultProxy, NatsCluster, NatsPeer, NatsServer, StompPeer
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for fixture in ("nats_peer", "stomp_peer", "nats_server"):
+    for fixture in ("nats_peer", "stomp_peer", "nats_server", "nats_cluster"):
         config.addinivalue_line(
             "markers",
             f"{fixture}(**options): the {fixture} fixture's options, "
@@ -54,7 +54,7 @@ async def stomp_peer(request: pytest.FixtureRequest) -> AsyncIterator[StompPeer]
 
 @pytest.fixture
 def nats_server_executable() -> str | None:
-    """The program that ``nats_server`` runs. Override this to provide one in your own way."""
+    """The program for ``nats_server`` and ``nats_cluster``. Override this to provide your own."""
     return None
 
 
@@ -69,6 +69,19 @@ async def nats_server(
     options.setdefault("executable", nats_server_executable)
     async with testing.nats_server(**options) as server:
         yield server
+
+
+@pytest.fixture
+async def nats_cluster(
+    request: pytest.FixtureRequest, nats_server_executable: str | None
+) -> AsyncIterator[NatsCluster]:
+    """A cluster of real nats-servers, set up by ``@pytest.mark.nats_cluster(size=..., ...)``."""
+    from moonlink import testing
+
+    options = _options(request, "nats_cluster")
+    options.setdefault("executable", nats_server_executable)
+    async with testing.nats_cluster(**options) as cluster:
+        yield cluster
 
 
 @pytest.fixture

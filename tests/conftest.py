@@ -6,6 +6,8 @@ nats_peer, stomp_peer   the in-process brokers: .url, .dial, .pause(), .resume()
 nats_server             the real program, set up by @pytest.mark.nats_server(jetstream=, config=):
                         .url, .websocket_url, .version, .pid, .running, .log, and the async
                         .start/.stop/.kill/.restart/.reload(config)/.lame_duck/.subscription_count
+nats_cluster            three of those, set up by @pytest.mark.nats_cluster(size=, config=): .nodes,
+                        .urls, and the async .leader(stream)/.wait_ready/.rolling_restart
 fault_proxy             a proxy in front of nats_server: .url and the same four switches
 
 Fixtures from here:
@@ -19,7 +21,7 @@ From tests.support:
 
 nats_executable(series=None)    a program's path; series is "2.9" to "2.12", "2.14" or "2.15"
 real_nats_server(jetstream=, config=, series=)      testing.nats_server with that program
-nats_cluster(size=3, jetstream=, config=, series=)  a list of servers, with .urls and .wait_ready()
+real_nats_cluster(size, jetstream=, config=, series=)   testing.nats_cluster, likewise
 await monitor(server, "/varz")  a monitoring page
 await eventually(condition)     polls, for a state of a real server that has no event
 port_of(url)

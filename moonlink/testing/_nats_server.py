@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import trio
 
@@ -39,7 +40,15 @@ class NatsServer:
 
     _process: trio.Process
 
-    def __init__(self, executable: str, jetstream: bool, config: str, resources: ExitStack) -> None:
+    def __init__(
+        self,
+        executable: str,
+        jetstream: bool,
+        config: str,
+        membership: str,
+        variables: dict[str, str],
+        resources: ExitStack,
+    ) -> None:
         self._directory = Path(
             resources.enter_context(tempfile.TemporaryDirectory(prefix="nats-server-"))
         )
@@ -48,7 +57,8 @@ class NatsServer:
         )
         self._log_file = self._directory / "server.log"
         self._config_file = self._directory / "server.conf"
-        self._config_file.write_text(config + "\n", encoding="utf-8")
+        self._membership = membership
+        self._write_config(config)
         self._command = [
             executable,
             f"--config={self._config_file}",
@@ -59,7 +69,7 @@ class NatsServer:
         ]
         if jetstream:
             self._command += ["--jetstream", f"--store_dir={self._directory}"]
-        self._variables = {
+        self._variables = variables | {
             "CLUSTER_ADDRESS": f'"{LOOPBACK}:{cluster_port}"',
             "WEBSOCKET_ADDRESS": f'"{LOOPBACK}:{websocket_port}"',
         }
@@ -126,7 +136,7 @@ class NatsServer:
             )
             self._spawned = True
         await self._wait_until(self._read_ports_file, "start", mark)
-        release = (await self._monitor("/varz"))["version"].partition("-")[0]
+        release = (await read_page(self, "/varz"))["version"].partition("-")[0]
         major, minor, patch = map(int, release.split("."))
         self._version = (major, minor, patch)
 
@@ -157,7 +167,7 @@ class NatsServer:
         cancellation the reload may still happen.
         """
         previous = self._config_file.read_bytes()
-        self._config_file.write_text(config + "\n", encoding="utf-8")
+        self._write_config(config)
         failure = "Failed to reload server configuration"
         said = await self._signal(signal.SIGHUP, "reload", "Reloaded server configuration", failure)
         if failure in said:
@@ -173,7 +183,7 @@ class NatsServer:
 
     async def subscription_count(self) -> int:
         """How many subscriptions clients hold on this server. Cancelling changes nothing."""
-        clients = (await self._monitor("/connz?limit=65536"))["connections"]
+        clients = (await read_page(self, "/connz?limit=65536"))["connections"]
         return sum(client["subscriptions"] for client in clients or ())
 
     async def _reap(self) -> None:
@@ -182,14 +192,8 @@ class NatsServer:
             with trio.CancelScope(shield=True):
                 await self._process.wait()
 
-    async def _monitor(self, path: str) -> Any:
-        def fetch() -> Any:
-            page = http.client.HTTPConnection(LOOPBACK, self._monitor_port, _PATIENCE_SECONDS)
-            with closing(page):
-                page.request("GET", path)
-                return json.load(page.getresponse())
-
-        return await trio.to_thread.run_sync(fetch)
+    def _write_config(self, config: str) -> None:
+        self._config_file.write_text(f"{self._membership}{config}\n", encoding="utf-8")
 
     def _listener(self, kind: str) -> str:
         if kind not in self._listeners:
@@ -226,6 +230,31 @@ class NatsServer:
             raise RuntimeError(f"nats-server did not {action}:\n{self._log_since(mark)}")
 
 
+async def read_page(server: NatsServer, path: str) -> Any:
+    """Return a monitoring page, such as ``/varz``, parsed."""
+
+    def fetch() -> Any:
+        address = urlsplit(server.monitor_url).netloc
+        with closing(http.client.HTTPConnection(address, timeout=_PATIENCE_SECONDS)) as page:
+            page.request("GET", path)
+            return json.load(page.getresponse())
+
+    return await trio.to_thread.run_sync(fetch)
+
+
+@asynccontextmanager
+async def prepared_server(
+    executable: str, jetstream: bool, config: str, membership: str, variables: dict[str, str]
+) -> AsyncIterator[NatsServer]:
+    """A server that is yet to be started. ``membership`` is config that outlasts a reload."""
+    with ExitStack() as resources:
+        server = NatsServer(executable, jetstream, config, membership, variables, resources)
+        try:
+            yield server
+        finally:
+            await server._reap()
+
+
 @asynccontextmanager
 async def nats_server(
     *,
@@ -240,10 +269,6 @@ async def nats_server(
     `FileNotFoundError` says how to install it. It needs the real clock. Leaving the block, also
     by cancellation, kills the server and deletes the store.
     """
-    with ExitStack() as resources:
-        server = NatsServer(find_executable(executable), jetstream, config, resources)
-        try:
-            await server.start()
-            yield server
-        finally:
-            await server._reap()
+    async with prepared_server(find_executable(executable), jetstream, config, "", {}) as server:
+        await server.start()
+        yield server

@@ -13,7 +13,7 @@ from moonlink.nats._jetstream.jobs import ConsumerJobs
 from moonlink.nats._stores.kv.lease import Claim
 from moonlink.nats._stores.objects.index import Index
 from moonlink.nats._stores.watcher import Watcher
-from tests.support import nats_cluster, real_nats_server
+from tests.support import real_nats_cluster, real_nats_server
 from tools.chaos import cluster
 from tools.chaos.audit import MAX_GROWTH_BYTES, Report
 from tools.chaos.cluster import CONFIG, ClusterRun
@@ -24,8 +24,8 @@ pytestmark = [pytest.mark.timeout(120), pytest.mark.needs_nats(2, 12)]
 @pytest.mark.slow
 async def test_a_cluster_that_restarts_a_node(monkeypatch):
     monkeypatch.setattr(cluster, "EXPIRY", 2)
-    async with nats_cluster(jetstream=True, config=CONFIG) as nodes:
-        run = ClusterRun(nodes, seed=1, faults=6, node_faults=1, messages=3000, pause=0.1)
+    async with real_nats_cluster(config=CONFIG) as servers:
+        run = ClusterRun(servers.nodes, seed=1, faults=6, node_faults=1, messages=3000, pause=0.1)
         report = await run.perform()
     assert report.problems == []
     assert 0 < report.outcomes[Outcome.CONFIRMED] <= report.counts["arrived"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moonlink import MoonlinkError, nats
-from tests.support import eventually, monitor, nats_cluster, real_nats_server
-from tests.support.servers import reserved_port
+from moonlink.testing._ports import reserved_port
+from tests.support import eventually, monitor, real_nats_cluster, real_nats_server
 
 MANUAL = Path(__file__).parents[2] / "docs" / "deployments.md"
 
@@ -60,11 +60,11 @@ def documented_permissions():
 @asynccontextmanager
 async def cluster(series):
     async with (
-        nats_cluster(jetstream=True, series=series) as nodes,
-        nats.connect(nodes[0].url) as nc,
+        real_nats_cluster(series=series) as servers,
+        nats.connect(servers.urls[0]) as nc,
     ):
         admin = nats.JetStream(nc, timeout=1)
-        yield await furnish(Place(admin, nc, nats.JetStream(nc), 3, tuple(nodes)))
+        yield await furnish(Place(admin, nc, nats.JetStream(nc), 3, tuple(servers.nodes)))
 
 
 @asynccontextmanager

@@ -8,7 +8,7 @@ import moonlink
 from moonlink import Outcome, nats
 from moonlink.nats import ConsumerConfig, JetStream, StreamConfig
 from tests.jetstream.helpers import SERIES
-from tests.support import eventually, nats_cluster
+from tests.support import eventually, real_nats_cluster
 
 KILLS = 3
 ROWS_BETWEEN_KILLS = 500
@@ -77,17 +77,18 @@ async def survive_kills(series):
             goal = len(stored) + ROWS_BETWEEN_KILLS
             await eventually(lambda goal=goal: len(stored) >= goal, timeout=60)
 
-            async def leader(of_consumer=kill == 1):
+            async def is_whole(of_consumer=kill == 1):
                 info = await (js.consumer_info("S", "c") if of_consumer else js.stream_info("S"))
                 return all(peer.current for peer in info.cluster.replicas) and info.cluster.leader
 
-            victim = cluster[int((await insist(leader))[1:])]
+            await insist(is_whole)
+            victim = await cluster.leader("S", "c" if kill == 1 else None)
             await victim.kill()
             await victim.start()
         killing = False
 
     async with (
-        nats_cluster(jetstream=True, series=series) as cluster,
+        real_nats_cluster(series=series) as cluster,
         nats.connect(cluster.urls) as nc,
     ):
         js = JetStream(nc, timeout=1.0)

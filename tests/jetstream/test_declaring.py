@@ -8,7 +8,7 @@ from moonlink.nats import ConsumerConfig, StreamConfig
 from moonlink.nats._jetstream.stored import direct_message
 from moonlink.nats._wire.decoder import Msg
 from tests.jetstream.helpers import durable, newest, newest_and_peer, reaches, sequences, store
-from tests.support import nats_cluster
+from tests.support import real_nats_cluster
 
 
 @pytest.mark.timeout(120)
@@ -22,13 +22,13 @@ async def test_declaring_outlasts_an_election():
             lambda: js.ensure_object_store("o", replicas=3, description=text),
         ]
 
-    async with nats_cluster(jetstream=True, series="2.15") as cluster:
+    async with real_nats_cluster(series="2.15") as cluster:
         async with nats.connect(cluster.urls) as nc:
             js = nats.JetStream(nc)
             for declare in declarations("old"):
                 await declare()
-            leader = cluster[int((await js.stream_info("S")).cluster.leader[1:])]
-        async with nats.connect([node.url for node in cluster if node is not leader]) as nc:
+            leader = await cluster.leader("S")
+        async with nats.connect([node.url for node in cluster.nodes if node is not leader]) as nc:
             js = nats.JetStream(nc)
             await leader.kill()
             async with trio.open_nursery() as nursery:

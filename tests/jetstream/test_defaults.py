@@ -11,7 +11,7 @@ from moonlink import nats, testing
 from moonlink.nats import ConsumerConfig, JetStreamError, StreamConfig
 from tests.deployments.places import documented_permissions, insist, leaf, narrow
 from tests.jetstream.helpers import newest, not_on_peer, store
-from tests.support import nats_cluster
+from tests.support import real_nats_cluster
 
 
 async def held(js, stream="S"):
@@ -166,7 +166,7 @@ async def test_on_a_cluster(series, caplog):
     async def replicas(*names):
         return [(await js.stream_info(name)).config.num_replicas for name in names]
 
-    async with nats_cluster(jetstream=True, series=series) as cluster:
+    async with real_nats_cluster(series=series) as cluster:
         async with nats.connect(cluster.urls) as nc:
             js = nats.JetStream(nc)
             old = StreamConfig(name="OLD", retention="workqueue")
@@ -185,9 +185,9 @@ async def test_on_a_cluster(series, caplog):
                 await js.publish("I", b"seen")
                 assert (await messages.receive()).data == b"seen"
             assert caplog.messages == []
-            leader = cluster[int((await js.stream_info("NEW")).cluster.leader[1:])]
+            leader = await cluster.leader("NEW")
 
-        async with nats.connect([node.url for node in cluster if node is not leader]) as nc:
+        async with nats.connect([node.url for node in cluster.nodes if node is not leader]) as nc:
             js = nats.JetStream(nc)
             await leader.kill()
             await js.publish("NEW", msg_id="x", timeout=60)
@@ -200,7 +200,7 @@ async def test_on_a_cluster(series, caplog):
 @not_on_peer
 async def test_a_small_cluster_gives_one_replica(series, caplog):
     async with (
-        nats_cluster(2, jetstream=True, series=series) as cluster,
+        real_nats_cluster(2, series=series) as cluster,
         nats.connect(cluster.urls) as nc,
     ):
         config = StreamConfig(name="Q", retention="workqueue")

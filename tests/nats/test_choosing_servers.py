@@ -25,7 +25,7 @@ from moonlink._net.addresses import Address
 from moonlink.testing._memory import memory_connection
 from tests.nats.reconnecting import reconnecting, replace, take_down
 from tests.nats.scripted import listening, scripted
-from tests.support import eventually, nats_cluster, port_of, real_nats_server
+from tests.support import eventually, port_of, real_nats_cluster, real_nats_server
 
 MEMBERS = {"connect_urls": ["a:1", "b:2", "c:3"]}
 
@@ -277,7 +277,10 @@ async def test_reconnect_changes_server_with_nothing_in_doubt():
             await trio.lowlevel.checkpoint()
 
     tickets = []
-    async with nats_cluster(2) as cluster, nats.connect(cluster[0].url) as nc:
+    async with (
+        real_nats_cluster(2, jetstream=False) as cluster,
+        nats.connect(cluster.nodes[0].url) as nc,
+    ):
         await eventually(lambda: len(nc.servers) == 2)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(publish_steadily)
@@ -401,7 +404,8 @@ async def test_a_login_in_a_url_is_also_for_the_servers_that_it_announces(autoju
 
 async def test_a_listed_server_that_is_announced_too_gets_its_announcers_login():
     config = "authorization { user: ada, password: secret }"
-    async with nats_cluster(2, config=config) as (first, second):
+    async with real_nats_cluster(2, jetstream=False, config=config) as cluster:
+        first, second = cluster.nodes
         urls = [first.url.replace("://", "://ada:secret@"), second.url]
         async with nats.connect(urls) as nc:
             await nc.reconnect()

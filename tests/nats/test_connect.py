@@ -8,7 +8,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from moonlink import ConnectFailed, MessageTooLarge, State, nats
 from tests.nats.scripted import listening, scripted
-from tests.support import eventually, monitor, nats_cluster, port_of
+from tests.support import eventually, monitor, port_of, real_nats_cluster
 
 
 async def visit(listener, servers="one", **options):
@@ -154,11 +154,11 @@ async def test_discovered_addresses_follow_the_configured_and_are_replaced(autoj
 
 
 async def test_a_cluster_announces_its_nodes_and_a_configured_one_is_never_removed():
-    async with nats_cluster(2) as cluster:
+    async with real_nats_cluster(2, jetstream=False) as cluster:
         first, second = (f"127.0.0.1:{port_of(url)}" for url in cluster.urls)
         async with nats.connect(first) as discovering, nats.connect([first, second]) as told:
             assert discovering.servers == told.servers == [first, second]
-            await cluster[1].stop()
+            await cluster.nodes[1].stop()
             await eventually(lambda: discovering.servers == [first])
             await told.flush()
             assert told.servers == [first, second]

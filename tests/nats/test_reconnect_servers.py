@@ -17,7 +17,7 @@ from moonlink import (
     nats,
     testing,
 )
-from tests.support import eventually, nats_cluster, real_nats_server
+from tests.support import eventually, real_nats_cluster, real_nats_server
 
 EAGER = Reconnect(min_delay=0.005, max_delay=0.05)
 ROOMY = MailboxLimits(max_messages=10**6, max_bytes=2**30)
@@ -144,11 +144,14 @@ async def test_a_rolling_restart_under_a_steady_publisher_leaves_nothing_in_doub
         await eventually(lambda: len(tickets) > count + 200)
 
     # The client is given one address, and learns the others from the cluster.
-    async with nats_cluster(3) as cluster, nats.connect(cluster[0].url) as nc:
+    async with (
+        real_nats_cluster(3, jetstream=False) as cluster,
+        nats.connect(cluster.nodes[0].url) as nc,
+    ):
         await eventually(lambda: len(nc.servers) == 3)
         async with nc.events() as events, trio.open_nursery() as nursery:
             nursery.start_soon(publish_steadily)
-            waiting = {node.url.removeprefix("nats://"): node for node in cluster}
+            waiting = {node.url.removeprefix("nats://"): node for node in cluster.nodes}
             while waiting:
                 # The client's own node first, wherever it has not been restarted yet.
                 present = nc.statistics().server
@@ -171,9 +174,10 @@ async def test_a_rolling_restart_under_a_steady_publisher_leaves_nothing_in_doub
     assert len(warnings) >= 2
 
 
-async def test_what_is_published_across_a_move_all_arrives():
+@pytest.mark.nats_cluster(size=2, jetstream=False)
+async def test_what_is_published_across_a_move_all_arrives(nats_cluster):
+    leaving, staying = nats_cluster.nodes
     async with (
-        nats_cluster(2) as (leaving, staying),
         nats.connect(staying.url) as witness,
         witness.subscribe("orders", limits=ROOMY) as seen,
         nats.connect(leaving.url) as nc,

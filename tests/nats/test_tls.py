@@ -20,7 +20,7 @@ from moonlink import (
     TlsHandshakeFailed,
     nats,
 )
-from tests.support import eventually, monitor, nats_cluster, port_of, real_nats_server
+from tests.support import eventually, monitor, port_of, real_nats_cluster, real_nats_server
 
 from .test_auth import EAGER, assert_connects, assert_works, next_event, user_config
 
@@ -206,7 +206,8 @@ async def test_discovered_ips_are_verified_under_the_announcers_name(certificate
         return await trio.open_tcp_stream(host.replace("broker.test", "127.0.0.1"), port)
 
     config = certificates.nats_config(identity=certificates.issue("broker.test"))
-    async with nats_cluster(2, config=config) as (first, second):
+    async with real_nats_cluster(2, jetstream=False, config=config) as cluster:
+        first, second = cluster.nodes
         with pytest.raises(TlsHandshakeFailed, match=r"not valid for '127\.0\.0\.1'"):
             await assert_connects(second.url, tls=trusting())
         url = f"tls://broker.test:{port_of(first.url)}"

@@ -15,7 +15,7 @@ from moonlink import (
     nats,
 )
 from tests.engine.test_websocket import Server
-from tests.support import eventually, nats_cluster, real_nats_server
+from tests.support import eventually, real_nats_server
 
 from .test_auth import EAGER, assert_connects, assert_works, next_event, token_config
 
@@ -100,9 +100,10 @@ async def test_wss_checks_the_name_and_sends_a_client_certificate(certificates):
             await assert_connects(url, tls=Tls(**trust, **identity, server_name="other.test"))
 
 
-async def test_discovered_servers_are_reached_by_websocket_too():
+@pytest.mark.nats_cluster(size=2, jetstream=False, config=websocket())
+async def test_discovered_servers_are_reached_by_websocket_too(nats_cluster):
+    first, second = nats_cluster.nodes
     async with (
-        nats_cluster(2, config=websocket()) as (first, second),
         nats.connect(first.websocket_url, reconnect=EAGER) as nc,
         nc.events() as events,
     ):

@@ -9,7 +9,7 @@ from moonlink.nats import KeyOperation
 from moonlink.testing._ports import reserved_port
 from tests.jetstream.helpers import newest, newest_and_peer, not_on_peer, oldest
 from tests.stores.helpers import initial, pairs
-from tests.support import eventually, nats_cluster, real_nats_server
+from tests.support import eventually, real_nats_cluster, real_nats_server
 
 
 async def test_buckets_are_created_opened_listed_and_deleted(js):
@@ -223,7 +223,7 @@ async def test_replicated_buckets_lose_no_update(series):
                 return await kv.update("count", b"%d" % (int(entry.value) + 1), entry.revision)
 
     async with (
-        nats_cluster(jetstream=True, series=series) as cluster,
+        real_nats_cluster(series=series) as cluster,
         nats.connect(cluster.urls) as nc,
     ):
         js = nats.JetStream(nc)

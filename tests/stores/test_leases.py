@@ -9,7 +9,7 @@ import trio
 from moonlink import nats
 from tests.jetstream.helpers import newest, newest_and_peer
 from tests.jetstream.peer import PEER, connect_to, use_real_time
-from tests.support import eventually, nats_cluster
+from tests.support import eventually, real_nats_cluster
 
 on_the_peer = pytest.mark.parametrize("series", [PEER])
 
@@ -258,12 +258,12 @@ async def test_killing_the_leader_never_makes_two_holders():
                 await holders.hold(kv, 1, lambda: trio.sleep(0.4))
 
     ready, over = [], trio.Event()
-    async with nats_cluster(jetstream=True) as cluster, trio.open_nursery() as nursery:
+    async with real_nats_cluster() as cluster, trio.open_nursery() as nursery:
         async with nats.connect(cluster.urls) as nc:
             js = nats.JetStream(nc)
             await js.create_key_value("leases", replicas=3)
-            leader = cluster[int((await js.stream_info("KV_leases")).cluster.leader[1:])]
-        for node in cluster:
+            leader = await cluster.leader("KV_leases")
+        for node in cluster.nodes:
             nursery.start_soon(compete, node.url)
         await eventually(lambda: len(ready) == 3 and len(holders.tokens) >= 2)
         await leader.kill()

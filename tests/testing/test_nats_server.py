@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from moonlink import testing
-from tests.support import eventually, monitor, nats_cluster, port_of, real_nats_server
+from tests.support import eventually, monitor, port_of, real_nats_server
 from tests.testing.raw import RawNats, open_socket
 
 
@@ -140,14 +140,3 @@ async def test_a_file_that_cannot_run_raises_the_systems_error(tmp_path):
     with pytest.raises(OSError, match="Exec format error"):
         async with testing.nats_server(executable=program):
             pass
-
-
-async def test_a_cluster_is_ready_for_a_replicated_stream():
-    request = b'{"name":"S","num_replicas":3}'
-    async with nats_cluster(3, jetstream=True) as cluster, RawNats.open(cluster.urls[2]) as client:
-        assert len(client.info["connect_urls"]) == 3
-        await client.send(
-            b"SUB r 1\r\nPUB $JS.API.STREAM.CREATE.S r %d\r\n%b\r\n" % (len(request), request)
-        )
-        await client.read_until(b"stream_create_response")
-        assert b'"error"' not in await client.read_until(b"}\r\n")

@@ -14,7 +14,7 @@ from moonlink import NoResponders, PermissionDenied, Reject, State, Worker, nats
 from moonlink.nats._jetstream import job_store
 from tests.jetstream.helpers import durable, newest, newest_and_peer, reaches, store
 from tests.jetstream.peer import PEER, connect_to
-from tests.support import eventually, nats_cluster, real_nats_server
+from tests.support import eventually, real_nats_cluster, real_nats_server
 from tests.workers.rigs import JOBS, QUICKLY, fail, ignore, nothing, reject, stored
 
 
@@ -190,7 +190,7 @@ async def test_killing_the_consumers_leader_loses_no_job():
 
     killed, worker = trio.Event(), Worker(handle, concurrency=4)
     async with (
-        nats_cluster(jetstream=True) as cluster,
+        real_nats_cluster() as cluster,
         nats.connect(cluster.urls) as nc,
         trio.open_nursery() as nursery,
     ):
@@ -198,10 +198,10 @@ async def test_killing_the_consumers_leader_loses_no_job():
         await js.create_stream(nats.StreamConfig(name="S", subjects=["s.>"], num_replicas=3))
         await store(js, 40)
         consumer = await durable(js, ack_wait=2)
-        leader = (await consumer.info()).cluster.leader
+        leader = await cluster.leader("S", consumer.name)
         await nursery.start(worker.serve, consumer)
         await eventually(lambda: len(done) >= 10)
-        await cluster[int(leader[-1])].kill()
+        await leader.kill()
         killed.set()
         await eventually(lambda: len(done) == 40, timeout=45)
         await worker.stop()

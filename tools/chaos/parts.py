@@ -12,7 +12,7 @@ from typing import NamedTuple
 import trio
 
 from tests.stomp.brokers import LAUNCHERS
-from tests.support import Certificates, nats_cluster
+from tests.support import Certificates, real_nats_cluster
 from tools.chaos.audit import Report
 from tools.chaos.brokers import Stomp, open_nats
 from tools.chaos.cluster import CONFIG, ClusterRun
@@ -21,8 +21,8 @@ from tools.chaos.stomp_workers import WorkersRun
 
 
 async def on_cluster(kills, **plan):
-    async with nats_cluster(jetstream=True, config=CONFIG) as nodes:
-        return await ClusterRun(nodes, node_faults=kills, **plan).perform()
+    async with real_nats_cluster(config=CONFIG) as servers:
+        return await ClusterRun(servers.nodes, node_faults=kills, **plan).perform()
 
 
 async def on_nats(tls, **plan):
