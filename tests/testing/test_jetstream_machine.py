@@ -94,7 +94,7 @@ class Machine(RuleBasedStateMachine):
         self.inboxes = []
         self.bound = set()
         self.deliveries = []
-        self.unacknowledged = self.removed = 0
+        self.unacknowledged = self.removed = self.restarts = 0
 
     def teardown(self):
         self.stack.close()
@@ -204,9 +204,10 @@ class Machine(RuleBasedStateMachine):
     def pause(self, name, until):
         self.twins.api(f"CONSUMER.PAUSE.S.{name}", {"pause_until": until})
 
-    @precondition(lambda self: self.config["storage"] == "file")
+    @precondition(lambda self: self.config["storage"] == "file" and self.restarts < 2)
     @rule()
     def restart(self):
+        self.restarts += 1  # Each takes as long as ten other steps.
         self.twins.restart()
         self.bound.clear()
 
@@ -255,13 +256,19 @@ def brokers():
         yield brokers
 
 
-def run(brokers, patience, **options):
-    chosen = settings(max_examples=settings().max_examples // 2, stateful_step_count=30, **options)
+def run(brokers, patience, examples):
+    # No shrinking: each failing run waits for the server, so it would take many minutes.
+    chosen = settings(
+        max_examples=examples,
+        stateful_step_count=30,
+        phases=[Phase.generate],
+        report_multiple_bugs=False,
+    )
     run_state_machine_as_test(lambda: Machine(brokers, patience), settings=chosen)
 
 
 def test_the_peer_answers_as_the_server_does(brokers):
-    run(brokers, patience=10)
+    run(brokers, patience=10, examples=settings().max_examples // 2)
 
 
 def purge_everything(patch):
@@ -278,4 +285,4 @@ def leave_out_the_end_of_a_batch(patch):
 def test_a_planted_difference_is_found(brokers, monkeypatch, plant):
     plant(monkeypatch)
     with pytest.raises(Difference, match="the peer said"):
-        run(brokers, patience=0.5, phases=[Phase.generate], report_multiple_bugs=False)
+        run(brokers, patience=0.5, examples=200)

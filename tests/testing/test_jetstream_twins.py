@@ -218,6 +218,15 @@ def test_gets_by_time(twins):
     twins.api("DIRECT.GET.T")
 
 
+def test_a_start_time_with_two_filters_can_pass_over_a_message(twins):
+    stream(twins)
+    for number, subject in enumerate("aabb", 1):
+        twins.ask(f"s.{subject}", str(number))
+    start = {"deliver_policy": "by_start_time", "opt_start_time": twins.date_of(2)}
+    consumer(twins, filter_subjects=["s.a", "s.b"], **start)
+    assert pull(twins, 1, batch=1)[0]["body"] == "3"
+
+
 def test_a_push_consumer(twins):
     stream(twins)
     twins.ask("s.a", "first")

@@ -34,8 +34,13 @@ class Cursor:
             case "last":
                 return log.last_seq
             case "by_start_time":
-                return log.seq_at(config["opt_start_time"])
+                return self._skip_ahead(log.seq_at(config["opt_start_time"]))
         return int(config["opt_start_seq"])
+
+    def _skip_ahead(self, start: int) -> int:
+        """The server moves up to a filter's very first message, even past those of another."""
+        firsts = (each.seq for own in self.filters for each in self._log.matching([own])[:1])
+        return min((seq for seq in firsts if start <= seq < self._log.last_seq), default=start)
 
     def restart(self, next_seq: int) -> None:
         """The server does not save which messages were the last of their subjects.
