@@ -102,7 +102,8 @@ class Consumer(ABC):
         if not self.stream.followers:
             self.stream.purge("")
         else:
-            self.stream.release(list(self.stream.log.messages))
+            start = self._ledger.floor.stream_seq
+            self.stream.release([seq for seq in self.stream.log.messages if seq >= start])
             if self._ledger.floor.stream_seq:
                 self.stream.log.skip_to(0)  # As after a purge, an unused stream now starts at 1.
 
