@@ -10,6 +10,7 @@ import nox
 PROJECT = nox.project.load_toml("pyproject.toml")
 PYTHONS = nox.project.python_versions(PROJECT)
 PYTEST = ("pytest", "-n", "3")
+SAYS_SPEEDUPS = "import moonlink; assert moonlink.HAS_SPEEDUPS is {}"
 
 nox.needs_version = ">=2025.2.9"
 nox.options.error_on_missing_interpreters = True
@@ -61,10 +62,10 @@ def tests(session):
 
 @nox.session(python="3.12")  # Which spares CI a run of `tests` on that version.
 def lowest(session):
-    """Run the tests on the lowest declared trio, and the lowest of the other dependencies."""
+    """Run the tests without the C module, and on the lowest declared dependencies."""
     pins = [needed.replace(">=", "==") for needed in PROJECT["project"]["dependencies"]]
     install_for_tests(session, *pins)
-    session.run(*PYTEST, *session.posargs)
+    session.run(*PYTEST, *session.posargs, env={"MOONLINK_NO_SPEEDUPS": "1"})
 
 
 @nox.session
@@ -102,7 +103,7 @@ def examples(session):
 
 @nox.session
 def package(session):
-    """Build, run the examples on installs from the wheel and from git, and install each extra."""
+    """Build, install from the wheel, from git and with no compiler, and install each extra."""
     install_for_tests(session, "build", "twine")
     with tempfile.TemporaryDirectory() as directory:
         scratch = Path(directory)
@@ -110,10 +111,14 @@ def package(session):
         session.run("python", "-m", "build", "--outdir", scratch / "dist")
         session.run("twine", "check", "--strict", *(scratch / "dist").iterdir())
         [wheel] = (scratch / "dist").glob("*.whl")
-        for name, source in {"wheel": wheel, "git": f"git+{Path.cwd().as_uri()}"}.items():
+        [sdist] = (scratch / "dist").glob("*.tar.gz")
+        sources = {"wheel": wheel, "git": f"git+{Path.cwd().as_uri()}", "plain": sdist}
+        for name, source in sources.items():
             python = scratch / name / "bin" / "python"
             session.run("python", "-m", "venv", scratch / name)
-            session.run(python, "-m", "pip", "install", "--quiet", source, external=True)
+            env = {"PATH": str(python.parent)} if name == "plain" else {}  # It has no compiler.
+            session.run(python, "-m", "pip", "install", "--quiet", source, env=env, external=True)
+            session.run(python, "-I", "-c", SAYS_SPEEDUPS.format(name != "plain"), external=True)
             session.run("python", "-m", "tests.support.run_examples", python)
         session.run("python", "-m", "tests.support.install_extras", scratch / "wheel", wheel)
 
@@ -137,6 +142,13 @@ def fuzz(session):
     """Fuzz the parsers. The argument is the seconds for each."""
     session.install("-e", ".[nkeys,websocket]", *group("fuzz"))
     session.run("python", "-m", "tools.fuzz", *session.posargs)
+
+
+@nox.session
+def sanitize(session):
+    """Fuzz the C module under AddressSanitizer and UBSan. The argument is the seconds."""
+    session.install("-e", ".")
+    session.run("python", "-m", "tools.fuzz.sanitized", *session.posargs)
 
 
 @nox.session(python="3.13")

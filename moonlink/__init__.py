@@ -43,10 +43,12 @@ from ._common.outcome import Outcome
 from ._common.secrets import Provided, Secret
 from ._engine.tickets import Ticket
 from ._net.transport import Dial
+from ._speedups import HAS_SPEEDUPS
 from ._workers.jobs import JobSource
 from ._workers.worker import Worker, WorkerStatistics
 
 __all__ = [
+    "HAS_SPEEDUPS",
     "AuthenticationFailed",
     "BrokerComplaint",
     "BrokerError",

@@ -209,7 +209,7 @@ FIXED_LIMITS = {
     "The wait for slow": ("_engine.patience", "_FOR_ALL, _PERIOD"),
     "A task's turn": ("_engine.pacing", "TURN, _CALLS_PER_TURN"),
     "Queued subscribe": ("_engine.outbox", "_CONTROL_ITEMS, _CONTROL_BYTES"),
-    "One write": ("_engine.stride", "BATCH_BYTES, WIDEST"),
+    "One write": ("_engine.write_sizer", "BATCH_BYTES, WIDEST"),
     "Unread events": ("_engine.reports", "_EVENTS_KEPT"),
     "Log lines": ("_engine.reports", "_LOG_LINES, _LOG_PERIOD"),
     "Refusals kept": ("_engine.reports", "_REFUSALS_KEPT"),

@@ -12,24 +12,21 @@ from .budget import Budget
 from .parcel import Parcel
 
 BATCH_BYTES = 64 * 1024
-"""How far a batch grows, and the narrowest write. It keeps UNKNOWN narrow and lets a PONG by."""
-
-PARTS_EACH = 3
+"""The narrowest write, and a batch on a slow link. It keeps UNKNOWN narrow and lets a PONG by."""
 
 
 class Batch(Parcel):
-    """Messages with no deadline, which a protocol's subclass adds as three parts each.
+    """Messages with no deadline, which a protocol's subclass collects.
 
     Once sealed it has no room, and is a parcel like any other.
     """
 
-    __slots__ = ("_growing_under", "_max_size")
+    __slots__ = ("_growing_under",)
 
     smallest_message: ClassVar[int]
 
     def __init__(self) -> None:
         Parcel.__init__(self, [], 0, ())
-        self._max_size = 0
         self._growing_under: Budget | None = None
 
     def open(self, budget: Budget, first_size: int, max_size: int) -> None:
@@ -37,7 +34,7 @@ class Batch(Parcel):
         items, size = budget.in_use()
         # One limit serves for both, since so many bytes cannot hold too many messages.
         for_the_places = first_size + (budget.max_items - items - 1) * self.smallest_message
-        self._max_size = max(first_size, min(max_size, budget.max_bytes - size, for_the_places))
+        self.on_opened(max(first_size, min(max_size, budget.max_bytes - size, for_the_places)))
         self._growing_under = budget
         budget.follow(self)
 
@@ -45,14 +42,20 @@ class Batch(Parcel):
     def seal(self) -> None:
         budget = self._growing_under
         if budget is not None:
-            self._growing_under, self._max_size = None, 0
-            self.items = self.load()[0]
+            self._growing_under = None
+            self.items, self.size = self.load()
             self.on_sealed()
             self._budget = budget
             budget.charge(self)
 
+    def on_opened(self, max_size: int) -> None:
+        """Take messages from now on, up to this size in all."""
+        raise NotImplementedError
+
     def load(self) -> tuple[int, int]:
-        return len(self.parts) // PARTS_EACH, self.size
+        """Return its items and its size so far."""
+        raise NotImplementedError
 
     def on_sealed(self) -> None:
-        """Make `parts` and `keys` what the writer and the broker's answers need."""
+        """Take no more, and make `parts` and `keys` what the writer and the answers need."""
+        raise NotImplementedError

@@ -76,16 +76,15 @@ class Ticket(ABC):
         return f"<Ticket {self.outcome.name}{'' if self.error is None else f': {self.error}'}>"
 
 
-class BareTicket(Ticket):
-    """The messages under one key in one parcel. They share its fate unless refused by key.
-
-    Its maker sets its two fields, since an ``__init__`` would be a tenth of the cost of a publish.
-    """
+class ParcelTicket(Ticket):
+    """The messages under one key in one parcel. They share its fate unless refused by key."""
 
     __slots__ = ("_key", "_parcel")
 
-    _parcel: Parcel
-    _key: Hashable
+    def __init__(self, parcel: Parcel, key: Hashable = None) -> None:
+        # `_speedups/compiled.c` sets these fields itself.
+        self._parcel = parcel
+        self._key = key
 
     @property
     def outcome(self) -> Outcome:
@@ -132,11 +131,3 @@ class BareTicket(Ticket):
     def _verdict(self) -> MoonlinkError | None:
         verdicts = self._parcel.verdicts
         return None if verdicts is None else verdicts.get(self._key)
-
-
-class ParcelTicket(BareTicket):
-    __slots__ = ()
-
-    def __init__(self, parcel: Parcel, key: Hashable = None) -> None:
-        self._parcel = parcel
-        self._key = key

@@ -14,7 +14,7 @@ from moonlink._engine.parcel import Parcel
 from moonlink._engine.reports import Reports
 from moonlink._engine.tickets import ParcelTicket, Ticket
 from moonlink.nats import Client, JetStreamMsg, Msg, ServiceError, ServiceRequest
-from moonlink.nats._core.sender import Publishes, Sender, require_payload_fits
+from moonlink.nats._core.sender import NO_BATCH, Sender, require_payload_fits
 from moonlink.nats._wire.encoder import encode_subject, header_block, publish_head
 from moonlink.testing._answers import Answer, DeadEnd
 
@@ -30,7 +30,7 @@ class _Recorder(Sender):
         self.utf8_headers = utf8_headers
         self.pacer = Pacer(self.outbox.home)
         self.reports = Reports()
-        self.batch = self.untracked_batch = Publishes()  # Never opened, so all comes to `send`.
+        self.batch = self.untracked_batch = NO_BATCH
 
     @property
     def server(self) -> None:

@@ -16,7 +16,7 @@ from trio.testing import (
 from moonlink._common.errors import ConnectFailed, TlsHandshakeFailed
 from moonlink._common.options import Tls
 from moonlink._net.addresses import Address
-from moonlink._net.carriers import StreamCarrier
+from moonlink._net.carriers import SocketCarrier, StreamCarrier
 from moonlink._net.transport import Transport, tls_context
 
 CA = trustme.CA()
@@ -339,3 +339,24 @@ def test_a_context_that_has_stopped_verifying_is_refused():
     tls.context.check_hostname = False
     with pytest.raises(ValueError, match="must verify"):
         tls_context(tls)
+
+
+@pytest.mark.parametrize("through", [SocketCarrier, StreamCarrier])
+async def test_parts_arrive_whole_and_in_order_however_little_the_socket_takes(through):
+    sizes = [0, 5, 300_000, 0, *[3000] * 1500, 0]  # More parts than one system call takes.
+    parts = [bytes([number % 251]) * size for number, size in enumerate(sizes)]
+    [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    async with listener:
+        near, far = (
+            await trio.testing.open_stream_to_socket_listener(listener),
+            await listener.accept(),
+        )
+    transport = Transport(through(near))
+
+    async def send():
+        await transport.send_parts(parts)
+        await transport.aclose()
+
+    async with far, trio.open_nursery() as nursery:
+        nursery.start_soon(send)
+        assert b"".join([chunk async for chunk in far]) == b"".join(parts)

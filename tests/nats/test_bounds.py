@@ -20,8 +20,7 @@ from moonlink import (
     Timeout,
     nats,
 )
-from moonlink.nats._wire.decoder import _CACHED_LINES
-from moonlink.nats._wire.encoder import _CACHED_SUBJECTS
+from moonlink._speedups.twin import CACHED
 from tests.nats.scripted import listening, msg, scripted
 
 
@@ -160,7 +159,7 @@ async def test_endless_distinct_input_levels_off(line, caplog, autojump_clock):
 
     async def flood():
         # Exactly this many, so that a cache which is emptied when full ends as full each time.
-        await server.send(*(line(next(numbers)) for _ in range(_CACHED_LINES)))
+        await server.send(*(line(next(numbers)) for _ in range(CACHED)))
         await trio.sleep(1)
 
     limits = MailboxLimits(max_messages=10, on_overflow="drop_oldest")
@@ -174,7 +173,7 @@ async def test_publishing_to_endless_distinct_subjects_levels_off(autojump_clock
     numbers = iter(range(10**6, 10**7))
 
     async def flood():
-        for _ in range(_CACHED_SUBJECTS):
+        for _ in range(CACHED):
             await nc.publish(f"subject.{next(numbers)}")
         await nc.flush()
         server.seen.clear()

@@ -4,18 +4,18 @@ import pytest
 import trio
 
 from moonlink import Outcome
-from moonlink._engine.stride import Stride
+from moonlink._engine.write_sizer import WriteSizer
 from tests.nats.scripted import scripted
 
 KIB = 2**10
 
 
 def test_the_width_is_2_ms_of_what_was_lately_confirmed_within_its_bounds():
-    stride, now, confirmed, widths = Stride(0), 0, 0, []
+    sizer, now, confirmed, widths = WriteSizer(0), 0, 0, []
     for bytes_a_second in (1e6, 200e6, 5e9, 0):
         now, confirmed = now + 0.02, confirmed + bytes_a_second * 0.02
-        stride.adapt(now, confirmed)
-        widths.append(stride.width // KIB)
+        sizer.adapt(now, confirmed)
+        widths.append(sizer.width // KIB)
     assert widths == [64, 384, 1024, 64]
 
 

@@ -12,12 +12,12 @@ from .parcel import Parcel
 from .timers import Timer, Timers
 
 
-class Manifest:
+class PendingFrames:
     __slots__ = (
         "_is_held_up",
-        "_next_roll_call",
         "_parcels",
-        "_roll_call",
+        "_shared_deadline",
+        "_shared_timer",
         "_timers",
         "_unwatched",
     )
@@ -27,8 +27,8 @@ class Manifest:
         self._parcels: dict[Parcel, Timer | None] = {}
         self._is_held_up = False
         self._unwatched = math.inf  # No deadline that is left to the writer is earlier.
-        self._roll_call: Timer | None = None
-        self._next_roll_call = math.inf
+        self._shared_timer: Timer | None = None
+        self._shared_deadline = math.inf
 
     def __len__(self) -> int:
         return len(self._parcels)
@@ -40,15 +40,15 @@ class Manifest:
     def add(self, parcel: Parcel) -> None:
         self._parcels[parcel] = None
         if parcel.awaits_answer or self._is_held_up:
-            if parcel.deadline < self._next_roll_call:
-                self._call_roll_at(parcel.deadline)
+            if parcel.deadline < self._shared_deadline:
+                self._set_shared_timer(parcel.deadline)
         elif parcel.deadline < self._unwatched:
             self._unwatched = parcel.deadline
 
     def note_held_up(self) -> None:
         self._is_held_up = True
-        if self._unwatched < self._next_roll_call:
-            self._call_roll_at(self._unwatched)
+        if self._unwatched < self._shared_deadline:
+            self._set_shared_timer(self._unwatched)
         self._unwatched = math.inf
 
     def note_flowing(self) -> None:
@@ -63,21 +63,21 @@ class Manifest:
     def rest_if_idle(self) -> None:
         """Setting the timer for each call would be dear, so it stays unless it is the only one."""
         if self._timers.live == 1 and not self._parcels:
-            self._dismiss_roll_call()
+            self._cancel_shared_timer()
 
-    def _call_roll_at(self, deadline: float) -> None:
-        self._dismiss_roll_call()
-        self._next_roll_call = deadline
-        self._roll_call = self._timers.at(deadline, self._call_roll)
+    def _set_shared_timer(self, deadline: float) -> None:
+        self._cancel_shared_timer()
+        self._shared_deadline = deadline
+        self._shared_timer = self._timers.at(deadline, self._give_each_a_timer)
 
-    def _call_roll(self) -> None:
-        self._dismiss_roll_call()
+    def _give_each_a_timer(self) -> None:
+        self._cancel_shared_timer()
         parcels = self._parcels
         newcomers = list(takewhile(lambda parcel: parcels[parcel] is None, reversed(parcels)))
         for parcel in reversed(newcomers):
             parcels[parcel] = self._timers.at(parcel.deadline, parcel.expire)
 
-    def _dismiss_roll_call(self) -> None:
-        if self._roll_call is not None:
-            self._timers.cancel(self._roll_call)
-            self._roll_call, self._next_roll_call = None, math.inf
+    def _cancel_shared_timer(self) -> None:
+        if self._shared_timer is not None:
+            self._timers.cancel(self._shared_timer)
+            self._shared_timer, self._shared_deadline = None, math.inf

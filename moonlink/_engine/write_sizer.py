@@ -12,7 +12,7 @@ _MOMENT = 0.002
 _SAMPLE = 0.01
 
 
-class Stride:
+class WriteSizer:
     __slots__ = ("_confirmed", "_sampled_at", "width")
 
     def __init__(self, now: float) -> None:
