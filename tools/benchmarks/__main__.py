@@ -5,9 +5,11 @@ import pstats
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, closing
 from fnmatch import fnmatch
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from pathlib import Path
 
 import trio
@@ -19,6 +21,7 @@ from .trial import Runner
 from .workloads import WORKLOADS, Bound, Race
 
 DOCS = Path(__file__).parents[2] / "docs"
+FEWEST_ROUNDS = 3
 
 
 def parse_arguments():
@@ -27,8 +30,9 @@ def parse_arguments():
     add("workloads", nargs="*", default=["*"], help="names, or patterns such as 'stomp-*'")
     add("--list", action="store_true", help="show the workloads and stop")
     add("-c", "--contestant", action="append", choices=contestants.NAMES, help="may be repeated")
-    add("-r", "--rounds", type=int, default=9, help="default: %(default)s")
-    add("-s", "--seconds", type=float, default=0.25, help="of one timed run (default: %(default)s)")
+    add("-r", "--rounds", type=int, default=15, help="at most (default: %(default)s)")
+    add("-s", "--seconds", type=float, default=0.1, help="of one timed run (default: %(default)s)")
+    add("-m", "--minutes", type=float, default=7.5, help="to share out (default: %(default)s)")
     add("--against", metavar="COMMIT", help="also race moonlink as it was at this commit")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--profile", action="store_true", help="run moonlink alone, once, under cProfile")
@@ -56,8 +60,10 @@ def parse_arguments():
     return options
 
 
-def require_rivals(plan):
-    names = {name for _, turns in plan for _, name in turns} & set(report.PACKAGES)
+def require_contestants(plan):
+    names = {name for _, names in plan for name in names} & set(report.PACKAGES)
+    if "moonlink" in names and not find_spec("moonlink._speedups.compiled"):
+        sys.exit("moonlink's C module is not built: pip install -e . with a C compiler at hand")
     if sys.version_info < (3, 13) and names & {"nats-core", "nats-jetstream", "natsio"}:
         sys.exit("nats-core and natsio need Python 3.13: use it, or pick others with --contestant")
     try:
@@ -67,19 +73,12 @@ def require_rivals(plan):
         sys.exit(f"{error.name} is missing: pip install -r tools/benchmarks/requirements.txt")
 
 
-def turns_of(workload, options, has_baseline):
-    """Interleave the contestants, and let a different one go first in each round."""
+def names_in(workload, options):
     names = [name for name in workload.contestants if name in options.contestant]
-    if has_baseline and "moonlink" in names:
+    is_long = isinstance(workload, Bound) and workload.is_long
+    if options.against and "moonlink" in names and not is_long:
         names.append(contestants.BASELINE)
-    rounds = options.rounds
-    if isinstance(workload, Bound):  # Their jobs are long.
-        rounds = 1 if workload.once else min(rounds, 3)
-    return [
-        (number + 1, names[(number + place) % len(names)])
-        for number in range(rounds)
-        for place in range(len(names))
-    ]
+    return names
 
 
 async def take_turn(standings, name, runner, options):
@@ -103,25 +102,42 @@ async def take_turn(standings, name, runner, options):
     )
 
 
+async def play(standings, runners, options, deadline):
+    """Play rounds while there is time, and let a different contestant go first in each."""
+    workload, names, lasted = standings.workload, list(runners), 0
+    for number in range(1 if isinstance(workload, Bound) else options.rounds):
+        began = time.monotonic()
+        if number >= FEWEST_ROUNDS and began + lasted > deadline:
+            return
+        for place in range(len(names)):
+            name = names[(number + place) % len(names)]
+            label = f"{workload.name:19} round {number + 1:2}  {name:14}"
+            print(label, end=" ", file=sys.stderr, flush=True)
+            print(await take_turn(standings, name, runners[name], options), file=sys.stderr)
+        lasted = time.monotonic() - began
+
+
 async def run(plan, options, baseline):
     everything, broker_versions = [], set()
-    done, total = 0, sum(len(turns) for _, turns in plan)
-    for workload, turns in plan:
+    end = time.monotonic() + 60 * options.minutes
+    # A bound's work is fixed, so those go first, and the races share the time that is left.
+    plan = sorted(plan, key=lambda entry: isinstance(entry[0], Race))
+    for done, (workload, names) in enumerate(plan):
         everything.append(standings := report.Standings(workload))
+        share = len(names) / sum(len(later) for _, later in plan[done:])
+        deadline = time.monotonic() + share * (end - time.monotonic())
         async with LAUNCHERS[workload.arena.broker]() as broker:
             broker_versions.add(broker.version)
             with ExitStack() as stack:
                 runners = {}
-                for number, name in turns:
-                    if name not in runners:
-                        runner = Runner(
-                            workload, name, broker, seconds=options.seconds, baseline=baseline
-                        )
-                        runners[name] = stack.enter_context(closing(runner))
-                    done += 1
-                    label = f"[{done:3}/{total}] {workload.name:19} round {number}  {name:14}"
-                    print(label, end=" ", file=sys.stderr, flush=True)
-                    print(await take_turn(standings, name, runners[name], options), file=sys.stderr)
+                for name in names:
+                    runner = Runner(
+                        workload, name, broker, seconds=options.seconds, baseline=baseline
+                    )
+                    runners[name] = stack.enter_context(closing(runner))
+                for runner in runners.values():
+                    await runner.wait_until_ready()
+                await play(standings, runners, options, deadline)
     return everything, broker_versions - {None}
 
 
@@ -152,16 +168,17 @@ def main():
     with tempfile.TemporaryDirectory() as baseline:
         if options.against:
             export(options.against, baseline)
-        plan = [
-            (workload, turns_of(workload, options, Path(baseline, workload.needs).exists()))
-            for workload in options.workloads
-        ]
-        require_rivals(plan)
+        plan = [(workload, names_in(workload, options)) for workload in options.workloads]
+        require_contestants(plan)
         everything, broker_versions = trio.run(run, plan, options, baseline)
-    print(f"\n{report.tables(everything)}")
+    if options.against:
+        print(f"\n{report.against_baseline(everything, options.against)}")
+    conditions = report.conditions(everything, options, broker_versions)
+    print(f"\n{report.tables(everything)}\n\n{conditions}")
     if options.write:
-        write_docs(everything, report.conditions(options, broker_versions))
-    if failed := [f"{each.workload.name} ({n})" for each in everything for n in each.failures]:
+        write_docs(everything, conditions)
+    failed = [f"{each.workload.name} ({name})" for each in everything for name in each.failures]
+    if failed := failed + report.over_their_limits(everything):
         sys.exit(f"\nFailed: {', '.join(failed)}")
 
 

@@ -26,31 +26,26 @@ def draw(races, path):
         for row, standings in enumerate(races):
             _draw_race(axes, row, standings)
         _draw_axes(axes, races)
-        (target,) = axes.plot([], [], "D", color=INK, markersize=4, label="target")
-        keys = [Patch(color=FASTER, label="faster"), Patch(color=SLOWER, label="slower"), target]
+        keys = [Patch(color=FASTER, label="faster"), Patch(color=SLOWER, label="slower")]
         figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def _draw_race(axes, row, standings):
-    ratio, target = standings.ratio, standings.workload.target
+    ratio = standings.ratio
     axes.barh(row, ratio - 1, left=1, height=0.62, color=FASTER if ratio >= 1 else SLOWER)
-    if target is not None:
-        axes.plot(target, row, "D", color=INK, markeredgecolor="white", markersize=6)
-    missed = target is not None and ratio < target
     axes.annotate(
-        f"{ratio:.2f}{TIMES} {standings.fastest_rival}{', target missed' if missed else ''}",
+        f"{ratio:.2f}{TIMES} {standings.fastest_rival}",
         (1.02, row),
         xycoords=axes.get_yaxis_transform(),
         verticalalignment="center",
-        fontweight="bold" if missed else "normal",
     )
 
 
 def _draw_axes(axes, races):
     # On a logarithmic scale, half as fast is as long a bar as twice as fast.
     axes.set_xscale("log", base=2)
-    marks = [value for each in races for value in (each.ratio, each.workload.target) if value]
+    marks = [each.ratio for each in races]
     low, high = min(0.5, *marks) / 1.1, max(2, *marks) * 1.1
     ticks = [2**power for power in range(-8, 9) if low <= 2**power <= high]
     axes.set_xticks(ticks, [f"{tick:g}{TIMES}" for tick in ticks])

@@ -1,4 +1,4 @@
-"""Turns the rounds into medians, ratios and verdicts, as Markdown that also reads in a terminal."""
+"""Turns the rounds into medians and ratios, as Markdown that also reads in a terminal."""
 
 import os
 import platform
@@ -9,7 +9,7 @@ from itertools import compress
 from pathlib import Path
 from statistics import median, quantiles
 
-from .contestants import BASELINE
+from .contestants import BASELINE, OURS, WITHOUT_C
 from .workloads import TIMES, Bound, Race
 
 BEGIN, END = "<!-- results:begin -->", "<!-- results:end -->"
@@ -37,7 +37,7 @@ class Standings:
 
     @property
     def fastest_rival(self):
-        rivals = [name for name in self.finishers if name not in ("moonlink", BASELINE)]
+        rivals = [name for name in self.finishers if name not in OURS]
         return max(rivals, key=self.rate, default=None)
 
     def ratios(self, name, other):
@@ -71,50 +71,38 @@ def _score(standings, name):
     return rate_text(standings.rate(name)) if standings.rounds[name] else ""
 
 
-def _verdict(met):
-    return "met" if met else "**missed**"
-
-
 def _race_row(standings):
-    race, ratio, fastest = standings.workload, standings.ratio, standings.fastest_rival
+    fastest = standings.fastest_rival
     others = [
         f"{name} {score}"
-        for name in race.arena.rivals
+        for name in standings.workload.arena.rivals
         if name != fastest and (score := _score(standings, name))
     ]
-    target = "none" if race.target is None else f"{race.target:g}{TIMES}"
-    if race.target is not None and ratio is not None:
-        target += f", {_verdict(ratio >= race.target)}"
     return [
-        race.title,
+        standings.workload.title,
         _score(standings, "moonlink"),
-        f"{fastest} {_score(standings, fastest)}" if fastest else "",
         _spread(standings.ratios("moonlink", fastest)),
-        target,
-        _spread(standings.ratios("moonlink", BASELINE)),
+        _score(standings, WITHOUT_C),
+        _spread(standings.ratios(WITHOUT_C, fastest)),
+        f"{fastest} {_score(standings, fastest)}" if fastest else "",
         ", ".join(others),
     ]
 
 
 def _latency_rows(standings):
     for name in standings.finishers:
-        rounds = [result.figures for result in standings.rounds[name]]
-        yield [name, *(f"{median(r[cut] for r in rounds) * 1e6:,.0f} µs" for cut in ("p50", "p99"))]
+        if name != BASELINE:
+            rounds = [result.figures for result in standings.rounds[name]]
+            cuts = (median(each[cut] for each in rounds) for cut in ("p50", "p99"))
+            title = f"moonlink {name}" if name == WITHOUT_C else name
+            yield [title, *(f"{seconds * 1e6:,.0f} µs" for seconds in cuts)]
 
 
-def _bound_row(standings):
-    bound, figures = standings.workload, standings.rounds["moonlink"]
-    limit = f"{bound.limit:g}{bound.unit}"
-    if standings.failures:
-        return [bound.title, "failed", "", limit, ""]
-    before = standings.rounds[BASELINE]
-    return [
-        bound.title,
-        f"{median(figures):.3g}{bound.unit}",
-        f"{min(figures):.3g} to {max(figures):.3g}" if len(figures) > 1 else "",
-        f"{limit}, {_verdict(median(figures) <= bound.limit)}",
-        f"{median(before):.3g}{bound.unit}" if before else "",
-    ]
+def _figure(standings, name):
+    if name in standings.failures:
+        return "failed"
+    figures = standings.rounds[name]
+    return f"{median(figures):.3g}{standings.workload.unit}" if figures else ""
 
 
 def _table(headings, rows):
@@ -127,42 +115,72 @@ def _table(headings, rows):
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
+def _of_kind(kind, everything):
+    return [each for each in everything if isinstance(each.workload, kind)]
+
+
 def tables(everything):
-    races = [_race_row(each) for each in everything if isinstance(each.workload, Race)]
+    """Return the tables of the manual."""
     latencies = [
         row for each in everything if each.workload.name == "request" for row in _latency_rows(each)
     ]
-    bounds = [_bound_row(each) for each in everything if isinstance(each.workload, Bound)]
     parts = [
         _table(
             [
                 "Messages a second",
-                "moonlink",
-                "Fastest rival",
-                "Ratio (quartiles)",
-                "Target",
-                "Against the baseline",
-                "Others",
+                *("moonlink", "Ratio (quartiles)", "Without C", "Ratio (quartiles)"),
+                *("Fastest rival", "Others"),
             ],
-            races,
+            [_race_row(each) for each in _of_kind(Race, everything)],
         ),
         _table(["`request`, one at a time", "p50", "p99"], latencies),
-        _table(["moonlink alone", "Measured", "Range", "At most", "The baseline"], bounds),
+        _table(
+            ["moonlink alone", "Measured"],
+            [[s.workload.title, _figure(s, "moonlink")] for s in _of_kind(Bound, everything)],
+        ),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def conditions(options, broker_versions):
+def against_baseline(everything, commit):
+    """Return the tables that show whether anything has got worse since a commit."""
+    races = [
+        [each.workload.title, *(_spread(each.ratios(name, BASELINE)) for name in OURS[:2])]
+        for each in _of_kind(Race, everything)
+    ]
+    bounds = [
+        [each.workload.title, _figure(each, "moonlink"), _figure(each, BASELINE)]
+        for each in _of_kind(Bound, everything)
+    ]
+    parts = [
+        _table([f"Rate against {commit}", "moonlink", "Without C"], races),
+        _table(["moonlink alone", "Now", f"At {commit}"], bounds),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def over_their_limits(everything):
+    return [
+        f"{each.workload.name} (over {each.workload.limit:g}{each.workload.unit})"
+        for each in _of_kind(Bound, everything)
+        if each.rounds["moonlink"] and median(each.rounds["moonlink"]) > each.workload.limit
+    ]
+
+
+def conditions(everything, options, broker_versions):
+    counts = [max(map(len, each.rounds.values()), default=0) for each in _of_kind(Race, everything)]
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    software = [*sorted(broker_versions), *(f"{name} {version(name)}" for name in PACKAGES)]
+    ran = {name for each in everything for name in each.rounds} | {"moonlink", "trio", "uvloop"}
+    used = [name for name in PACKAGES if name in ran]
+    software = [*sorted(broker_versions), *(f"{name} {version(name)}" for name in used)]
     return (
         f"- Hardware: {model[1] if model else platform.machine()}, "
         f"{len(os.sched_getaffinity(0))} cores, {gibibytes:.0f} GiB, {platform.system()}.\n"
         f"- Software: {platform.python_implementation()} {platform.python_version()}, "
         f"{', '.join(software)}.\n"
-        f"- Rounds: {options.rounds}, of about {options.seconds:g} s for each contestant."
-        + (f" The baseline is commit {options.against}." if options.against else "")
+        f"- Rounds: {min(counts, default=0)} to {max(counts, default=0)} for each workload, "
+        f"of about {options.seconds:g} s for each contestant."
     )
 
 

@@ -15,7 +15,7 @@ from .workloads import Bound
 class Runner:
     def __init__(self, workload, name, broker, *, seconds, baseline):
         self._workload, self._name, self._broker, self._seconds = workload, name, broker, seconds
-        self._job = None
+        self._job = self._failure = None
         self._messages_so_far = 0
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
@@ -30,8 +30,15 @@ class Runner:
         self._process.join()
         self._pipe.close()
 
+    async def wait_until_ready(self):
+        """Wait for its imports, which would take processor time from another's round."""
+        await trio.lowlevel.wait_readable(self._pipe)
+        self._failure = self._pipe.recv()
+
     async def round(self, profile_file=None):
         """Return a race's `Result`, or a bound's figure."""
+        if self._failure:
+            raise self._failure
         workload = self._workload
         try:
             if isinstance(workload, Bound):

@@ -2,6 +2,7 @@
 
 import cProfile
 import gc
+import os
 import signal
 import sys
 import traceback
@@ -22,7 +23,12 @@ def serve(protocol, name, pipe, credit, baseline):
                 import_module("moonlink").__path__,
                 [f"{baseline}/moonlink"],
             )
+        elif name in contestants.OURS:
+            has_c = name != contestants.WITHOUT_C
+            os.environ["MOONLINK_NO_SPEEDUPS"] = "" if has_c else "1"
+            expect("moonlink.HAS_SPEEDUPS", import_module("moonlink").HAS_SPEEDUPS, has_c)
         contestant = contestants.load(protocol, name)
+        pipe.send(None)
         while True:
             job, profile_file = pipe.recv()
             gc.collect()

@@ -1,16 +1,16 @@
-"""Everything that is measured, and the target for each."""
+"""Everything that is measured."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from . import counterparts as facing
+from .contestants import WITHOUT_C
 from .job import Job, Result
 
 KIB, MIB = 2**10, 2**20
 TIMES = "\N{MULTIPLICATION SIGN}"
 CORE_RIVALS = ("nats-py", "nats-core", "natsio")
 JETSTREAM_RIVALS = ("nats-py", "nats-jetstream", "natsio")
-_WORKER = "moonlink/_workers/worker.py"
 STOMP_RIVALS = ("stomp.py", "stompman")
 
 
@@ -26,19 +26,16 @@ class Arena:
 
 @dataclass(frozen=True)
 class Race:
-    """A rate, to be at least ``target`` times the fastest rival's."""
+    """A rate, beside the rivals'."""
 
     name: str
     title: str
     arena: Arena
     job: Job
-    target: float | None = 0.9
-    needs: str = "moonlink"
-    """What a baseline must have, to take part."""
 
     @property
     def contestants(self):
-        return ("moonlink", *self.arena.rivals)
+        return ("moonlink", WITHOUT_C, *self.arena.rivals)
 
 
 @dataclass(frozen=True)
@@ -52,10 +49,8 @@ class Bound:
     figure: Callable[[list[Result]], float]
     limit: float
     unit: str
-    once: bool = False
-    """Whether one round is enough, because the figure is not a time."""
-
-    needs: str = "moonlink"
+    is_long: bool = False
+    """Whether it takes too long to repeat for a baseline."""
 
     contestants = ("moonlink",)
 
@@ -71,7 +66,7 @@ SINK = Arena("stomp", None, facing.stomp_sink, STOMP_RIVALS)
 SOURCE = Arena("stomp", None, facing.stomp_source, STOMP_RIVALS)
 
 
-def _both_ways(name, title, publish_target=0.9, publishing="publish", **options):
+def _both_ways(name, title, publishing="publish", **options):
     broker = "nats-tls" if options.get("tls") else "nats"
     counted, fed = replace(COUNTED, broker=broker), replace(FED, broker=broker)
     return [
@@ -80,49 +75,43 @@ def _both_ways(name, title, publish_target=0.9, publishing="publish", **options)
             f"`publish`, {title}",
             counted,
             Job(publishing, **options),
-            publish_target,
         ),
         Race(f"consume-{name}", f"`async for`, {title}", fed, Job("consume", **options)),
     ]
 
 
 RACES = [
-    Race("publish", "`publish`, one subject", COUNTED, Job("publish"), 1.2),
-    Race("publish-mixed", "`publish`, mixed", COUNTED, Job("publish_mixed", subjects=1000), 1.0),
+    Race("publish", "`publish`, one subject", COUNTED, Job("publish")),
+    Race("publish-mixed", "`publish`, mixed", COUNTED, Job("publish_mixed", subjects=1000)),
     Race(
         "publish-many",
         "`publish_many`, 500 a call",
         replace(COUNTED, rivals=("raw socket",)),
         Job("publish_many", batch=500),
-        0.6,
     ),
-    Race("consume", "`async for`", FED, Job("consume"), 2.5),
-    Race("consume-eager", "`async for`, eager feeder", FED, Job("consume", eager=True), 1.7),
-    Race("request", "`request`, one at a time", ANSWERED, Job("request"), 1.0),
-    Race("request-tasks", "`request`, 100 tasks", ANSWERED, Job("request", tasks=100), 1.4),
-    Race("service", "Service round trip, one at a time", BOTH_ENDS, Job("service"), None),
-    Race(
-        "service-tasks", "Service round trip, 100 tasks", BOTH_ENDS, Job("service", tasks=100), None
-    ),
-    *_both_ways("16k", "16 KiB bodies", 1.0, size=16 * KIB),
+    Race("consume", "`async for`", FED, Job("consume")),
+    Race("consume-eager", "`async for`, eager feeder", FED, Job("consume", eager=True)),
+    Race("request", "`request`, one at a time", ANSWERED, Job("request")),
+    Race("request-tasks", "`request`, 100 tasks", ANSWERED, Job("request", tasks=100)),
+    Race("service", "Service round trip, one at a time", BOTH_ENDS, Job("service")),
+    Race("service-tasks", "Service round trip, 100 tasks", BOTH_ENDS, Job("service", tasks=100)),
+    *_both_ways("16k", "16 KiB bodies", size=16 * KIB),
     *_both_ways("1m", "1 MiB bodies", size=MIB),
-    *_both_ways("headers", "three headers", 1.05, "publish_with_headers", with_headers=True),
+    *_both_ways("headers", "three headers", "publish_with_headers", with_headers=True),
     *_both_ways("tls", "TLS", tls=True),
-    *_both_ways("subjects", "10,000 subjects", 1.0, subjects=10_000),
+    *_both_ways("subjects", "10,000 subjects", subjects=10_000),
     Race("publish-tasks", "`publish`, 100 tasks", COUNTED, Job("publish", tasks=100)),
     Race(
         "jetstream-publish",
         "JetStream pipelined publish",
         Arena("nats", "nats", facing.empty_stream, JETSTREAM_RIVALS),
         Job("jetstream_publish"),
-        1.0,
     ),
     Race(
         "jetstream-consume",
         "JetStream consume with ack",
         Arena("nats", "nats", facing.full_stream, JETSTREAM_RIVALS),
         Job("jetstream_consume"),
-        1.7,
     ),
     *(
         Race(
@@ -130,12 +119,10 @@ RACES = [
             f"`Worker`, against {title}",
             Arena("nats", "nats", facing.full_stream, (rival,)),
             Job("jetstream_worker"),
-            target,
-            needs=_WORKER,
         )
-        for name, title, rival, target in [
-            ("worker", "a task for each job", "nats-py", 1.0),
-            ("worker-bare", "`consume` with ack", "bare loop", 0.5),
+        for name, title, rival in [
+            ("worker", "a task for each job", "nats-py"),
+            ("worker-bare", "`consume` with ack", "bare loop"),
         ]
     ),
     Race(
@@ -143,24 +130,21 @@ RACES = [
         "JetStream push consumer with ack",
         Arena("nats", "nats", facing.full_stream, ("nats-py",)),
         Job("push_consume"),
-        1.0,
-        needs="moonlink/nats/_jetstream/pushing.py",
     ),
-    Race("kv-put", "Key-value `put`", BUCKET, Job("kv_put"), 1.0),
-    Race("kv-get", "Key-value `get`", BUCKET, Job("kv_get"), 1.0),
+    Race("kv-put", "Key-value `put`", BUCKET, Job("kv_put")),
+    Race("kv-get", "Key-value `get`", BUCKET, Job("kv_get")),
     # With only a few keys, nats-py may take the bucket for empty.
-    Race("kv-keys", "Key-value `keys()`, by the key", BUCKET, Job("kv_keys", subjects=2000), 1.0),
-    Race("object-put", "Object `put`, 1 MiB", STORE, Job("object_put", size=MIB), 1.0),
-    Race("object-get", "Object `get`, 1 MiB", STORE, Job("object_get", size=MIB), 1.0),
-    Race("stomp-submit", "STOMP `submit` loop", SINK, Job("submit"), 1.2),
-    Race("stomp-send", "STOMP `send`, one at a time", SINK, Job("send"), 0.35),
-    Race("stomp-consume", "STOMP `async for`", SOURCE, Job("consume"), 3.0),
+    Race("kv-keys", "Key-value `keys()`, by the key", BUCKET, Job("kv_keys", subjects=2000)),
+    Race("object-put", "Object `put`, 1 MiB", STORE, Job("object_put", size=MIB)),
+    Race("object-get", "Object `get`, 1 MiB", STORE, Job("object_get", size=MIB)),
+    Race("stomp-submit", "STOMP `submit` loop", SINK, Job("submit")),
+    Race("stomp-send", "STOMP `send`, one at a time", SINK, Job("send")),
+    Race("stomp-consume", "STOMP `async for`", SOURCE, Job("consume")),
     Race(
         "activemq-send",
         "ActiveMQ send with receipt",
         Arena("stomp", "activemq", facing.empty_queue, STOMP_RIVALS),
         Job("send_with_receipt"),
-        1.0,
     ),
     Race(
         "activemq-consume",
@@ -194,7 +178,7 @@ def _flat_memory(way, arena):
         lambda results: (results[1].peak_bytes - results[0].peak_bytes) / MIB,
         8,  # Less than a byte for each message.
         " MiB",
-        once=True,
+        is_long=True,
     )
 
 
@@ -219,7 +203,7 @@ def _idle(name, arena):
         lambda results: results[0].figures["wake-ups"],
         0,
         "",
-        once=True,
+        is_long=True,
     )
 
 
@@ -259,7 +243,6 @@ BOUNDS = [
         lambda results: results[0].figures["bytes"] / KIB,
         4,
         " KiB",
-        once=True,
     ),
     _flat_memory("publish", COUNTED),
     _flat_memory("consume", FED),
@@ -271,8 +254,7 @@ BOUNDS = [
         lambda results: (results[1].peak_bytes - results[0].peak_bytes) / MIB,
         4,
         " MiB",
-        once=True,
-        needs=_WORKER,
+        is_long=True,
     ),
     Bound(
         "memory-object",
@@ -282,7 +264,7 @@ BOUNDS = [
         lambda results: results[0].figures["bytes"] / MIB,
         64,
         " MiB",
-        once=True,
+        is_long=True,
     ),
     _idle("NATS", ALONE),
     _idle("STOMP", SINK),

@@ -14,12 +14,15 @@ _MODULES = {
     },
     "stomp": {"moonlink": "moonlink_stomp", "stomp.py": "stomp_py", "stompman": "stompman"},
 }
-NAMES = list(_MODULES["nats"] | _MODULES["stomp"])
+WITHOUT_C = "without C"
+"""moonlink with the Python twin of its C module."""
 BASELINE = "baseline"
 """moonlink as it was at another commit."""
+OURS = ("moonlink", WITHOUT_C, BASELINE)
+NAMES = [*_MODULES["nats"] | _MODULES["stomp"], WITHOUT_C]
 
 
 def load(protocol, name):
     """Import one client, and no other, into this process."""
-    name = "moonlink" if name == BASELINE else name
+    name = "moonlink" if name in OURS else name
     return import_module(f".{_MODULES[protocol][name]}", __name__).Contestant()
