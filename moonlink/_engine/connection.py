@@ -280,7 +280,7 @@ class Connection(Generic[ProtocolT]):
                     self._end_errand()
                 continue
             with trio.CancelScope() as self._until_errand:
-                await link.protocol.retiring.wait()
+                await link.protocol.wait_until_retiring()
                 if self.reconnect is None:
                     return
                 self._successor = await dialer.keep_looking(handshake, self.reconnect, link.address)

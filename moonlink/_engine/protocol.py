@@ -68,6 +68,13 @@ class LinkProtocol(ABC):
     async def round_trip(self) -> None:
         """Return once the broker has read all that was admitted before the call."""
 
+    async def wait_until_retiring(self) -> None:
+        """The supervisor waits here, so a protocol may use its task meanwhile.
+
+        The call may be cancelled and made again while the link is up.
+        """
+        await self.retiring.wait()
+
     async def hand_over(self, successor: Self) -> None:  # noqa: B027
         """Move what can move without a gap, while both links run. `begin` restores the rest."""
 

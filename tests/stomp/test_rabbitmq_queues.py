@@ -179,6 +179,47 @@ async def test_a_stream_that_has_brought_nothing_yet_misses_no_outage(broker, qu
         assert [message.data for message in await take(messages, 3)] == bodies
 
 
+@on("rabbitmq")
+@pytest.mark.parametrize("ack", ["client", "client-individual"])
+async def test_copied_offsets_make_no_stream_of_a_queue(broker, queue, ack):
+    async with (
+        testing.fault_proxy(broker.url) as proxy,
+        connect(proxy, reconnect=Reconnect()) as client,
+    ):
+        for offset in "789":
+            headers = {"x-stream-offset": offset}
+            await client.send(queue, offset.encode(), headers=headers, receipt=True)
+        async with client.subscribe(f"/amq{queue}", ack=ack) as messages:
+            first, *_ = await take(messages, 3)
+            await first.nack(requeue=True)
+            assert (await messages.receive()).data == b"7"
+            proxy.cut()
+            assert {each.data for each in await take(messages, 3)} == {b"7", b"8", b"9"}
+        assert sorted(await leftovers(broker, queue, 3)) == [b"7", b"8", b"9"]
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+async def test_with_no_answer_from_the_broker_rising_offsets_mean_a_stream(script, clock, is_cut):
+    async with (
+        script.connect(server="RabbitMQ/4", reconnect=Reconnect(), connect_timeout=60) as client,
+        client.subscribe("/amq/queue/a") as messages,
+    ):
+        link = script.line
+        script.reactions["SUBSCRIBE"] = lambda frame: (
+            script.line.refuse(frame, "access_refused")
+            if frame.headers["id"] == "0"
+            else script.line.confirm(frame)
+        )
+        link.deliver(messages, b"7", **{"x-stream-offset": "7"})
+        if not is_cut:
+            with pytest.raises(ValueError, match="a stream delivers nothing again"):
+                await (await messages.receive()).nack(requeue=True)
+        link.hang_up()
+        await trio.sleep(10)
+    asked = [f.headers.get("x-stream-offset") for e in script.lines for f in e.of("SUBSCRIBE")]
+    assert ("offset=7" if is_cut else "offset=8") in asked
+
+
 @on_rabbitmq
 async def test_a_slow_reader_of_a_stream_gets_whole_chunks(broker, queue):
     stream = await declare(broker, queue, "stream")
@@ -246,7 +287,7 @@ async def test_a_streams_dead_letter_outlasts_a_long_outage(script, clock):
     worker = Worker(handle, dead_letter="/queue/dead", on_error=lambda *_: None)
     async with (
         script.connect(server="RabbitMQ/4", reconnect=Reconnect()) as client,
-        client.subscribe("/amq/queue/a") as stream,
+        client.subscribe("/amq/queue/a", headers={"x-stream-offset": "first"}) as stream,
         trio.open_nursery() as nursery,
     ):
         await nursery.start(worker.serve, stream)
@@ -256,7 +297,7 @@ async def test_a_streams_dead_letter_outlasts_a_long_outage(script, clock):
         script.reactions.clear()
         await trio.sleep(60)
         await worker.stop()
-    assert script.line.bodies == [b"job"]
+    assert [body for line in script.lines for body in line.bodies] == [b"job"]
 
 
 @on_rabbitmq

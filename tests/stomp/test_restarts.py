@@ -48,7 +48,9 @@ async def test_a_peer_keeps_what_is_persistent_and_durable(dialect):
 @pytest.mark.parametrize(("name", "dialect"), [("activemq",) * 2, ("rabbitmq4", "rabbitmq")])
 def test_a_real_broker_keeps_the_same(name, dialect):
     def restart():
-        broker.kill()
+        # RabbitMQ does not always recover a quorum queue that is this new from being killed.
+        broker.process.terminate() if dialect == "rabbitmq" else broker.process.kill()
+        broker.process.wait()
         broker.start()
 
     try:

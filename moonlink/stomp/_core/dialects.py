@@ -1,6 +1,7 @@
 """Where brokers differ from the specification and from each other: one table, and its choice."""
 
 import re
+import sys
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -18,11 +19,12 @@ _JMS_HEADERS = (
 )
 _AMQP_HEADERS = (
     r"expiration|user-id|durable|auto-delete|exclusive"
-    r"|x-((delivery|acquired)-count|stream-offset|deduplication-header|delay|expires|message-ttl)"
+    r"|x-((delivery|acquired)-count|deduplication-header|delay|expires|message-ttl)"
+    r"|x-stream-(offset|max-segment-size-bytes|filter-size-bytes)"
     r"|x-(overflow|death|(first|last)-death-.*|dead-letter-.*|max-(length.*|priority|age)|queue-.*)"
 )
 
-_VERSION = re.compile(r"/([0-9]{1,4})\.([0-9]{1,4})")
+_VERSION = re.compile(r"/([0-9]{1,4})\.([0-9]{1,4})(?:\.([0-9]{1,4}))?")
 
 # What an UNSUBSCRIBE may cause, and what asks nothing of anyone.
 _RABBITMQ_NOISE = ("Subscription not found: There is no current", "No subscription found")
@@ -45,6 +47,8 @@ class Dialect:
     expiry_header: Literal["expires", "expiration"] | None = None
     """The first is a time, the second a duration."""
     highest_priority: int | None = None
+    quorum_priorities: int = 32
+    """How many levels a quorum queue tells apart."""
     declares_queues: bool = False
     """Whether a SEND to ``/queue/`` says which features the queue has, such as priorities."""
     confirms_missing_queues: bool = False
@@ -53,6 +57,8 @@ class Dialect:
     delay_uses_up_ttl: bool = False
     text: Literal["utf-8", "java"] | None = None
     """How a JMS text message is encoded, where there is such a thing."""
+    converts_text: bool = False
+    """Whether it takes text as standard UTF-8 only, though what it delivers may be Java's."""
     own_headers: re.Pattern[str] = re.compile(f"{_FRAMES_HEADERS}|{_JMS_HEADERS}|{_AMQP_HEADERS}")
     """Those that it sets or acts on, so that a message is not sent on with them."""
     routes_by_header: bool = False
@@ -67,6 +73,8 @@ class Dialect:
     """Whether a message has the same ``message-id`` each time that it is delivered."""
     limits_holding: bool = True
     """Whether it may end a consumer that leaves a message unsettled for long."""
+    cancels_slow_consumers: bool = False
+    """Whether it does that in the words for a deleted queue, and leaves the connection open."""
     prefetch_unit: Literal["messages", "bytes"] = "messages"
     has_logs: bool = True
     """Whether it may have streams and quorum queues, which show in their messages' headers."""
@@ -86,6 +94,8 @@ class Dialect:
 
     can_requeue: bool = False
     """Whether a NACK can put a message back on its queue."""
+    counts_nacks: bool = True
+    """Whether that brings a message nearer to a quorum queue's delivery limit."""
     nack_discards: bool = False
     """Whether a NACK is only an ACK, whatever dead letter queue the broker has."""
     nack_is_cumulative: bool = True
@@ -104,6 +114,9 @@ class Dialect:
     transaction_receipts: Literal["before commit", "after commit"] | None = None
     """When a SEND inside a transaction is answered, if that is known."""
     acks_in_transactions: bool = True
+    most_transactions: int = sys.maxsize
+    """How many may be open on one connection."""
+    most_transaction_frames: int = sys.maxsize
     keeps_transaction_names: bool = False
     """Whether each name costs it memory until the connection closes, and may be used again."""
 
@@ -224,11 +237,22 @@ _BY_SERVER = {
 }
 
 
-def _for_rabbitmq(version: tuple[int, int]) -> Dialect:
+def _for_activemq(version: tuple[int, ...]) -> Dialect:
+    has_fix = (5, 18, 6) <= version < (6,) or version >= (6, 1, 4)  # For AMQ-8398.
+    return replace(_ACTIVEMQ, converts_text=has_fix)
+
+
+def _for_rabbitmq(version: tuple[int, ...]) -> Dialect:
     dialect = _RABBITMQ
-    if version < (4, 4):  # Its STOMP plugin is being rewritten, and may not have this queue then.
+    if version >= (4, 4):  # Its STOMP plugin has been rewritten, and may lack the empty queue.
+        dialect = replace(dialect, most_transactions=16, most_transaction_frames=1024)
+    else:
         dialect = replace(dialect, empty_queue="/amq/queue/amq.rabbitmq.reply-to")
-    if version <= (3, 10):  # It confirms a SEND that meets a subscriber who is leaving.
+    if version >= (4, 3):
+        dialect = replace(dialect, cancels_slow_consumers=True, counts_nacks=False)
+    else:
+        dialect = replace(dialect, quorum_priorities=2 if version >= (4, 0) else 1)
+    if version < (3, 11):  # It confirms a SEND that meets a subscriber who is leaving.
         dialect = replace(dialect, unasked_receipts="always", largest_frame=Dialect.largest_frame)
     return dialect
 
@@ -249,8 +273,12 @@ class DialectChoice:
     def given(self, server: str) -> Dialect:
         """Choose, by the ``server`` header of CONNECTED, which reads ``name/version``."""
         dialect = self.named or _BY_SERVER.get(server.partition("/")[0], _UNKNOWN)
-        if dialect is _RABBITMQ and (version := _VERSION.search(server)):
-            dialect = _for_rabbitmq((int(version[1]), int(version[2])))
+        if found := _VERSION.search(server):
+            version = tuple(map(int, found.groups("0")))
+            if dialect is _RABBITMQ:
+                dialect = _for_rabbitmq(version)
+            elif dialect is _ACTIVEMQ:
+                dialect = _for_activemq(version)
         if self._scheduler and dialect.scheduler:
             dialect = replace(dialect, scheduler="always")
         return replace(dialect, gives_receipts=self._receipts)

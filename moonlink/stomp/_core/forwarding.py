@@ -9,6 +9,7 @@ from .message import Message
 from .spelling import TEXT_MESSAGE, Pairs, SendOptions, encode_text
 
 _UNSENDABLE = re.compile(r"[\0\r]")
+_AMQP_REPLY_ADDRESS = re.compile(r"/reply-queue/([^/]+)")
 
 
 def forwarded(
@@ -36,15 +37,30 @@ def forwarded(
         for name, value in message.headers.items()
         if name and name not in replaced
     )
+    if to.declares_queues:
+        kept = with_amqp_reply_address(source, kept)
     is_text = TEXT_MESSAGE in message.headers.items() or (
         source.text is not None and "content-length" not in message.headers
     )
     if options.get("text"):  # The send will encode it.
         return message.text.encode(), (*changed, *kept)
-    if is_text and source.text != to.text:
+    if is_text and (source.text != to.text or source.converts_text or to.converts_text):
         with suppress(UnicodeError):  # Whatever was received can be sent on.
             body = encode_text(to, message.text)
     return body, (*changed, *kept, *([TEXT_MESSAGE] if is_text and 0 not in body else []))
+
+
+def with_amqp_reply_address(source: Dialect, headers: Pairs) -> Pairs:
+    """RabbitMQ shows the address ``answers`` as ``/reply-queue/answers``, but stores what is sent.
+
+    A name with a slash keeps its prefix, as a SEND cannot bear it otherwise.
+    """
+
+    def as_stored(value: str) -> str:
+        found = _AMQP_REPLY_ADDRESS.fullmatch(value)
+        return found[1] if found and source.declares_queues else value
+
+    return tuple((k, as_stored(v) if k == "reply-to" else v) for k, v in headers)
 
 
 def _sendable(text: str) -> str:

@@ -8,7 +8,8 @@ from functools import partial
 import trio
 
 from ..._common.content import HeadersLike
-from ..._common.errors import ConnectFailed
+from ..._common.errors import AuthenticationFailed, ConnectFailed, Disconnected
+from ..._common.outcome import Outcome
 from ..._common.secrets import Secret, reveal
 from ..._engine.connection import Connection
 from ..._engine.frame_log import is_logged
@@ -26,9 +27,10 @@ from .frame_log import log_received, log_sent
 from .heartbeat import Heartbeat, Pulse
 from .protocol import StompProtocol
 from .receipts import Receipts
+from .routes import Routes
 from .sender import Sender, custom_headers
 from .session import StompSession
-from .side_connection import Kind, KnownQueues, SideConnection
+from .side_connection import Kind, KnownQueues, QueueQuestions, SideConnection
 
 _SUBPROTOCOLS = ("v12.stomp", "v11.stomp")
 _SET_BY_THE_CLIENT = frozenset(
@@ -159,13 +161,23 @@ class Greeter:
         pulse = Pulse(
             address, agreed, close_when_blocked, outbox, timers, lambda: transport.last_progress
         )
-        return StompProtocol(sender, decoder, pulse, timers, self._session, self._reports)
+        routes = Routes(sender, timers, QueueQuestions(partial(self._probe, address), timers))
+        return StompProtocol(routes, decoder, pulse, self._session, self._reports)
 
     async def _probe(self, address: Address, destination: str) -> Kind:
         async with await self._open_side_connection(address) as side:
             return await side.kind_of(destination)
 
     async def _open_side_connection(self, address: Address) -> SideConnection:
+        try:
+            return await self._connect_side(address)
+        except AuthenticationFailed:
+            raise
+        except ConnectFailed as error:  # To a client that is running, this is an outage.
+            reason = f"a second connection could not be made: {error}"
+            raise Disconnected(reason, outcome=Outcome.NOT_SENT) from error
+
+    async def _connect_side(self, address: Address) -> SideConnection:
         transport, decoder = await Transport.open(address, self._dial), self._new_decoder()
         try:
             agreed = await self._log_in(transport, address, decoder)

@@ -19,6 +19,7 @@ from .durables import durable_name, require_deletable
 from .message import AckMode, Message
 from .parcels import Command, Subscribe
 from .prefetch import DEFAULT_PREFETCH, PREFETCH_HEADERS, spell_prefetch
+from .resubscribing import Resubscription
 from .routes import Route, Routes
 from .sender import custom_headers, require_destination
 from .spelling import Pairs, routing
@@ -44,6 +45,7 @@ class Interest(BaseInterest[Message]):
         "_is_installed",
         "_live",
         "_prefetch",
+        "_resubscription",
         "_route",
         "_routes",
         "bookmark",
@@ -83,6 +85,7 @@ class Interest(BaseInterest[Message]):
         self._failure: MoonlinkError | None = None
         self._installation: Subscribe | None = None
         self._route: Route | None = None
+        self._resubscription = Resubscription()
 
     @property
     def is_stream(self) -> bool:
@@ -131,10 +134,16 @@ class Interest(BaseInterest[Message]):
             suspects = Suspects(route, routes.timers) if may_reorder else None
             route.screen = partial(self._screen, route, suspects)
         frame, receipt = sender.confirmed("SUBSCRIBE", (("id", route.id), *headers))
-        parcel = self._installation = Subscribe(frame, receipt, deadline, self.end)
+        parcel = self._installation = Subscribe(frame, receipt, deadline, self._on_refusal)
         parcel.on_settled(self._installed)
         sender.outbox.put(parcel, charge=charge)
         return parcel
+
+    def restore(self, routes: Routes) -> None:
+        install = partial(self.install, routes, charge=False)
+        self._resubscription.when_possible(
+            routes, lambda: self._live.get(self.id) is self, install, self.end
+        )
 
     def stop_taking(self) -> None:
         route = self._route
@@ -214,6 +223,8 @@ class Interest(BaseInterest[Message]):
         await parcel.see_through()
 
     def _screen(self, route: Route, suspects: Suspects | None, message: Message) -> bool:
+        if self.bookmark.hold(route, message, self._routes.questions):
+            return False
         if self.bookmark.note_arrived(route, message):
             return True
         if suspects is not None and suspects.hold(message):
@@ -221,11 +232,20 @@ class Interest(BaseInterest[Message]):
         route.screen = None  # An ordinary queue pays for one look.
         return True
 
+    def _on_refusal(self, error: MoonlinkError) -> None:
+        if self._is_installed and self._resubscription.will_retry(self._routes, self.name, error):
+            self._installation = None  # The broker is about to close the link.
+        else:
+            self.end(error)
+
     def _installed(self, parcel: Subscribe) -> None:
+        if self._installation is not parcel:
+            return
         self._installation = None
         link_is_up = self._routes.sender.outbox.cause is None
         if parcel.error is None:
             self._is_installed = True
+            self._resubscription.note_success()
         elif link_is_up or not self._is_installed:
             broker_may_have_it = parcel.outcome not in (Outcome.NOT_SENT, Outcome.REJECTED)
             self.end(restate(parcel.error), tell_broker=broker_may_have_it)

@@ -21,11 +21,12 @@ from ..._workers import records
 from .._wire.encoder import escaped_lines
 from .._wire.frame import Frame
 from .dialects import Dialect
+from .forwarding import with_amqp_reply_address
 from .message import Message, replace_content
 from .parcels import Send
 from .protocol import StompProtocol
 from .sender import Sender
-from .side_connection import SideConnection
+from .side_connection import SideConnection, existing_queue
 from .spelling import TEXT_MESSAGE, Pairs, routing
 from .transaction import replace_message
 
@@ -117,8 +118,14 @@ def copies_of(
         for name, value in headers
     ):
         is_text = dialect.text is not None and "content-length" not in message.headers
+        if is_text and dialect.converts_text:
+            try:
+                body = message.text.encode()
+            except UnicodeError:  # As text, the broker would replace the bytes that are wrong.
+                is_text = False
         text = [TEXT_MESSAGE] if is_text else []
-        return [records.Copy([*notes, *headers, *text], body)]
+        kept = with_amqp_reply_address(dialect, tuple(headers))
+        return [records.Copy([*notes, *kept, *text], body)]
     return [records.packed(notes, block, body)]
 
 
@@ -281,7 +288,7 @@ class JobQueues:
             kind = "unknown"
             with trio.move_on_after(_SECONDS), suppress(MoonlinkError):
                 async with await self._sender.open_side_connection() as side:
-                    kind = await side.kind_of(f"/amq/queue/{name.replace('/', '%2F')}")
+                    kind = await side.kind_of(existing_queue(name))
             if kind in ("unknown", "missing"):
                 return None if kind == "unknown" else False
         if self._side is not None:

@@ -1,7 +1,7 @@
 """Giving back the messages that RabbitMQ would hold after their subscription has ended.
 
 It frees them by itself only when the connection closes. A NACK before the UNSUBSCRIBE brings them
-straight back, and one after it is refused. So the NACKs go into a transaction, which is committed
+straight back, and one after it is refused. So the NACKs go into transactions, which are committed
 after the UNSUBSCRIBE.
 
 That leaves the messages which are on their way, and which it does not even show once their
@@ -33,6 +33,8 @@ class _Ending:
     destination: str
     owed: dict[Message, Frame]
     """The subscription's own record, as a COMMIT that is on its way may still settle some."""
+    is_queue: bool
+    """Whether it is known not to be a stream, so that an offset is only a sender's header."""
     late: list[Frame] = field(default_factory=list)
 
 
@@ -58,17 +60,20 @@ class Leftovers:
         queue = self._sender.dialect.empty_queue
         return None if queue is None or self._is_read(queue) else queue
 
-    def unsubscribe(self, id: str, destination: str, owed: dict[Message, Frame]) -> None:
-        self._ending[id] = _Ending(destination, owed)
+    def unsubscribe(
+        self, id: str, destination: str, owed: dict[Message, Frame], *, is_queue: bool
+    ) -> None:
+        self._ending[id] = _Ending(destination, owed, is_queue)
         if len(self._ending) == 1:
             self._begin(id)
 
     def note_late(self, id: str, message: Frame) -> None:
         # A stream holds nothing, and RabbitMQ 3 hangs up on a NACK of its message.
-        if "x-stream-offset" in message.headers:
+        ending = self._ending.get(id)
+        if "x-stream-offset" in message.headers and not (ending and ending.is_queue):
             return
-        if id in self._ending:
-            self._ending[id].late.append(message)
+        if ending:
+            ending.late.append(message)
         elif id in self._destinations:
             self._held[id] += 1
 
@@ -110,14 +115,17 @@ class Leftovers:
         ending = self._ending.pop(id)
         unsettled = [*ending.owed.values(), *ending.late]
         ending.owed.clear()
-        returned = [each for each in unsettled if _may_return(each)]
-        frames = sender.encode("UNSUBSCRIBE", {"id": id})
-        if returned:
+        size = sender.dialect.most_transaction_frames
+        returned = [e for e in unsettled if not sender.dialect.counts_nacks or _may_return(e)]
+        del returned[size * sender.count_free_transactions() :]
+        frames, commits = [], []
+        for start in range(0, len(returned), size):
             transaction = {"transaction": sender.new_id("return")}
-            nacks = (sender.encode("NACK", _requeuing(id, each) | transaction) for each in returned)
-            begin, commit = (sender.encode(each, transaction) for each in ("BEGIN", "COMMIT"))
-            frames = b"".join((begin, *nacks, frames, commit))
-        self._put(frames)
+            frames.append(sender.encode("BEGIN", transaction))
+            for each in returned[start : start + size]:
+                frames.append(sender.encode("NACK", _requeuing(id, each) | transaction))
+            commits.append(sender.encode("COMMIT", transaction))
+        self._put(b"".join((*frames, sender.encode("UNSUBSCRIBE", {"id": id}), *commits)))
         if id not in self._destinations:
             self._timers.after(_WARNING_DELAY, partial(self._warn_if_held, id))
         self._destinations[id] = ending.destination
@@ -138,7 +146,8 @@ class Leftovers:
                 logging.WARNING,
                 f"{self._sender.dialect.title} gives {count} unsettled message(s) of "
                 f"{destination!r} to nobody until this client closes: they arrived after their "
-                f"subscription had ended, or have come back {MAX_RETURNS} times",
+                f"subscription had ended, have come back {MAX_RETURNS} times, or were more than "
+                "its transactions can hold",
             )
 
 

@@ -11,7 +11,6 @@ from ..._engine.mailbox import Mailbox
 from ..._engine.parcel import GRACE, Parcel
 from ..._engine.protocol import LinkProtocol
 from ..._engine.reports import Losses, Reports
-from ..._engine.timers import Timers
 from .._wire.decoder import Decoder
 from .._wire.frame import SUBSCRIPTION, Frame
 from .complaints import error_of
@@ -20,8 +19,8 @@ from .heartbeat import Pulse
 from .message import Message
 from .parcels import NO_RECEIPTS_HINT, Marker
 from .requests import Replies
+from .resubscribing import refuse_route
 from .routes import Routes
-from .sender import Sender
 from .session import StompSession
 
 _LAST_WORDS_SECONDS = 2.0
@@ -31,15 +30,14 @@ _LAST_WORDS_SECONDS = 2.0
 class StompProtocol(LinkProtocol):
     def __init__(
         self,
-        sender: Sender,
+        routes: Routes,
         decoder: Decoder,
         pulse: Pulse,
-        timers: Timers,
         session: StompSession,
         reports: Reports,
     ) -> None:
-        self.sender = sender
-        self.routes = Routes(sender, timers)
+        self.sender = sender = routes.sender
+        self.routes = routes
         self.replies = Replies(sender)
         super().__init__(self.replies.pending)
         self._receipts = sender.receipts
@@ -138,6 +136,9 @@ class StompProtocol(LinkProtocol):
         finally:
             barrier.abandon()
 
+    async def wait_until_retiring(self) -> None:
+        await self.routes.questions.answer_forever()  # STOMP cannot ask its clients to leave.
+
     async def goodbye(self) -> None:
         self._pulse.stop_beating()
         frame, receipt = self.sender.confirmed("DISCONNECT", ())
@@ -166,6 +167,6 @@ class StompProtocol(LinkProtocol):
         self._reports.announce(BrokerComplaint(error))
         route = self.routes.by_id.get(frame.headers.get("subscription", "").encode())
         if route is not None:
-            route.subscriber.refuse(error)
+            refuse_route(self.routes, route, error)
         if route is None or receipt in self._receipts.pending:
             self._receipts.on_error(receipt, error, are_named=dialect.errors_name_receipts)

@@ -7,7 +7,7 @@ is kept for the next flush.
 A SEND may carry a receipt that its caller did not ask for and does not wait for. Only a flush does.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 import trio
 
@@ -18,6 +18,7 @@ from ..._engine.parcel import Parcel
 from ..._engine.reports import Reports
 from ..._engine.waiting import WaitList
 from .parcels import Marker, Outbound, Send, Submission, Subscribe
+from .spelling import Pairs
 
 MAX_PENDING = 16384
 """With this many receipts outstanding the writer waits, and so in turn do the callers."""
@@ -26,10 +27,14 @@ TRANSACTION_PREFIX = "tx"
 
 
 class Ledger:
-    """What the broker has said about one transaction's SENDs."""
+    """What one transaction takes up at the broker, and what that has said about its SENDs."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_frames: int) -> None:
         self.is_open = True
+        self.begun: list[Pairs] = []
+        """The headers of the broker's transactions for it, until they are committed or aborted."""
+        self._most_frames = most_frames
+        self._frames: Counter[str] = Counter()
         self.unanswered = 0
         self.failure: MoonlinkError | None = None
         self.changes = WaitList()
@@ -37,6 +42,15 @@ class Ledger:
     def require_open(self) -> None:
         if not self.is_open:
             raise ClientClosed("the transaction's block has ended", outcome=Outcome.NOT_SENT)
+
+    def admit(self, command: str, frames: int) -> None:
+        """The broker that has a limit gets the SENDs and the ACKs as two transactions."""
+        self.require_open()
+        if self._frames[command] + frames > self._most_frames:
+            raise ValueError(
+                f"the broker takes at most {self._most_frames} {command} frames in one transaction"
+            )
+        self._frames[command] += frames
 
     def count(self, change: int) -> None:
         self.unanswered += change

@@ -10,6 +10,7 @@ from ..._engine.timers import Timers
 from .leftovers import Leftovers
 from .message import AckMode, Message, Origin
 from .sender import Sender
+from .side_connection import QueueQuestions
 
 _SPOILT_IDS_KEPT = 1024
 
@@ -41,6 +42,14 @@ class Route(Origin):
         self.screen: Callable[[Message], bool] | None = None
         """While there is one it sees each message first, and says whether to hand it on now."""
 
+    def hand_on(self, message: Message) -> None:
+        """Pass on a message that was held back. The prefetch has kept its place."""
+        if self.unsettled is not None:
+            self.unsettled[message] = None
+        if not self.mailbox.put(message):
+            for _ in self.put_when_full(message):
+                pass
+
     def put_when_full(self, message: Message) -> Iterator[Mailbox[Message]]:
         self.subscriber.note_full()
         yield from self.mailbox.put_when_full(message)
@@ -49,8 +58,9 @@ class Route(Origin):
 
 
 class Routes:
-    def __init__(self, sender: Sender, timers: Timers) -> None:
+    def __init__(self, sender: Sender, timers: Timers, questions: QueueQuestions) -> None:
         self.sender = sender
+        self.questions = questions
         self.timers = timers
         self.by_id: dict[bytes, Route] = {}
         self.leftovers = Leftovers(sender, timers, self._is_read)
@@ -76,7 +86,9 @@ class Routes:
         if route.owed is None or route.is_stream or not self.sender.outbox.accepting:
             self.sender.post("UNSUBSCRIBE", {"id": route.id})
         else:
-            self.leftovers.unsubscribe(route.id, route.mailbox.subject, route.owed)
+            self.leftovers.unsubscribe(
+                route.id, route.mailbox.subject, route.owed, is_queue=route.screen is None
+            )
 
     def _is_read(self, destination: str) -> bool:
         return any(route.mailbox.subject == destination for route in self.by_id.values())

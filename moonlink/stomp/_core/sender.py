@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -108,6 +109,12 @@ class Sender:
     def server(self) -> Address | None:
         """Where a frame would go now."""
         return self.address if self.outbox.cause is None else None
+
+    def count_free_transactions(self) -> int:
+        """How many more the broker would let this connection begin."""
+        ledgers = self.receipts.transactions.values()
+        most = self.dialect.most_transactions
+        return most if most == sys.maxsize else most - sum(len(each.begun) for each in ledgers)
 
     def new_receipt(self, wanted: bool | None = None) -> str | None:
         """Return a receipt's id if one is wanted. `None` wants one where the broker gives any."""

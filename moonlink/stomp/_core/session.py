@@ -25,7 +25,7 @@ class StompSession(BaseSession):
 
     def restore(self, routes: Routes) -> None:
         for interest in self.live.values():
-            interest.install(routes, charge=False)
+            interest.restore(routes)
 
     def detach(self, cause: MoonlinkError) -> None:
         for interest in list(self.live.values()):

@@ -4,8 +4,10 @@ RabbitMQ does that for a queue that is missing, denied, full or declared otherwi
 connection has no task: its one user writes, and then reads the answers.
 """
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Literal, Self, TypeAlias
 
 import trio
@@ -13,6 +15,8 @@ import trio
 from ..._common.errors import BrokerError, Disconnected, MoonlinkError
 from ..._common.outcome import Outcome
 from ..._engine.frame_log import is_logged
+from ..._engine.timers import Timers
+from ..._engine.waiting import WaitList
 from ..._net.addresses import Address
 from ..._net.transport import Transport
 from .._wire.decoder import Decoder
@@ -23,13 +27,17 @@ from .dialects import Dialect
 from .frame_log import log_received, log_sent
 from .spelling import Pairs
 
-Kind: TypeAlias = Literal["stream", "queue", "missing", "unknown"]
+Kind: TypeAlias = Literal["stream", "queue", "missing", "locked", "unknown"]
 
 _SECONDS = 5.0
 _GOODBYE_SECONDS = 0.25
 _READ_BYTES = 2**16
 _NAMES_KEPT = 4096
-_KIND_BY_ERROR: dict[str, Kind] = {"precondition_failed": "queue", "not_found": "missing"}
+_KIND_BY_ERROR: dict[str, Kind] = {
+    "precondition_failed": "queue",
+    "not_found": "missing",
+    "resource_locked": "locked",
+}
 
 
 class SideConnection:
@@ -96,6 +104,44 @@ class SideConnection:
         await self.aclose()
 
 
+def existing_queue(name: str) -> str:
+    """Return the destination that reaches a queue without declaring it."""
+    return f"/amq/queue/{name.replace('/', '%2F')}"
+
+
+async def _ask_briefly(probe: Callable[[str], Awaitable[Kind]], destination: str) -> Kind:
+    with trio.move_on_after(_SECONDS), suppress(MoonlinkError):
+        return await probe(destination)
+    return "unknown"
+
+
+class QueueQuestions:
+    """What a link's reader wants to know about queues. It cannot wait, so the supervisor asks."""
+
+    def __init__(self, probe: Callable[[str], Awaitable[Kind]], timers: Timers) -> None:
+        self._probe = probe
+        self._timers = timers
+        self._open: deque[tuple[str, Callable[[Kind], None]]] = deque()
+        self._asked = WaitList()
+
+    def ask(self, destination: str, then: Callable[[Kind], None]) -> None:
+        """The answer is given in the reader, as a timer's call is, unless the link ends first."""
+        self._open.append((destination, then))
+        self._asked.wake_all()
+
+    async def answer_forever(self) -> None:
+        while True:
+            while not self._open:
+                await self._asked.wait()
+            destination, then = self._open[0]
+            kind: Kind = "unknown"
+            # Nobody could catch what a secret's function or `dial` raises here.
+            with suppress(Exception):
+                kind = await _ask_briefly(self._probe, destination)
+            self._open.popleft()
+            self._timers.after(0, partial(then, kind))
+
+
 class KnownQueues:
     """The queues that one link has asked about, as RabbitMQ confirms a SEND to a missing one."""
 
@@ -114,10 +160,7 @@ class KnownQueues:
         """Raise if the broker says that there is no such queue. One that will not say passes."""
         if not self.is_unchecked(destination):
             return
-        kind: Kind = "unknown"
-        with trio.move_on_after(_SECONDS), suppress(MoonlinkError):
-            kind = await self._probe(destination)
-        if kind == "missing":
+        if await _ask_briefly(self._probe, destination) == "missing":
             raise BrokerError(
                 f"there is no queue {destination}, and RabbitMQ would drop the message",
                 outcome=Outcome.NOT_SENT,

@@ -29,8 +29,9 @@ class SendOptions(TypedDict, total=False):
     ttl: float | None
     """Seconds until the message expires, counted from when it is due."""
     priority: int | None
-    """From 0 up to 9, or to 255 on RabbitMQ. ActiveMQ passes it on to the consumer, and sorts by
-    it only under a ``prioritizedMessages`` policy."""
+    """From 0 up to 9 on ActiveMQ, which sorts by it only under a ``prioritizedMessages`` policy.
+    On RabbitMQ a classic queue tells priorities apart up to its ``x-max-priority``, at most 255. A
+    quorum queue has none before 4.0, two levels up to 4.2 (from 5 is high), and 0 to 31 in 4.3."""
     delay: float | None
     """Seconds until it is due. ActiveMQ needs ``connect(scheduler=True)``."""
     content_type: str | None
@@ -78,7 +79,7 @@ def routing(header: str, destination: str, custom: Pairs) -> Pairs:
 
 def encode_text(dialect: Dialect, text: str) -> bytes:
     encoded = text.encode()
-    if dialect.text != "java":
+    if dialect.text != "java" or dialect.converts_text:
         return encoded
     # Java encodes each half of a surrogate pair by itself, and never writes a NUL.
     halves = _BEYOND_16_BITS.sub(lambda found: _surrogates(ord(found[0]) - 0x10000), text)
@@ -127,13 +128,28 @@ def _priority(dialect: Dialect, priority: int, destination: str, custom: Pairs) 
         raise unsupported("priority", dialect)
     if priority > dialect.highest_priority:
         raise ValueError(f"{dialect.title}'s highest priority is {dialect.highest_priority}")
-    is_declared = dialect.declares_queues and destination.startswith("/queue/")
-    if is_declared and "x-max-priority" not in dict(custom):
+    if dialect.declares_queues and destination.startswith("/queue/"):
+        _require_queue_priorities(dialect, priority, destination, dict(reversed(custom)))
+    return "priority", str(priority)
+
+
+def _require_queue_priorities(
+    dialect: Dialect, priority: int, destination: str, declaration: dict[str, str]
+) -> None:
+    kind, levels = declaration.get("x-queue-type"), dialect.quorum_priorities
+    if kind == "stream":
+        raise ValueError("a stream would ignore priority=")
+    if kind == "quorum":
+        if levels == 1:
+            raise ValueError(f"a quorum queue would ignore priority= before {dialect.title} 4.0")
+        if 2 < levels <= priority:  # With two levels, each stands for a range of priorities.
+            raise ValueError(f"a quorum queue's highest priority is {levels - 1}")
+    elif "x-max-priority" not in declaration:
         raise ValueError(
             f"{dialect.title} would declare {destination} with no priorities, and ignore this one: "
-            "add the header x-max-priority, or send to an existing queue under /amq/queue/"
+            "add the header x-max-priority for a classic queue or x-queue-type for a quorum queue, "
+            "or send to an existing queue under /amq/queue/"
         )
-    return "priority", str(priority)
 
 
 def unsupported(option: str, dialect: Dialect) -> ValueError:

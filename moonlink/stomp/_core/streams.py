@@ -3,12 +3,13 @@
 import re
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from ..._common.content import Headers, HeadersLike
 from .message import Message
 from .routes import Route
-from .side_connection import Kind
+from .side_connection import Kind, QueueQuestions
 from .spelling import Pairs
 
 OFFSET = "x-stream-offset"
@@ -47,6 +48,8 @@ class Bookmark:
         self._given = given.get(OFFSET, "next")
         self._began_at: int | None = None
         self._is_kind_known = self.is_declared or not self._may_be_one
+        self._has_asked = False
+        self._held: list[Message] = []
 
     @property
     def may_skip(self) -> bool:
@@ -56,9 +59,14 @@ class Bookmark:
     def note_kind(self, kind: Kind) -> None:
         """Whatever has kept the broker from saying which it is will meet the SUBSCRIBE too."""
         self._is_kind_known, self.is_declared = kind in ("stream", "queue"), kind == "stream"
+        if kind == "queue":
+            self._may_be_one, self.next_offset = False, None
 
     def start(self, headers: Pairs, *, is_strict: bool) -> Pairs:
         """Return the headers for one more SUBSCRIBE."""
+        if self._held and self._may_be_one and self.next_offset is None:
+            self.next_offset = offset_of(self._held[0])
+        self._has_asked, self._held = False, []
         is_first = self._began_at is None
         if is_first:
             self._began_at = int(time.time())
@@ -72,13 +80,37 @@ class Bookmark:
                 start = f"timestamp={self._began_at}"
         return (*(pair for pair in headers if pair[0] != OFFSET), (OFFSET, start))
 
+    def hold(self, route: Route, message: Message, questions: QueueQuestions) -> bool:
+        """Take a message until the broker has said whether its offset is a stream's or a copy."""
+        if not self._held:
+            if self._is_kind_known or self._has_asked or offset_of(message) is None:
+                return False
+            self._has_asked = True
+            route.is_stream = True  # Until then it gets no NACK, which a stream would not survive.
+            questions.ask(route.mailbox.subject, partial(self._release, route))
+        self._held.append(message)
+        if len(self._held) >= 2 * _LARGEST_CHUNK:  # The broker heeds no prefetch.
+            self._release(route, "unknown")
+        return True
+
+    def _release(self, route: Route, kind: Kind) -> None:
+        held, self._held = self._held, []
+        if not held:
+            return
+        self.note_kind(kind)
+        route.is_stream = False
+        for message in held:
+            if route.is_open and (route.screen is None or route.screen(message)):
+                route.hand_on(message)
+
     def note_arrived(self, route: Route, message: Message) -> bool:
-        """Return whether this is a stream's message. A queue's may only bear a copied offset."""
+        """Return whether this is a stream's message. If the broker will not say, offsets do."""
         offset, expected = offset_of(message) if self._may_be_one else None, self.next_offset
-        self._is_kind_known = True
         is_in_order = offset is not None and offset >= (expected or 0)
         if offset is None or not (is_in_order or self.is_declared):
             self.next_offset, route.is_stream = None, False
+            if not self.is_declared:
+                self.note_kind("queue")
             return False
         if not route.is_stream:
             route.is_stream = True

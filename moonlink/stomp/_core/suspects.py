@@ -50,4 +50,4 @@ class Suspects:
     def _release(self) -> None:
         self._is_over = True
         while self._held and self._route.is_open:
-            self._route.mailbox.put(self._held.pop())  # The prefetch has kept their places.
+            self._route.hand_on(self._held.pop())

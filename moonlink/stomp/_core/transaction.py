@@ -16,7 +16,7 @@ from typing import Unpack
 import trio
 
 from ..._common.content import HeadersLike, Payload
-from ..._common.errors import ClientClosed, MoonlinkError, Timeout, restate, told
+from ..._common.errors import BrokerError, ClientClosed, MoonlinkError, Timeout, restate, told
 from ..._common.outcome import Outcome
 from ..._engine.connection import Connection
 from .forwarding import forwarded
@@ -46,9 +46,10 @@ class Transaction:
         self._header: Pairs = (("transaction", self._name),)
         self._acks_go_last = is_answered == "after commit"
         self._ack_header: Pairs = self._header
-        self._begun: list[Pairs] = [self._header]  # Those that are neither committed nor aborted.
         self._unchecked: set[str] = set()  # Queues that may not exist.
-        self._ledger = Ledger()
+        self._ledger = Ledger(sender.dialect.most_transaction_frames)
+        self._begun = self._ledger.begun
+        self._begun.append(self._header)
         self._acknowledged: list[Message] = []
 
     async def send(
@@ -83,7 +84,7 @@ class Transaction:
         sender.outbox.home.require()
         await trio.lowlevel.checkpoint_if_cancelled()
         await sender.wait_for_room(parcel, deadline)
-        self._ledger.require_open()
+        self._ledger.admit("SEND", 1)
         if sender.known_queues is not None and sender.known_queues.is_unchecked(destination):
             self._unchecked.add(destination)
         await self._put(parcel)
@@ -137,6 +138,7 @@ class Transaction:
             raise ValueError("the message was delivered to another client")
         self._ledger.require_open()
         if self._acks_go_last and self._ack_header is self._header:
+            _require_free_transaction(self._sender)
             self._ack_header = (("transaction", f"{self._name}acks"),)
             self._begun.append(self._ack_header)
             self._sender.post("BEGIN", self._ack_header)
@@ -233,6 +235,16 @@ class Transaction:
             self._sender.spare_transaction_names.append(self._name)
 
 
+def _require_free_transaction(sender: Sender) -> None:
+    """The broker's own refusal names no frame, and so would doom every open transaction."""
+    if sender.count_free_transactions() <= 0:
+        raise BrokerError(
+            f"{sender.dialect.title} allows {sender.dialect.most_transactions} open transactions "
+            "on a connection, and one that acknowledges messages counts as two",
+            outcome=Outcome.NOT_SENT,
+        )
+
+
 def _in_part(cause: MoonlinkError, story: str) -> MoonlinkError:
     error = restate(cause, Outcome.WRITTEN)
     error.args = (f"the commit may have taken effect in part: it {story}: {cause}",)
@@ -248,6 +260,7 @@ async def open_transaction(
     await trio.lowlevel.checkpoint()
     link = await connection.wait_for_room(1, _BEGIN_BYTES, deadline, control=True)
     sender = link.protocol.sender
+    _require_free_transaction(sender)
     id = sender.new_id(TRANSACTION_PREFIX)
     transaction = Transaction(sender, id)
     link.outbox.put(Command(sender.encode("BEGIN", transaction._header), None))
