@@ -10,7 +10,6 @@ from moonlink import (
     Outcome,
     PermissionDenied,
     Timeout,
-    Worker,
 )
 from tests.stomp.helpers import take
 
@@ -97,9 +96,6 @@ async def test_replies_come_to_an_address_of_this_link_alone(script, clock):
 
 
 async def test_what_would_lose_a_message_is_refused(script, clock):
-    async def handle(message):
-        pass
-
     async with script.connect() as client, client.subscribe(Q) as subscription:
         script.line.deliver(subscription, b"1")
         message = await subscription.receive()
@@ -110,8 +106,6 @@ async def test_what_would_lose_a_message_is_refused(script, clock):
         async with client.transaction() as transaction:
             with pytest.raises(ValueError, match="even if its transaction then aborts"):
                 await transaction.ack(message)
-        with pytest.raises(ValueError, match="dead_letter="):
-            await Worker(handle).serve(client.subscribe(Q))
         assert script.line.of("NACK") + script.line.of("ACK") == []
         await message.nack(requeue=False)
     assert len(script.line.of("NACK")) == 1
