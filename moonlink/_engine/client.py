@@ -45,7 +45,7 @@ class BaseClient(Generic[ProtocolT]):
         self._lifecycle = connection.lifecycle
         self._home = connection.home
         self._pacer = connection.pacer
-        self._work = connection.work
+        self._tracker = connection.tracker
 
     @property
     def state(self) -> State:
@@ -147,12 +147,12 @@ class BaseClient(Generic[ProtocolT]):
             reports.raise_once(failures, is_flush=True)
 
     async def drain(self) -> None:
-        """Finish the work in hand, then flush and close.
+        """Stop taking on messages, finish the work under way, then flush and close.
 
-        Every subscription and reader stops taking on messages, and this waits, however long that
-        takes, for those that are in hand and for a backlog that the broker cannot take back. A
-        task with a message in hand, and its children, may make any call meanwhile. Other tasks'
-        new subscriptions and requests are refused. A lost link raises `Disconnected`.
+        It waits for workers, services and ``async for`` loops, however long they take. Messages
+        that are unread or unanswered, and tasks that read with ``receive``, get ``close_timeout``.
+        Work that is under way may make any call, but other tasks' new subscriptions are refused.
+        A lost link raises `Disconnected`.
 
         A handler may call this too. If only the caller could read a backlog, that is a
         `RuntimeError`.
@@ -164,7 +164,7 @@ class BaseClient(Generic[ProtocolT]):
         await trio.lowlevel.checkpoint_if_cancelled()
         link = await self._connection.wait_for_link()
         self._lifecycle.make(Move.DRAIN)
-        await self._work.drain_all()
+        await self._tracker.drain_all()
         await link.protocol.wait_for_replies()
         await close_after_drain(self._connection)
 

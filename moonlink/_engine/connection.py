@@ -26,6 +26,7 @@ from .._common.outcome import Outcome
 from .._net.addresses import Address
 from .._net.transport import Transport
 from .dialer import Dialer, Handshake
+from .drain import DrainTracker
 from .home import Home
 from .lifecycle import STATES, Lifecycle, Move, Phase
 from .link import Link
@@ -34,7 +35,6 @@ from .pacing import Pacer
 from .protocol import BaseSession, ProtocolT
 from .reports import Reports
 from .timers import Timers
-from .work import Work
 
 Greeting: TypeAlias = Callable[[Transport, Address, Outbox, Timers], Awaitable[ProtocolT]]
 """A protocol's handshake on an open socket, which returns the protocol of the new link."""
@@ -73,7 +73,7 @@ class Connection(Generic[ProtocolT]):
         self.pacer = Pacer(self.home)
         self.reports = Reports()
         self.lifecycle = Lifecycle(close_timeout)
-        self.work = Work(self.lifecycle)
+        self.tracker = DrainTracker(self.lifecycle)
         self._budgets = budget, default_budget
         self._successor: Link[ProtocolT] | None = None
         self._errand: _Errand | None = None
@@ -192,7 +192,7 @@ class Connection(Generic[ProtocolT]):
         self._supervisor.cancel()
         self.link.close(cause)
         self.session.end_all(None if isinstance(cause, ClientClosed) else cause)
-        self.work.close()
+        self.tracker.note_progress()
         self.reports.close()
 
     async def _make_link(

@@ -1,7 +1,7 @@
 """Which handler is running, and what it has sent.
 
-A worker sets one context variable round each call of its handler, so the handler's child tasks
-share it. Sending calls note their tickets there, and the worker waits for those before it
+A worker or service sets one context variable round each call of its handler, so the handler's child
+tasks share it. Sending calls note their tickets there, and a worker waits for those before it
 acknowledges the job.
 """
 

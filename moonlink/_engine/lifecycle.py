@@ -21,7 +21,7 @@ class Phase(enum.Enum):
     CONNECTED = enum.auto()
     RECONNECTING = enum.auto()
     MOVING = enum.auto()
-    """Changing server on purpose, with the next link ready. The pause is brief."""
+    """Changing server on purpose, with the next link ready. The pause is short."""
     DRAINING = enum.auto()
     LEAVING = enum.auto()
     """New calls are refused, and the last round trip is under way."""

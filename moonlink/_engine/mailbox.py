@@ -33,9 +33,6 @@ class Delivery(Protocol):
     size: int
     gap_before: bool
 
-    @property
-    def _settled_at(self) -> float: ...
-
 
 MessageT = TypeVar("MessageT", bound=Delivery)
 

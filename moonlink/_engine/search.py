@@ -13,9 +13,9 @@ import trio
 
 from .._common.errors import AuthenticationFailed, ConnectFailed, TlsHandshakeFailed
 from .._net.addresses import Address
+from .background import open_bare_nursery
 from .link import Link
 from .protocol import ProtocolT
-from .sidekick import open_bare_nursery
 
 HEAD_START = 0.25
 """How long an attempt runs alone. As in RFC 8305, it spares a healthy cluster a second login."""

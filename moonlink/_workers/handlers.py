@@ -57,16 +57,6 @@ def rejection(error: BaseException, kinds: tuple[type[Exception], ...] = ()) -> 
     return None
 
 
-def runs_under(nursery: trio.Nursery | None) -> bool:
-    """Whether the calling task is in this nursery, or works for a task that is."""
-    task = trio.lowlevel.current_task()
-    while (parent := task.parent_nursery) is not None:
-        if parent is nursery:
-            return True
-        task = parent.parent_task
-    return False
-
-
 class EarlyStop:
     """Keeps a ``stop()`` that finds nothing running from missing its ``serve()``."""
 

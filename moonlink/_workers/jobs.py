@@ -16,8 +16,8 @@ import trio
 
 from .._common.events import State
 from .._engine.connection import Connection
+from .._engine.drain import Drainable
 from .._engine.lifecycle import STATES
-from .._engine.work import Intake
 from .records import Record
 
 
@@ -108,7 +108,7 @@ class JobChannel(Generic[MessageT]):
     """One way by which jobs arrive: from the source, or back from where they have waited."""
 
     messages: trio.abc.ReceiveChannel[MessageT]
-    intake: Intake
+    source: Drainable
     take: Callable[[MessageT], Job[MessageT]]
     """Make a job of a message, and keep it alive."""
 
@@ -125,6 +125,7 @@ class Jobs(ABC, Generic[MessageT]):
     def __init__(self, connection: Connection[Any]) -> None:
         self.home = connection.home
         self.reports = connection.reports
+        self.tracker = connection.tracker
         self._lifecycle = connection.lifecycle
 
     @property

@@ -22,12 +22,13 @@ import trio
 
 from .._common.content import printable
 from .._common.errors import Disconnected, MoonlinkError, Reject, Timeout
+from .._engine.background import background_task, open_bare_nursery
+from .._engine.drain import Work, enclosing_work
 from .._engine.handler import RunningHandler, running_handler
-from .._engine.sidekick import open_bare_nursery, sidekick
 from .._engine.waiting import WaitList
-from .crew import Crew, HandlerLimiter
-from .handlers import rejection, run_handler, runs_under, tell
+from .handlers import rejection, run_handler, tell
 from .jobs import DeadLetter, Job, JobChannel, Jobs, MessageT
+from .pool import HandlerLimiter, HandlerPool
 from .records import CRASHES_TO_RUN_ALONE, Record, now
 
 _ABOUT_A_DAY = (*(2**step for step in range(10)), *[600] * 162)
@@ -94,7 +95,8 @@ class WorkerRun(Generic[MessageT]):
         self._limiter = HandlerLimiter(policy.concurrency)
         self._entry = trio.CancelScope()
         self._nursery: trio.Nursery | None = None
-        self._channels: dict[JobChannel[MessageT], Crew[MessageT]] = {}
+        self._work: Work | None = None
+        self._channels: dict[JobChannel[MessageT], HandlerPool[MessageT]] = {}
         self._stopped = trio.Event()
         self._failure: Exception | None = None
         self._is_asked_to_stop = False
@@ -109,7 +111,8 @@ class WorkerRun(Generic[MessageT]):
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         jobs = self._jobs
-        with self._entry, jobs.reports.serving_a_worker():
+        name = f"the worker of {jobs.channel.source.name!r}"
+        with jobs.tracker.serving(name) as self._work, self._entry, jobs.reports.serving_a_worker():
             async with jobs.open(), open_bare_nursery() as self._nursery:
                 self._nursery.start_soon(self._serve_source, self._nursery.cancel_scope)
                 self._nursery.start_soon(jobs.read_waiting, self._serve)
@@ -126,10 +129,10 @@ class WorkerRun(Generic[MessageT]):
         if self._nursery is None:
             self._entry.cancel()
         else:
-            self._jobs.channel.intake.stop()
+            self._jobs.channel.source.stop()
 
     def is_callers(self) -> bool:
-        return runs_under(self._nursery)
+        return self._work in enclosing_work()
 
     async def _serve_source(self, everything: trio.CancelScope) -> None:
         await self._serve(self._jobs.channel)
@@ -140,17 +143,18 @@ class WorkerRun(Generic[MessageT]):
     async def _serve(self, channel: JobChannel[MessageT]) -> None:
         """Return once a channel has ended, and all its jobs are let go."""
         is_source = channel is self._jobs.channel
-        pool = self._channels[channel] = Crew(
+        pool = self._channels[channel] = HandlerPool(
             channel.messages,
-            channel.intake,
+            channel.source,
             partial(self._see_through, channel),
             size=self._policy.concurrency,
             name=self._policy.handle,
+            on_added_place=partial(self._limiter.release, 1),
             on_stop=self._note_stopped if is_source else lambda: None,
-            on_end=self._note_end if is_source else lambda _: channel.intake.stop(),
+            on_end=self._note_end if is_source else lambda _: channel.source.stop(),
         )
-        if self._stopped.is_set() or channel.intake.is_stopped:
-            channel.intake.stop()
+        if self._stopped.is_set() or channel.source.is_stopped:
+            channel.source.stop()
             pool.note_stopped()
         try:
             async with open_bare_nursery() as nursery:
@@ -164,13 +168,13 @@ class WorkerRun(Generic[MessageT]):
         if self._jobs.redelivers:
             self._limiter.close()
         for channel in list(self._channels):
-            channel.intake.stop()
+            channel.source.stop()
 
     def _note_end(self, error: MoonlinkError | None) -> None:
         # A link that is lost while it stops costs no more than one that is lost while it runs.
         is_harmless = isinstance(error, Disconnected) and self._is_asked_to_stop
         self._failure = self._failure or (None if is_harmless else error)
-        self._jobs.channel.intake.stop()
+        self._jobs.channel.source.stop()
 
     # One job. Each step returns whether the worker still holds it.
 
@@ -338,7 +342,7 @@ class WorkerRun(Generic[MessageT]):
             nullcontext() if jobs.waits_hold_up_others else pool.extra_place(job.message.size),
         ):
             if job.is_open:
-                async with sidekick(end_on_stop, "moonlink.retry"):
+                async with background_task(end_on_stop, "moonlink.retry"):
                     await jobs.wait_until_out_of_reach()
         is_stopping = jobs.redelivers and self._stopped.is_set()
         if is_stopping or jobs.is_closed or not job.is_open or left < seconds:

@@ -26,7 +26,7 @@ _OBSERVED: dict[str, tuple[str, bool, Callable[[_Client], int]]] = {
     "moonlink.reconnects": ("{link}", True, lambda c: c.statistics().reconnects),
     "moonlink.budget.messages": ("{message}", False, lambda c: c.statistics().pending_sends),
     "moonlink.budget.bytes": ("By", False, lambda c: c.statistics().pending_send_bytes),
-    "moonlink.mailbox.messages": ("{message}", False, lambda c: c._work.backlog()),
+    "moonlink.mailbox.messages": ("{message}", False, lambda c: c._tracker.backlog()),
 }
 
 _numbers = itertools.count(1)

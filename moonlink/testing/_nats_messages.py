@@ -67,7 +67,7 @@ def _confirming_client(recorder: _Recorder) -> Client:
         _home=recorder.outbox.home,
         _new_request=new_request,
         _connection=SimpleNamespace(link_with_room=lambda items, size: link),
-        _work=SimpleNamespace(refuse_if_draining=lambda: None),
+        _tracker=SimpleNamespace(refuse_if_drained=lambda: None),
     )
     return cast(Client, client)
 

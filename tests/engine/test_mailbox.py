@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from trio.testing import MockClock, wait_all_tasks_blocked
 
 from moonlink import Disconnected, MailboxLimits, SlowConsumer, SubscriptionClosed
+from moonlink._engine.drain import DrainTracker
 from moonlink._engine.home import Home
 from moonlink._engine.lifecycle import Lifecycle
 from moonlink._engine.mailbox import Mailbox
@@ -17,7 +18,6 @@ from moonlink._engine.pacing import Pacer
 from moonlink._engine.patience import Patience
 from moonlink._engine.reports import Reports
 from moonlink._engine.subscription import BaseInterest, BaseSubscription
-from moonlink._engine.work import Work
 
 
 @dataclass
@@ -33,6 +33,9 @@ class Unheard(BaseInterest):
     def end(self, error=None):
         self.mailbox.end(error)
 
+    def take(self):
+        return self.mailbox.take()
+
     def stop_taking(self):
         self.end()
 
@@ -44,7 +47,7 @@ class Box(BaseSubscription):
         mailbox = Mailbox("orders", MailboxLimits(**limits), Reports())
         super().__init__(
             SimpleNamespace(home=Home(), pacer=Pacer(Home())),
-            Unheard(Work(Lifecycle(5)), mailbox),
+            Unheard(DrainTracker(Lifecycle(5)), mailbox),
             None,
         )
         self._opened = True

@@ -48,6 +48,8 @@ async def test_a_message_on_its_last_attempt_is_read_and_not_handed_back(nc, js)
     async def work():
         await nc.wait_state(State.DRAINING)
         received.extend([msg async for msg in messages])
+        for msg in received:
+            await msg.ack()
 
     await store(js, 5)
     received = []
@@ -59,40 +61,41 @@ async def test_a_message_on_its_last_attempt_is_read_and_not_handed_back(nc, js)
     assert sequences(received) == span(1, 5)
 
 
-@pytest.mark.parametrize("settling", ["ack", "nak", "term", "fetched"])
-async def test_a_task_that_has_settled_or_only_fetched_is_not_waited_for(server, js, settling):
-    async def work(task_status):
-        consumer = await nats.JetStream(nc).consumer("S", "c")
-        if settling == "fetched":
-            await consumer.fetch()
-            task_status.started()
-            await trio.sleep_forever()
-        async with consumer.consume() as messages:
-            msg = await messages.receive()
-            task_status.started()
-            await nc.wait_state(State.DRAINING)
-            await msg.in_progress()
-            await trio.sleep(0.6)  # Longer than close_timeout, which does not run yet.
-            await getattr(msg, settling)()
-            await trio.sleep_forever()
+@pytest.mark.parametrize("settling", ["ack", "nak", "term"])
+async def test_a_message_that_was_passed_on_is_waited_for_until_it_is_settled(server, js, settling):
+    async def read():
+        async for msg in messages:
+            nursery.start_soon(handle, msg)
+
+    async def handle(msg):
+        begun.set()
+        await nc.wait_state(State.DRAINING)
+        await reaches(consumer, num_waiting=0)
+        for _ in range(10):
+            await nc.rtt()
+        await getattr(msg, settling)()
 
     await store(js, 1)
-    await durable(js)
-    async with connect_to(server, close_timeout=0.5) as nc, trio.open_nursery() as nursery:
-        await nursery.start(work)
+    consumer, begun = await durable(js), trio.Event()
+    async with (
+        connect_to(server, close_timeout=3600) as nc,
+        (await nats.JetStream(nc).consumer("S", "c")).consume(max_messages=0) as messages,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(read)
+        await begun.wait()
         await nc.drain()
-        assert len(nursery.child_tasks) == 1
-        nursery.cancel_scope.cancel()
+    assert nc.state is State.CLOSED
 
 
 async def test_a_read_that_a_job_had_begun_is_not_cut_short(nc, js):
     async def work():
-        await jobs.receive()
-        async with objects.open("big") as stream:
-            pieces.append(await stream.receive_some())
-            begun.set()
-            await nc.wait_state(State.DRAINING)
-            pieces.extend([piece async for piece in stream])
+        async for _ in jobs:
+            async with objects.open("big") as stream:
+                pieces.append(await stream.receive_some())
+                begun.set()
+                await nc.wait_state(State.DRAINING)
+                pieces.extend([piece async for piece in stream])
 
     objects, pieces, begun = await js.create_object_store("o"), [], trio.Event()
     await objects.put("big", bytes(3000), chunk_size=1)

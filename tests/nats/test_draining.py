@@ -24,7 +24,7 @@ async def bodies(sub):
 
 
 async def still_running(call):
-    await trio.sleep(100)
+    await trio.sleep(2)  # Less than close_timeout, however often a test asks.
     return not call.done
 
 
@@ -145,18 +145,12 @@ async def test_a_client_drains_in_one_batch_and_closes_after_the_last_answers(au
         assert await server.read() is None
 
 
-async def test_a_draining_client_refuses_subscriptions_and_requests(autojump_clock):
+async def test_a_draining_client_refuses_new_subscriptions(autojump_clock):
     async with scripted() as (nc, server), server.entering(nc.subscribe("a")):
         server.spawn(nc.drain)
         await server.expect("UNSUB 1", "PING")
-        for call in (
-            lambda: nc.request("a"),
-            lambda: nc.submit_request("a"),
-            nc.request_many("a").__aenter__,
-            nc.subscribe("a").__aenter__,
-        ):
-            with pytest.raises(ClientClosed, match="draining"):
-                await call()
+        with pytest.raises(ClientClosed, match="draining"):
+            await nc.subscribe("a").__aenter__()
         assert await server.lines() == []
 
 
@@ -168,6 +162,8 @@ async def test_a_request_in_flight_gets_a_last_chance(autojump_clock, answered):
         server.serve()
         drain = server.spawn(nc.drain)
         await trio.sleep(0.5)
+        with pytest.raises(ClientClosed, match="draining"):
+            await nc.request("a")
         if answered:
             await server.send(msg(inbox, 1))
         await drain.result()

@@ -1,4 +1,4 @@
-"""A drain finishes the messages in hand, and leaves the others on the broker."""
+"""A drain finishes the work under way, and leaves the others on the broker."""
 
 import pytest
 import trio
@@ -74,10 +74,15 @@ async def test_in_auto_mode_what_comes_before_the_receipt_is_accepted(script, cl
 
 
 @pytest.mark.parametrize("settling", ["ack", "nack", "transaction"])
-async def test_a_task_has_close_timeout_once_it_has_settled(script, clock, settling):
+async def test_a_message_that_was_passed_on_is_waited_for_until_it_is_settled(
+    script, clock, settling
+):
     async def work():
-        message = await jobs.receive()
-        await trio.sleep(100)
+        async for message in jobs:
+            nursery.start_soon(handle, message)
+
+    async def handle(message):
+        await trio.sleep(1)
         if settling == "transaction":
             async with client.transaction() as transaction:
                 await transaction.ack(message)
@@ -91,10 +96,10 @@ async def test_a_task_has_close_timeout_once_it_has_settled(script, clock, settl
         trio.open_nursery() as nursery,
     ):
         nursery.start_soon(work)
-        script.line.deliver(jobs, b"1", b"2")
+        script.line.deliver(jobs, b"1")
         await wait_all_tasks_blocked()
         await client.drain()
-        assert (trio.current_time(), client.state) == (102, State.CLOSED)
+        assert (trio.current_time(), client.state) == (1, State.CLOSED)
         nursery.cancel_scope.cancel()
     settlement = ["ACK", "COMMIT"] if settling == "transaction" else [settling.upper()]
     assert commands(script) == [*settlement, "UNSUBSCRIBE", "DISCONNECT"]
@@ -111,7 +116,7 @@ async def test_a_handler_may_drain_its_subscription_and_acknowledge_afterwards(s
         assert commands(script) == ["ACK", "UNSUBSCRIBE"]
 
 
-async def test_only_a_task_at_work_may_request_or_subscribe(script, clock):
+async def test_only_a_task_at_work_may_subscribe(script, clock):
     async def work():
         async for message in jobs:
             await client.wait_state(State.DRAINING)
@@ -129,9 +134,8 @@ async def test_only_a_task_at_work_may_request_or_subscribe(script, clock):
         await wait_all_tasks_blocked()
         nursery.start_soon(client.drain)
         await trio.sleep(1)
-        for call in (lambda: client.request(Q, b""), client.subscribe(Q).__aenter__):
-            with pytest.raises(ClientClosed, match="draining"):
-                await call()
+        with pytest.raises(ClientClosed, match="draining"):
+            await client.subscribe(Q).__aenter__()
         await client.send(Q, b"still allowed")
     assert len(script.line.of("ACK")) == 1
 

@@ -184,7 +184,7 @@ class NatsWorkload(Workload):
                     if limit is not None and received > limit:
                         self.problems["message(s) came after max_messages"] += 1
                     if chooser.random() < 0.1:
-                        sub._intake.stop()
+                        sub._source.stop()
 
     async def _publish(self, sender):
         headers = sender.random.choice((None, None, None, {"Trace-Id": "7"}))

@@ -21,7 +21,7 @@ from .wires import nats_message
 
 CONSUMER = load(ANSWER, ConsumerInfo)
 CLIENT = SimpleNamespace(
-    _home=SimpleNamespace(now=float), _pacer=None, _sender=None, _work=None, _open_inbox=None
+    _home=SimpleNamespace(now=float), _pacer=None, _sender=None, _tracker=None, _open_inbox=None
 )
 SOURCES = Puller, partial(Pusher, is_own=False)
 ORDERS = (

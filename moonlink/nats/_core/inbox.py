@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from ..._common.errors import MoonlinkError
+from ..._engine.drain import DrainTracker
 from ..._engine.mailbox import DEFAULT_LIMITS, Mailbox
 from ..._engine.reports import Reports
 from ..._engine.waiting import WaitList
-from ..._engine.work import Work
 from .._wire.encoder import encode_sub
 from .interest import Interest
 from .message import Msg
@@ -20,7 +20,7 @@ class Inbox(Interest):
 
     def __init__(
         self,
-        work: Work,
+        tracker: DrainTracker,
         session: NatsSession,
         reports: Reports,
         absorb: Callable[[Msg], None],
@@ -31,7 +31,7 @@ class Inbox(Interest):
         self.on_end: Callable[[], None] | None = None
         subject = subject or self.prefix + "*"
         super().__init__(
-            work,
+            tracker,
             session.live,
             sid,
             encode_sub(subject, sid, queue=queue),
@@ -39,7 +39,6 @@ class Inbox(Interest):
             max_messages=None,
             resubscribe=False,
         )
-        self.mark_brief()
         self.absorb = absorb
         self._listeners = WaitList()
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from ..._common.errors import ClientClosed, MoonlinkError
+from ..._engine.drain import DrainTracker
 from ..._engine.mailbox import Mailbox
 from ..._engine.parcel import QUEUED, WITHDRAWN, Control
 from ..._engine.subscription import BaseInterest
-from ..._engine.work import Work
 from .._wire.encoder import encode_unsub
-from .message import Msg
+from .message import Msg, expect_answer
 from .routes import Routes
 from .windows import Barrier
 
@@ -34,7 +34,7 @@ class Interest(BaseInterest[Msg]):
 
     def __init__(
         self,
-        work: Work,
+        tracker: DrainTracker,
         live: dict[str, Interest],
         sid: int,
         frame: bytes,
@@ -44,7 +44,8 @@ class Interest(BaseInterest[Msg]):
         resubscribe: bool,
         is_in_group: bool = False,
     ) -> None:
-        super().__init__(work, mailbox)
+        super().__init__(tracker, mailbox)
+        self.ends_by_itself = max_messages is not None
         self.sid = str(sid)
         self.refusal: MoonlinkError | None = None
         self.screen: Callable[[Msg], bool] | None = None
@@ -96,6 +97,14 @@ class Interest(BaseInterest[Msg]):
             self.end()
         else:
             self._count()
+
+    def take(self) -> Msg:
+        message = self.mailbox.take()
+        if message.reply is not None and self.pool is None:
+            expect_answer(message, self)
+        if self.is_stopped:
+            self.renew_patience()
+        return message
 
     def stop_taking(self) -> None:
         if not self._routes:

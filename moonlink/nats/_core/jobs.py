@@ -49,7 +49,7 @@ class SubscriptionJobs(Jobs[Msg]):
         dead_letter: DeadLetter,
     ) -> None:
         super().__init__(connection)
-        self.channel = JobChannel(subscription, subscription._intake, lambda m: _Job(self, m))
+        self.channel = JobChannel(subscription, subscription._source, lambda m: _Job(self, m))
         self._dead_letter = dead_letter
         self._connection = connection
         self._subscription = subscription

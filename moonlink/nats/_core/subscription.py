@@ -23,10 +23,11 @@ async def install(
     with trio.move_on_after(timeout):
         await trio.lowlevel.checkpoint_if_cancelled()
         link = await connection.wait_for_room(1, len(interest.frames), control=True)
-        connection.work.refuse_if_draining()
+        if drains:
+            connection.tracker.refuse_if_draining(interest)
         installation = interest.install(link.protocol.routes, charge=True)
         if drains:
-            connection.work.enter(interest)
+            connection.tracker.enter(interest)
         await installation.attend()
         if interest.refusal is not None:
             raise restate(interest.refusal)
@@ -43,7 +44,7 @@ class Subscription(BaseSubscription[Msg]):
     """
 
     __slots__ = ("_submit_request",)
-    _intake: Interest
+    _source: Interest
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class Subscription(BaseSubscription[Msg]):
         return SubscriptionJobs(self._connection, self, self._submit_request, dead_letter)
 
     async def _install(self) -> None:
-        await install(self._connection, self._intake, self._timeout)
+        await install(self._connection, self._source, self._timeout)
 
     def __repr__(self) -> str:
         return f"<Subscription {self.subject!r}, {self.pending} unread>"

@@ -37,7 +37,6 @@ class Ephemeral:
             inactive_threshold=_INACTIVE_THRESHOLD,
         )
         self._api = inbox.api
-        self._work = inbox.work
         self._stream = stream
         self._names: list[str] = []  # Of all that may exist on the server.
         self._tries: list[ReplyTicket] = []
@@ -114,7 +113,7 @@ class Ephemeral:
         """Send the request whose answer `remove` will wait for, if that can be done at once."""
         if self._deletion is None and len(self._names) == 1 and not self._tries:
             path = endpoint("CONSUMER.DELETE", self._stream, self._names[0])
-            with suppress(MoonlinkError), self._work.cleaning_up():  # Or `remove` does it all.
+            with suppress(MoonlinkError):  # Or `remove` does it all.
                 self._deletion = self._names[0], self._api.submit_nowait(path)
 
     async def remove(self) -> None:
@@ -123,11 +122,7 @@ class Ephemeral:
         if self._tries:  # Or the deletion could overtake the creation.
             with trio.move_on_at(since + PARTING_WAIT):
                 await self._tries[-1].wait()
-        with (
-            trio.move_on_at(since + 3 * PARTING_WAIT),
-            suppress(MoonlinkError),
-            self._work.cleaning_up(),
-        ):
+        with trio.move_on_at(since + 3 * PARTING_WAIT), suppress(MoonlinkError):
             if self._deletion is not None:
                 name, ticket = self._deletion
                 if await ticket.wait() is Outcome.CONFIRMED and name in self._names:

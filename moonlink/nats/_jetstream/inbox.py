@@ -26,7 +26,7 @@ from .api import PARTING_WAIT, Api, endpoint
 from .errors import ConsumerNotFound, JetStreamError, is_transient
 from .info import ConsumerInfo
 from .mapping import load
-from .message import JetStreamMsg, Progress, ack_tokens
+from .message import JetStreamMsg, Progress, ack_tokens, note_renewed, received_at
 
 DEFAULT_BYTES = 8 * 2**20
 DEFAULT_HEARTBEAT = 5.0
@@ -99,7 +99,8 @@ class ConsumerInbox:
         self._first_attempt = " "  # How the ack subject of a first delivery starts, once known.
         # All that readers use of the client's inner parts.
         nc = api.nc
-        self.now, self.pacer, self.sender, self.work = nc._home.now, nc._pacer, nc._sender, nc._work
+        self.now, self.pacer, self.sender = nc._home.now, nc._pacer, nc._sender
+        self.tracker = nc._tracker
         self._open_subscription = nc._open_inbox
 
     # The consumer.
@@ -167,7 +168,8 @@ class ConsumerInbox:
         if first is msg:
             self.append(msg)
         else:
-            first.ack_subject, first.received_at = msg.ack_subject, msg.received_at
+            first.ack_subject = msg.ack_subject
+            note_renewed(first, received_at(msg))
 
     def popleft(self) -> JetStreamMsg:
         msg = self.unread.popleft()

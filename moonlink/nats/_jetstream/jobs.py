@@ -17,7 +17,7 @@ import trio
 
 from ..._common.errors import MoonlinkError
 from ..._common.events import State
-from ..._engine.sidekick import sidekick
+from ..._engine.background import background_task
 from ..._workers import records
 from ..._workers.jobs import DeadLetter, Job, JobChannel, Jobs
 from .._core.jobs import is_servers
@@ -35,7 +35,10 @@ from .message import (
     ack_tokens,
     as_original,
     count_in,
+    note_settled,
     raw_message,
+    received_at,
+    settlement,
     term_body,
 )
 from .reader import MessageChannel, Reader
@@ -113,9 +116,9 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
             with suppress(MoonlinkError):  # It is checked again before each letter.
                 await self.named.check()
         async with (
-            sidekick(self._keep_alive, "moonlink.keep-alive"),
-            sidekick(self._follow_consumer, "moonlink.consumer-info"),
-            sidekick(self.acks.run, "moonlink.acks"),
+            background_task(self._keep_alive, "moonlink.keep-alive"),
+            background_task(self._follow_consumer, "moonlink.consumer-info"),
+            background_task(self.acks.run, "moonlink.acks"),
         ):
             try:
                 async with self._messages:
@@ -175,9 +178,9 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 self._refreshed_at = trio.current_time()
             return True
 
-    def is_current(self, received_at: float) -> bool:
+    def is_current(self, arrived_at: float) -> bool:
         """Whether an answer to a message that arrived then can reach only that message."""
-        return received_at > self._replaced_at and self._reader.inbox.ending is not Ending.DELETED
+        return arrived_at > self._replaced_at and self._reader.inbox.ending is not Ending.DELETED
 
     def _adopt(self, info: ConsumerInfo) -> None:
         if info.created != self.created:
@@ -187,8 +190,8 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         if self._reader.inbox.ack_wait < ack_wait:
             self._until_beat.cancel()
 
-    async def _may_repeat(self, received_at: float) -> bool:
-        if received_at == math.inf:
+    async def _may_repeat(self, arrived_at: float) -> bool:
+        if arrived_at == math.inf:
             return True
         link = self._nc.statistics().reconnects
         while self._checked_link != link or self._nc.state is State.RECONNECTING:
@@ -198,7 +201,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 self._checked_link = link
             else:
                 await trio.sleep(_FRESH)
-        return self.is_current(received_at)
+        return self.is_current(arrived_at)
 
     async def _follow_consumer(self) -> None:
         while self.redelivers:
@@ -223,7 +226,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                         await self.acks.send_once(subject, b"+WPI")
                 # A push consumer's unread messages wait here, with their ack_wait running.
                 for message in list(self._reader.unread):
-                    if message.settlement is None:
+                    if settlement(message) is None:
                         await self.acks.send_once(message.ack_subject, b"+WPI")
 
     async def source_stream(self) -> tuple[StreamInfo, datetime] | None:
@@ -269,7 +272,7 @@ class _Job(Job[JetStreamMsg]):
 
     @property
     def is_settled(self) -> bool:
-        return self._jobs.redelivers and self.message.settlement is not None
+        return self._jobs.redelivers and settlement(self.message) is not None
 
     @property
     def is_open(self) -> bool:
@@ -354,7 +357,6 @@ class _Job(Job[JetStreamMsg]):
                 "wait", self.id, raw_message(message), [*notes, (_LEFT_PENDING, "true")]
             )
             del jobs.held[self]
-            message.note_settled(None)
         else:
             await jobs.store.store("wait", self.id, raw_message(message), notes)
             self._settle("ack", b"+ACK")
@@ -441,7 +443,7 @@ class _Job(Job[JetStreamMsg]):
         if not jobs.redelivers:
             return False
         try:
-            if jobs.home.now() - self._delivery.received_at > _FRESH:
+            if jobs.home.now() - received_at(self._delivery) > _FRESH:
                 await self._check_consumer()
         finally:
             self._settle("ack", b"+ACK")
@@ -491,13 +493,13 @@ class _Job(Job[JetStreamMsg]):
     def _settle(self, how: Settlement, body: bytes) -> None:
         jobs, message = self._jobs, self.message
         jobs.held.pop(self, None)
-        if message.settlement is None and jobs.redelivers:
-            message.note_settled(how)
-            received_at = math.inf if self._is_copy else message.received_at
-            if self._is_copy or jobs.is_current(received_at):
-                jobs.acks.send(message.ack_subject, body, received_at)
+        if settlement(message) is None and jobs.redelivers:
+            note_settled(message, how)
+            arrived_at = math.inf if self._is_copy else received_at(message)
+            if self._is_copy or jobs.is_current(arrived_at):
+                jobs.acks.send(message.ack_subject, body, arrived_at)
 
     def _answer_original(self, body: bytes) -> None:
-        received_at, self._is_original_pending = self._delivery.received_at, False
-        if self._original is not None and self._jobs.is_current(received_at):
-            self._jobs.acks.send(self._original, body, received_at)
+        arrived_at, self._is_original_pending = received_at(self._delivery), False
+        if self._original is not None and self._jobs.is_current(arrived_at):
+            self._jobs.acks.send(self._original, body, arrived_at)

@@ -102,7 +102,7 @@ class Publisher:
         self._failures: Counter[Outcome] = Counter()
         self._first_failure: MoonlinkError | None = None
         self._last_report: PublishFailed | None = None
-        self._briefest: tuple[float, PublishTicket] | None = None  # By ttl, since the last flush.
+        self._least_ttl: tuple[float, PublishTicket] | None = None  # By ttl, since the last flush.
         self._entered = False
 
     @property
@@ -149,8 +149,8 @@ class Publisher:
         ticket = PublishTicket(subject, request)
         self._open.append(ticket)
         note_output(self._api.reports, ticket)
-        if ttl is not None and (self._briefest is None or ttl < self._briefest[0]):
-            self._briefest = ttl, ticket
+        if ttl is not None and (self._least_ttl is None or ttl < self._least_ttl[0]):
+            self._least_ttl = ttl, ticket
         return ticket
 
     async def flush(self) -> None:
@@ -171,8 +171,8 @@ class Publisher:
         if self._last_report is not None and self._last_report is not known:
             note_raised()
             raise restate(self._last_report)
-        if self._briefest is not None and self._briefest[1].done:
-            (ttl, ticket), self._briefest = self._briefest, None
+        if self._least_ttl is not None and self._least_ttl[1].done:
+            (ttl, ticket), self._least_ttl = self._least_ttl, None
             if ticket.ack is not None:
                 await require_ttl_kept(self._api, ticket.ack.stream, ttl)
 

@@ -25,8 +25,8 @@ GRACE = 1.0
 
 _HEARTBEATS_PER_PULL = 6
 _BACKLOG_PULL = 1.0
-_BRIEF_PULL = 0.25
-_BRIEF_HEARTBEAT = 0.02
+_SHORT_PULL = 0.25
+_SHORT_HEARTBEAT = 0.02
 _SHORTEST_PULL = 0.01  # or it could expire before the server has looked at it
 _RETRY_PAUSE = 0.1
 _LEAST_WAITING_BYTES = 16 * 2**10
@@ -76,7 +76,7 @@ class Puller:
         try:
             if limits.reserved is None:
                 await budget.reserve_one(inbox, self._api.nc.max_payload, 2 * inbox.heartbeat)
-                seconds = min(seconds, _BRIEF_PULL)  # Others wait for their turn.
+                seconds = min(seconds, _SHORT_PULL)  # Others wait for their turn.
             subject, body, pull = self._compose(limits, reply, seconds, wait)
             if limits.reserved is not None:
                 budget.reserve(inbox, limits.reserved, limits.for_backlog)
@@ -179,10 +179,10 @@ class Puller:
         """Return a waiting pull's expiry, its heartbeat, and how long it may be silent."""
         api, config, usual = self._api, self._inbox.info.config, self._inbox.heartbeat
         heartbeat = usual
-        # A brief pull has more than one reply, whatever becomes of it.
+        # A short pull has more than one reply, whatever becomes of it.
         is_trial = api.has_one_reply is None
         if is_trial or self.is_catching_up():
-            seconds, heartbeat = min(seconds, _BRIEF_PULL), min(heartbeat, _BRIEF_HEARTBEAT)
+            seconds, heartbeat = min(seconds, _SHORT_PULL), min(heartbeat, _SHORT_HEARTBEAT)
         seconds = min(
             seconds,
             usual * (2 if api.has_one_reply else _HEARTBEATS_PER_PULL),

@@ -12,22 +12,23 @@ import logging
 import math
 import sys
 from collections import deque
+from collections.abc import AsyncIterator
 from types import TracebackType
 from typing import Protocol, Self, TypeAlias
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, current_task
+from trio.lowlevel import checkpoint_if_cancelled
 
 from ..._common.errors import ClientClosed, MoonlinkError, SubscriptionClosed, Unsubscribed, restate
 from ..._common.events import State
 from ..._common.options import require_count, require_seconds
+from ..._engine.drain import Drainable, Loop
 from ..._engine.waiting import WaitList
-from ..._engine.work import Intake
 from .._core.message import Msg
 from .errors import is_transient
 from .inbox import ConsumerInbox, Ending, wait_on_exit
 from .info import ConsumerInfo
-from .message import JetStreamMsg
+from .message import JetStreamMsg, expect_answer, received_at
 from .prefetch import PacedPrefetch, Prefetch
 from .pull import Puller
 from .push import Pusher
@@ -94,13 +95,13 @@ def check_limits(max_messages: int, max_bytes: int, heartbeat: float) -> None:
         raise ValueError("heartbeat must be finite")
 
 
-class Reader(Intake):
+class Reader(Drainable):
     """Stopping has two steps: `stop` starts it, and `hand_back` or `leave` waits for the server."""
 
     def __init__(
         self, name: str, inbox: ConsumerInbox, source: Source, prefetch: Prefetch, order: Order
     ) -> None:
-        super().__init__(inbox.work, name)
+        super().__init__(inbox.tracker, name)
         self.api = inbox.api
         self.pacer = inbox.pacer
         self.inbox = inbox
@@ -145,6 +146,7 @@ class Reader(Intake):
         self.api.require_home()
         if self._is_used:
             raise RuntimeError(f"{self.noun} can be entered only once")
+        self.tracker.refuse_if_draining(self)
         self._is_used = True
         try:
             self.source = await self._order.start(self.source)
@@ -152,13 +154,13 @@ class Reader(Intake):
             await self._close()
             raise
         self._is_open = self.is_handing_out = True
-        self._work.enter(self)
+        self.tracker.enter(self)
 
     def stop_taking(self) -> None:
         self.is_handing_out = False
         self._driving.cancel()
         if self._is_open:
-            self._close_by = min(self._close_by, self._now() + self._work.close_timeout)
+            self._close_by = min(self._close_by, self._now() + self.tracker.close_timeout)
             self._order.begin_closing()
 
     async def hand_back(self) -> None:
@@ -198,7 +200,7 @@ class Reader(Intake):
         finally:
             self._turn.release()
             self._is_closed = True
-            self._work.leave(self)
+            self.note_left()
 
     async def _close(self) -> None:
         try:
@@ -207,7 +209,7 @@ class Reader(Intake):
             self._order.leave()
 
     def _time_to_close(self) -> float:
-        return min(self._close_by - self._now(), self._work.close_timeout)
+        return min(self._close_by - self._now(), self.tracker.close_timeout)
 
     def _end_as_asked(self) -> None:
         self._end = Unsubscribed(f"reading from {self.noun} has been stopped")
@@ -222,7 +224,7 @@ class Reader(Intake):
 
     def _demand(self) -> int:
         """Return how many messages would be begun at once: by a worker, or by tasks that wait."""
-        return self._waiting if self._readers is None else self._readers.free_places
+        return self._waiting if self.pool is None else self.pool.free_places
 
     # Handing out.
 
@@ -231,14 +233,15 @@ class Reader(Intake):
         unread, order, now = self.unread, self._order, self._now()
         if not (unread and self.is_handing_out):
             return None
-        if now - unread[0].received_at >= order.review_after and not order.review(now):
+        if now - received_at(unread[0]) >= order.review_after and not order.review(now):
             return None
         msg = self.inbox.popleft()
         self.api.reports.messages_consumed += 1
-        if not order.needs_acks:
-            msg.note_settled(None)
+        if order.needs_acks and self.pool is None:
+            expect_answer(msg, self)
+        if self.is_stopped:
+            self.renew_patience()
         if not in_batch:
-            (self.hands.get(current_task()) or self.hand()).held = msg
             if self._pace is not None:
                 self._pace.note_taken(1, now)
             if self.inbox.request is None and len(unread) * 2 <= self._ahead:
@@ -250,7 +253,7 @@ class Reader(Intake):
         while len(batch) < most and (msg := self.take(in_batch=True)) is not None:
             batch.append(msg)
         if batch:
-            self.hand().held = tuple(batch)
+            self.note_receiver()
             if self._pace is not None:
                 self._pace.note_taken(len(batch), self._now())
             self._top_up()
@@ -258,20 +261,19 @@ class Reader(Intake):
 
     def note_still_working(self) -> None:
         now = self._now()
-        if self.backlog() and now - self.unread[0].received_at >= self._order.review_after:
+        if self.backlog() and now - received_at(self.unread[0]) >= self._order.review_after:
             self._order.review(now)
 
     async def receive(self) -> JetStreamMsg:
         self.api.require_home()
-        self.ask()
         await (checkpoint_if_cancelled if self.pacer.has_turn() else self.pacer.rest)()
         while (msg := self.take()) is None:
             await self._wait(1)
+        self.note_receiver()
         return msg
 
     async def receive_batch(self, most: int) -> list[JetStreamMsg]:
         self.api.require_home()
-        self.ask()
         await (checkpoint_if_cancelled if self.pacer.has_turn() else self.pacer.rest)()
         while not (batch := self._take_batch(most)):
             await self._wait(most)
@@ -279,8 +281,8 @@ class Reader(Intake):
 
     def receive_nowait(self) -> JetStreamMsg:
         self.api.require_home()
-        self.ask()
         if (msg := self.take()) is not None:
+            self.note_receiver()
             return msg
         if not self.backlog():
             self._raise_if_ended()
@@ -418,11 +420,11 @@ class MessageChannel(trio.abc.ReceiveChannel[JetStreamMsg]):
         require_count("max_messages", max_messages)
         return await self._reader.receive_batch(max_messages)
 
-    def __aiter__(self) -> Self:
-        self._reader.mark_iterated()
-        return self
+    def __aiter__(self) -> AsyncIterator[JetStreamMsg]:  # type: ignore[override]
+        self._reader.api.require_home()
+        return Loop(self._reader, self._next)
 
-    async def __anext__(self) -> JetStreamMsg:
+    async def _next(self) -> JetStreamMsg:
         reader = self._reader
         if reader.unread and reader.pacer.has_turn():
             await checkpoint_if_cancelled()  # as `receive`, less one coroutine

@@ -12,7 +12,7 @@ from ..._common.errors import Disconnected, MoonlinkError
 from ..._common.events import State
 from .._core.message import Msg
 from .inbox import ConsumerInbox
-from .message import JetStreamMsg, ack_tokens, count_in
+from .message import JetStreamMsg, ack_tokens, count_in, note_renewed, received_at
 from .push import Pusher
 from .reader import Source
 
@@ -95,11 +95,11 @@ class AnyOrder:
             for msg in inbox.unread:
                 if not self._has_expired(msg, now):
                     inbox.api.publish_nowait(msg.ack_subject, b"+WPI")
-                    msg.received_at = now
+                    note_renewed(msg, now)
 
     def _has_expired(self, msg: JetStreamMsg, now: float) -> bool:
         """Then it may be with another reader, whose delivery any answer from here would hit."""
-        return now - msg.received_at >= self._expired_after and self._will_come_again(msg)
+        return now - received_at(msg) >= self._expired_after and self._will_come_again(msg)
 
     def _will_come_again(self, msg: JetStreamMsg) -> bool:
         attempts = self._inbox.attempts

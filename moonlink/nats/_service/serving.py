@@ -1,9 +1,10 @@
-"""One call of `Service.serve`: a listener for each endpoint, and a crew for its requests.
+"""One call of `Service.serve`: a listener for each endpoint, and a pool for its requests.
 
 Whatever ends one listener drains them all, so no accepted request is dropped on the way out.
 Only a cancellation cuts handlers short.
 """
 
+import contextvars
 from collections import deque
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
@@ -14,9 +15,10 @@ import trio
 
 from ..._common.errors import Disconnected, MoonlinkError, Reject, SubscriptionClosed
 from ..._common.events import State
-from ..._engine.work import Intake
-from ..._workers.crew import Crew
-from ..._workers.handlers import rejection, run_handler, runs_under, tell
+from ..._engine.drain import Drainable, Work, enclosing_work
+from ..._engine.handler import RunningHandler, running_handler
+from ..._workers.handlers import rejection, run_handler, tell
+from ..._workers.pool import HandlerPool
 from .._core.client import Client
 from .._core.message import Msg
 from .._core.sender import Sender
@@ -39,7 +41,8 @@ class Serving:
         self._nc = nc
         self._on_error = on_error
         self._nursery: trio.Nursery | None = None
-        self._intakes: list[Intake] = []
+        self._work: Work | None = None
+        self._sources: list[Drainable] = []
         self._refusals_owed: deque[str] = deque()  # The reply subjects of dropped requests.
         self._entries: set[trio.CancelScope] = set()
         self._stopping = False
@@ -51,13 +54,14 @@ class Serving:
         task_status: trio.TaskStatus[None],
     ) -> None:
         self._nc._lifecycle.raise_if_ending()
-        self._nc._work.refuse_if_draining()
-        async with trio.open_nursery() as self._nursery:
-            for endpoint in endpoints():
-                if not self._stopping:
-                    await self._nursery.start(self._listen, endpoint)
-            if self._failure is None:
-                task_status.started()
+        with self._nc._tracker.serving("a service") as self._work:
+            self._context = contextvars.copy_context()
+            async with trio.open_nursery() as self._nursery:
+                for endpoint in endpoints():
+                    if not self._stopping:
+                        await self._nursery.start(self._listen, endpoint)
+                if self._failure is None:
+                    task_status.started()
         if self._failure is not None:
             raise self._failure
 
@@ -66,20 +70,20 @@ class Serving:
 
     def add(self, endpoint: Endpoint) -> None:
         if self._nursery is not None and not self._stopping:
-            self._nursery.start_soon(self._listen, endpoint)
+            self._context.run(partial(self._nursery.start_soon, self._listen, endpoint))
 
     def stop(self, failure: Exception | None = None) -> None:
         self.require_home()
         self._failure = self._failure or failure
         self._stopping = True
-        while self._intakes:
-            self._intakes.pop().stop()
+        while self._sources:
+            self._sources.pop().stop()
         if self._nc.state is State.RECONNECTING:  # no server has them, so no request is cut off
             for entry in self._entries:
                 entry.cancel()
 
     def is_callers(self) -> bool:
-        return runs_under(self._nursery)
+        return self._work in enclosing_work()
 
     async def _enter(
         self, stack: AsyncExitStack, subscribe: Callable[[], Subscription]
@@ -114,15 +118,15 @@ class Serving:
             async with AsyncExitStack() as stack:
                 if (requests := await self._enter(stack, subscribe)) is None:
                     raise SubscriptionClosed
-                self._intakes.append(intake := requests._intake)
+                self._sources.append(source := requests._source)
                 if self._stopping:
                     self.stop()
                 task_status.started()
                 task_status = trio.TASK_STATUS_IGNORED
                 assert self._nursery is not None
-                await Crew(
+                await HandlerPool(
                     requests,
-                    intake,
+                    source,
                     partial(self._handle, endpoint),
                     size=endpoint.max_concurrency,
                     name=endpoint.handler,
@@ -138,7 +142,13 @@ class Serving:
         request = ServiceRequest(message)
         began = trio.current_time()
         try:
-            result = await run_handler(endpoint.handler, request, message._sender.reports)
+            reports = message._sender.reports
+            token = running_handler.set(handler := RunningHandler(reports, (request,)))
+            try:
+                result = await run_handler(endpoint.handler, request, reports)
+            finally:
+                running_handler.reset(token)
+                handler.messages = ()
             if result is not None and not request._answered and request.reply is not None:
                 raise TypeError(
                     f"the handler returned {type(result).__name__} and did not answer: "

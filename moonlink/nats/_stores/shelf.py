@@ -76,7 +76,7 @@ class Shelf:
     ) -> AsyncIterator[AsyncIterator[JetStreamMsg]]:
         """Give what is stored. No subject that has a message throughout is missed."""
         messages = self.reader(subjects, start, headers_only=headers_only)
-        messages.reader.mark_brief()
+        messages.reader.ends_by_itself = True
         messages.order.is_thorough = True
         async with messages:
             yield messages.backlog()

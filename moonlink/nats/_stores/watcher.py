@@ -17,6 +17,7 @@ import trio
 
 from ..._common.errors import MoonlinkError
 from ..._common.options import require_count
+from ..._engine.drain import Drainable, Loop
 from .._jetstream.config import DeliverPolicy
 from .._jetstream.errors import is_transient
 from .._jetstream.message import JetStreamMsg
@@ -78,7 +79,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         from there. A deleted key comes too, as its deletion, unless ``ignore_deletes`` is set.
         A cancelled step takes nothing.
         """
-        return _Initial(self._next_initial)
+        return _Initial(self._messages.reader, self._next_initial)
 
     async def receive(self) -> _T:
         """Wait for the next entry, initial or not. A cancelled call takes nothing."""
@@ -96,9 +97,8 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
         """Stop watching, as leaving the block does. This finishes even if it is cancelled."""
         await self._messages.aclose()
 
-    def __aiter__(self) -> Self:
-        self._messages.reader.mark_iterated()
-        return self
+    def __aiter__(self) -> AsyncIterator[_T]:  # type: ignore[override]
+        return Loop(self._messages.reader, self.__anext__)
 
     def _opened_at(self) -> datetime:
         """By the server's clock."""
@@ -166,8 +166,12 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
 class _Initial(AsyncIterator[_T]):
     """Not a generator, which one timeout would finish and a ``break`` would leave open."""
 
-    def __init__(self, step: Callable[[], Awaitable[_T]]) -> None:
+    def __init__(self, source: Drainable, step: Callable[[], Awaitable[_T]]) -> None:
+        self._source = source
         self._step = step
+
+    def __aiter__(self) -> AsyncIterator[_T]:
+        return Loop(self._source, self._step)
 
     async def __anext__(self) -> _T:
         return await self._step()

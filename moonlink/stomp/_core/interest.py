@@ -6,17 +6,15 @@ import math
 import re
 from functools import partial
 
-import trio
-
 from ..._common.content import HeadersLike
 from ..._common.errors import ClientClosed, Disconnected, MoonlinkError, restate
 from ..._common.outcome import Outcome
+from ..._engine.drain import DrainTracker
 from ..._engine.mailbox import Mailbox
 from ..._engine.subscription import BaseInterest
-from ..._engine.work import Work
 from .dialects import Dialect
 from .durables import durable_name, require_deletable
-from .message import AckMode, Message
+from .message import AckMode, Message, expect_answer
 from .parcels import Command, Subscribe
 from .prefetch import DEFAULT_PREFETCH, PREFETCH_HEADERS, spell_prefetch
 from .resubscribing import Resubscription
@@ -58,7 +56,7 @@ class Interest(BaseInterest[Message]):
 
     def __init__(
         self,
-        work: Work,
+        tracker: DrainTracker,
         live: dict[str, Interest],
         id: str,
         mailbox: Mailbox[Message],
@@ -74,7 +72,7 @@ class Interest(BaseInterest[Message]):
                 f"no space at either end, no final '@' and no /temp-queue/ in front, "
                 f"not {id!r}"
             )
-        super().__init__(work, mailbox)
+        super().__init__(tracker, mailbox)
         self.id = id
         self.mode = mode
         self._extra = headers
@@ -145,6 +143,14 @@ class Interest(BaseInterest[Message]):
             routes, lambda: self._live.get(self.id) is self, install, self.end
         )
 
+    def take(self) -> Message:
+        message = self.mailbox.take()
+        if self.pool is None:
+            expect_answer(message, self)
+        if self.is_stopped:
+            self.renew_patience()
+        return message
+
     def stop_taking(self) -> None:
         route = self._route
         if route is None or not route.sender.outbox.accepting:
@@ -163,7 +169,7 @@ class Interest(BaseInterest[Message]):
 
     def note_progress(self) -> None:
         is_waiting_for_acks = self.is_stopped and self.mode != "auto" and self._route is not None
-        if is_waiting_for_acks and self.in_hand_until() <= trio.current_time():
+        if is_waiting_for_acks and not (self.loops or self.unanswered):
             self.end()
         super().note_progress()
 
@@ -172,6 +178,7 @@ class Interest(BaseInterest[Message]):
 
     def end(self, error: MoonlinkError | None = None, *, tell_broker: bool = True) -> None:
         self.mailbox.end(error)
+        self._expect_no_acks()
         if self._live.get(self.id) is self:
             del self._live[self.id]
             self._failure = error
@@ -194,6 +201,7 @@ class Interest(BaseInterest[Message]):
 
     def link_lost(self, cause: MoonlinkError, *, reconnects: bool) -> None:
         self._route = None
+        self._expect_no_acks()
         is_closing = isinstance(cause, ClientClosed)
         if self.is_stopped:
             self.end(None if is_closing else cause)
@@ -221,6 +229,10 @@ class Interest(BaseInterest[Message]):
         parcel = Command(*sender.confirmed("UNSUBSCRIBE", (("id", route.id), *self._extra)))
         sender.outbox.put(parcel, charge=False)
         await parcel.see_through()
+
+    def _expect_no_acks(self) -> None:
+        if self.mode != "auto":
+            self.unanswered = 0
 
     def _screen(self, route: Route, suspects: Suspects | None, message: Message) -> bool:
         if self.bookmark.hold(route, message, self._routes.questions):

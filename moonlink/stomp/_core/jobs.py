@@ -20,10 +20,10 @@ import trio
 
 from ..._common.errors import MoonlinkError, PermissionDenied
 from ..._common.events import State
+from ..._engine.background import open_bare_nursery
 from ..._engine.connection import Connection
 from ..._engine.lifecycle import STATES
 from ..._engine.parcel import GRACE
-from ..._engine.sidekick import open_bare_nursery
 from ..._engine.subscription import BaseSubscription
 from ..._workers import records
 from ..._workers.jobs import DeadLetter, Job, JobChannel, Jobs
@@ -159,7 +159,7 @@ class SubscriptionJobs(Jobs[Message]):
         async def serve_one(channel: JobChannel[Message]) -> None:
             await serve(channel)
             for each in channels:  # If its queue was deleted, they all begin again.
-                each.intake.stop()
+                each.source.stop()
 
         async with AsyncExitStack() as stack:
             channels = []
@@ -167,7 +167,7 @@ class SubscriptionJobs(Jobs[Message]):
                 headers = self.queues.subscription_headers(destination)
                 queue = self._subscribe(destination, prefetch=prefetch, headers=headers)
                 await stack.enter_async_context(queue)
-                channels.append(JobChannel(queue, queue._intake, partial(_Job, self, True)))
+                channels.append(JobChannel(queue, queue._source, partial(_Job, self, True)))
             self._refusal = None
             self._has_tried.set()
             async with open_bare_nursery() as nursery:

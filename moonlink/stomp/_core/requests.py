@@ -36,8 +36,8 @@ def _reply_queue(dialect: Dialect, name: str, *, is_private: bool) -> ReplyQueue
         return ReplyQueue(name, name, (*topic, ("consumer-window-size", "-1")), is_private)
     if dialect.replies == "implicit queue" and is_private:
         # An implicit one could not be deleted. The broker makes a destination of the bare name.
-        brief = (("durable", "false"), ("exclusive", "true"), ("auto-delete", "true"))
-        return ReplyQueue(name, name, (("destination", f"/queue/{name}"), *brief), is_private)
+        temporary = (("durable", "false"), ("exclusive", "true"), ("auto-delete", "true"))
+        return ReplyQueue(name, name, (("destination", f"/queue/{name}"), *temporary), is_private)
     path = f"/temp-queue/{name}"
     subscribe = () if dialect.replies == "implicit queue" else (("destination", path),)
     return ReplyQueue(path, path, subscribe, is_private)

@@ -25,7 +25,6 @@ class Subscriber(Protocol):
     def end(self, error: MoonlinkError) -> None: ...
     def refuse(self, error: MoonlinkError) -> None: ...
     def note_full(self) -> None: ...
-    def note_progress(self) -> None: ...
 
 
 class Route(Origin):
@@ -34,7 +33,7 @@ class Route(Origin):
     __slots__ = ("id", "mailbox", "screen", "subscriber")
 
     def __init__(self, sender: Sender, id: str, subscriber: Subscriber) -> None:
-        super().__init__(sender, subscriber.mode, subscriber.note_progress)
+        super().__init__(sender, subscriber.mode)
         self.id = id
         """Its name on the wire."""
         self.mailbox = subscriber.mailbox

@@ -28,7 +28,7 @@ class Subscription(BaseSubscription[Message]):
     """
 
     __slots__ = ("_subscribe",)
-    _intake: Interest
+    _source: Interest
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Subscription(BaseSubscription[Message]):
     @property
     def id(self) -> str:
         """The name that the subscription was given, by the caller or else by the client."""
-        return self._intake.id
+        return self._source.id
 
     async def unsubscribe(self, *, delete_durable: bool = False) -> None:
         """End the subscription and forget its unread messages, even if the call is cancelled.
@@ -61,10 +61,10 @@ class Subscription(BaseSubscription[Message]):
             await self.aclose()
             return
         self._connection.home.require()
-        self._intake.require_deletable(self._connection.link.protocol.sender.dialect)
+        self._source.require_deletable(self._connection.link.protocol.sender.dialect)
         self._mailbox.discard()
         try:
-            await self._intake.delete_durable()
+            await self._source.delete_durable()
         except Disconnected as error:
             if error.outcome is Outcome.NOT_SENT:
                 self._connection.lifecycle.raise_if_ending()
@@ -73,19 +73,19 @@ class Subscription(BaseSubscription[Message]):
             self._leave()
 
     async def drain(self) -> None:
-        """Stop handing out messages, wait until those in hand are finished, and unsubscribe.
+        """Stop handing out messages, wait until the work on them is finished, and unsubscribe.
 
         The unread ones stay on the broker. With ``ack="auto"`` they cannot, so all that the broker
         sends until it has read the UNSUBSCRIBE is handed out first; if only the caller could read
-        that, this returns once nothing more can arrive. A message that the caller itself has in
-        hand can still be acknowledged afterwards.
+        that, this returns once nothing more can arrive. A message that is still
+        unacknowledged then can be acknowledged until the block is left.
 
         A lost link raises `Disconnected`. In an outage with ``when_down="reject"``, that changes
         nothing. Cancelling it stops only the waiting: the drain goes on.
         """
         link = self._connection.link
         await super().drain()
-        if self._intake.mode != "auto" and link.outbox.accepting:
+        if self._source.mode != "auto" and link.outbox.accepting:
             try:
                 await link.protocol.round_trip()  # The broker has then read the acknowledgements.
             except MoonlinkError as error:
@@ -93,7 +93,7 @@ class Subscription(BaseSubscription[Message]):
                 raise
 
     def _jobs(self, concurrency: int, dead_letter: DeadLetter) -> Jobs[Message]:
-        mode = self._intake.mode
+        mode = self._source.mode
         if isinstance(dead_letter, str):
             require_destination(dead_letter)
         if mode == "client" and concurrency > 1:
@@ -102,13 +102,13 @@ class Subscription(BaseSubscription[Message]):
                 "use ack='client-individual', or concurrency=1"
             )
         if not self._opened and mode != "auto":
-            self._intake.suggest_prefetch(min(concurrency, MAX_PREFETCH))
+            self._source.suggest_prefetch(min(concurrency, MAX_PREFETCH))
         return SubscriptionJobs(
-            self._connection, self, self._intake, self._subscribe, concurrency, dead_letter
+            self._connection, self, self._source, self._subscribe, concurrency, dead_letter
         )
 
     async def _install(self) -> None:
-        connection, interest = self._connection, self._intake
+        connection, interest = self._connection, self._source
         deadline = trio.current_time() + self._timeout
         latest = connection.link.protocol.sender
         size = len(latest.encode("SUBSCRIBE", interest.headers_for(latest.dialect)[0]))
@@ -123,11 +123,11 @@ class Subscription(BaseSubscription[Message]):
                     outcome=Outcome.NOT_SENT,
                 )
             link = await connection.wait_for_room(1, size, deadline, control=True)
-        connection.work.refuse_if_draining()
+        connection.tracker.refuse_if_draining(interest)
         if self._timeout == math.inf and not link.protocol.sender.receipts.are_certain:
             deadline = trio.current_time() + FIRST_RECEIPT_PATIENCE
         installation = interest.install(link.protocol.routes, deadline, charge=True)
-        connection.work.enter(interest)
+        connection.tracker.enter(interest)
         await installation.attend()
 
     def __repr__(self) -> str:

@@ -22,7 +22,7 @@ import trio
 
 from ...._common.errors import MoonlinkError, NoResponders
 from ...._common.events import State
-from ...._engine.sidekick import sidekick
+from ...._engine.background import background_task
 from ..._core.client import Client
 from ..._jetstream.config import StreamConfig
 from ..._jetstream.errors import WrongLastSequence, is_transient
@@ -143,7 +143,7 @@ class Claim:
             async with self._queues.waiting_for(self._key):
                 while not await self._try_to_acquire():  # noqa: ASYNC110 - it pauses between tries
                     await trio.sleep(_PAUSE)
-            async with sidekick(self._renew, "moonlink.lease"):
+            async with background_task(self._renew, "moonlink.lease"):
                 with self._body:
                     yield Lease(key=self._key, revision=self._revision)
                     is_lost = self._body.cancel_called
@@ -256,12 +256,11 @@ class Claim:
     async def _renew(self) -> None:
         interval = self._ttl / _RENEWALS_PER_TTL
         try:
-            with self._nc._work.cleaning_up():  # A drain must not take a lease from under a job.
-                while True:
-                    await trio.sleep_until(max(self._sent_at + interval, trio.current_time()))
-                    # A request that an election has swallowed must leave time for another.
-                    with trio.move_on_after(interval / 2 + self._round_trip):
-                        await self._renew_once()
+            while True:
+                await trio.sleep_until(max(self._sent_at + interval, trio.current_time()))
+                # A request that an election has swallowed must leave time for another.
+                with trio.move_on_after(interval / 2 + self._round_trip):
+                    await self._renew_once()
         except MoonlinkError as error:
             self._trouble = str(error)
             self._body.cancel()
@@ -289,10 +288,9 @@ class Claim:
         return True
 
     async def _release(self) -> None:
-        with self._nc._work.cleaning_up():
-            is_ours = self._has_held or await self._is_still_ours()
-            while is_ours:
-                with suppress(WrongLastSequence):
-                    await self._write_entry(self._key, b"", _RELEASE, revision=self._revision)
-                    return
-                is_ours = await self._is_still_ours()
+        is_ours = self._has_held or await self._is_still_ours()
+        while is_ours:
+            with suppress(WrongLastSequence):
+                await self._write_entry(self._key, b"", _RELEASE, revision=self._revision)
+                return
+            is_ours = await self._is_still_ours()

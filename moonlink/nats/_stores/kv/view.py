@@ -18,7 +18,7 @@ import trio
 
 from ...._common.errors import ClientClosed, MoonlinkError, restate
 from ...._common.events import State
-from ...._engine.sidekick import sidekick
+from ...._engine.background import background_task
 from ..._core.client import Client
 from ..._jetstream.errors import is_transient
 from ..buckets import BucketStatus
@@ -112,8 +112,8 @@ class Follower:
             async for entry in watcher.initial():
                 self._accept(entry)
             async with (
-                sidekick(partial(self._follow, watcher), "moonlink.view"),
-                sidekick(partial(self._keep_reviewing, reconnects), "moonlink.view-review"),
+                background_task(partial(self._follow, watcher), "moonlink.view"),
+                background_task(partial(self._keep_reviewing, reconnects), "moonlink.view-review"),
             ):
                 try:
                     yield KeyValueView(self)

@@ -132,7 +132,7 @@ class ObjectReader(trio.abc.ReceiveStream):
         if self._info.size:  # an empty object has no chunk to wait for
             index = self._index
             self._chunks = index.shelf.reader([index.chunk_subject(self._info.nuid)], "all")
-            self._chunks.reader.mark_brief()
+            self._chunks.reader.ends_by_itself = True
             await self._chunks.__aenter__()
         self._open = True
         return self

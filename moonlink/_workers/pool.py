@@ -1,7 +1,7 @@
 """Tasks that share one source of messages, each of which receives and handles one at a time.
 
-A task that has received a message has it in hand, so a drain needs to be told nothing more. No
-message is taken before there is a task to begin it.
+Each runs an ``async for``, which is what a drain waits for. No message is taken before there is a
+task to begin it.
 """
 
 import contextvars
@@ -12,8 +12,8 @@ from typing import Generic, TypeVar
 import trio
 
 from .._common.errors import MoonlinkError
+from .._engine.drain import Drainable
 from .._engine.waiting import Line
-from .._engine.work import Intake
 
 _MessageT = TypeVar("_MessageT")
 
@@ -21,34 +21,36 @@ _MOST_EXTRA_PLACES = 1024
 _MOST_EXTRA_BYTES = 64 * 2**20
 
 
-class Crew(Generic[_MessageT]):
+class HandlerPool(Generic[_MessageT]):
     """Starts tasks as they are needed, up to ``size``. ``handle`` must raise no `Exception`."""
 
     def __init__(
         self,
-        source: trio.abc.ReceiveChannel[_MessageT],
-        intake: Intake,
+        messages: trio.abc.ReceiveChannel[_MessageT],
+        source: Drainable,
         handle: Callable[[_MessageT], Awaitable[None]],
         *,
         size: int,
         name: object,
         on_end: Callable[[MoonlinkError | None], None],
         on_stop: Callable[[], None] = lambda: None,
+        on_added_place: Callable[[], None] = lambda: None,
     ) -> None:
         self.note_stopped = on_stop
+        self._messages = messages
         self._source = source
-        self._intake = intake
         self._handle = handle
         self._size = size
-        self._hired = self._idle = self._extra_places = self._extra_bytes = 0
-        self._disbanded = trio.Event()
+        self._tasks = self._idle = self._extra_places = self._extra_bytes = 0
+        self._finished = trio.Event()
         self._name = name
         self._on_end = on_end
+        self._on_added_place = on_added_place
         self._context = contextvars.copy_context()
 
     @property
     def free_places(self) -> int:
-        return max(self._size - self._hired + self._idle, 0)
+        return max(self._size - self._tasks + self._idle, 0)
 
     @contextmanager
     def extra_place(self, size: int) -> Iterator[None]:
@@ -66,58 +68,64 @@ class Crew(Generic[_MessageT]):
         self._size += places
         self._extra_places += places
         self._extra_bytes += size
-        if not self._idle and self._hired < self._size:
-            self.hire()
+        if not self._idle and self._tasks < self._size:
+            self._start_task()
 
     async def run(self, nursery: trio.Nursery) -> None:
         """Return once the source has ended, and every handler has."""
         self._nursery = nursery
-        self._intake.assign(self)
+        self._source.assign(self)
         try:
-            self.hire()
-            await self._disbanded.wait()
+            self._start_task()
+            await self._finished.wait()
         finally:
-            self._intake.assign(None)
+            self._source.assign(None)
 
-    def hire(self) -> None:
-        self._hired += 1
+    def add_place(self) -> None:
+        self._size += 1
+        self._on_added_place()
+        self._start_task()
+
+    def _start_task(self) -> None:
+        self._tasks += 1
         self._idle += 1
-        self._context.run(lambda: self._nursery.start_soon(self._work, name=self._name))
+        self._context.run(lambda: self._nursery.start_soon(self._read, name=self._name))
 
-    async def _work(self) -> None:
-        context = trio.lowlevel.current_task().context
-        while self._is_untouched(context):
-            try:
-                message = await self._source.__anext__()
-            except StopAsyncIteration:
+    async def _read(self) -> None:
+        messages = aiter(self._messages)
+        context, original = trio.lowlevel.current_task().context, contextvars.copy_context()
+        try:
+            async for message in messages:
+                self._idle -= 1
+                if not self._idle and self._tasks < self._size:
+                    self._start_task()
+                await self._handle(message)
+                del message
+                self._idle += 1
+                if self._tasks > self._size:
+                    break
+                if not _is_unchanged(context, original):
+                    self._start_task()  # What one handler has set must not be seen by the next.
+                    break
+            else:
                 self._on_end(None)
-                break
-            except MoonlinkError as ending:
-                self._on_end(ending)
-                break
-            self._idle -= 1
-            if not self._idle and self._hired < self._size:
-                self.hire()
-            await self._handle(message)
-            del message
-            self._idle += 1
-            if self._hired > self._size:
-                break
-        else:
-            self.hire()  # What one handler has set must not be seen by the next.
-        self._hired -= 1
+        except MoonlinkError as ending:
+            self._on_end(ending)
+        finally:
+            del messages  # A traceback may keep this frame, and the loop is over once it is gone.
+        self._tasks -= 1
         self._idle -= 1
-        if not self._hired:
-            self._disbanded.set()
+        if not self._tasks:
+            self._finished.set()
 
-    def _is_untouched(self, context: contextvars.Context) -> bool:
-        original = self._context
-        if len(context) != len(original):
+
+def _is_unchanged(context: contextvars.Context, original: contextvars.Context) -> bool:
+    if len(context) != len(original):
+        return False
+    for variable, value in original.items():  # noqa: SIM110 (a generator would be dear here)
+        if context.get(variable, original) is not value:
             return False
-        for variable, value in original.items():  # noqa: SIM110 (a generator would be dear here)
-            if context.get(variable, self) is not value:
-                return False
-        return True
+    return True
 
 
 class HandlerLimiter:

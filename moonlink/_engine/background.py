@@ -28,7 +28,9 @@ async def open_bare_nursery() -> AsyncIterator[trio.Nursery]:
 
 
 @asynccontextmanager
-async def sidekick(function: Callable[[], Awaitable[object]], name: str) -> AsyncIterator[None]:
+async def background_task(
+    function: Callable[[], Awaitable[object]], name: str
+) -> AsyncIterator[None]:
     """Run a task for exactly as long as the block, through the clean-up of a cancelled one too."""
 
     async def run() -> None:
