@@ -41,6 +41,9 @@ _latest_blocks: ContextVar[tuple[tuple[Task, int], ...]] = ContextVar("moonlink.
 """For each task that this context comes from, the number of the last block that it had entered."""
 _block_numbers = itertools.count()
 
+DRAIN_VARIABLES = (_enclosing_work, _latest_blocks)
+"""What one handler leaves in these does not mislead the next."""
+
 
 class Work:
     """A loop over a source, or with none a call of ``serve``. The calling task is now inside it."""

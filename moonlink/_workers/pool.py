@@ -7,12 +7,12 @@ task to begin it.
 import contextvars
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import trio
 
 from .._common.errors import MoonlinkError
-from .._engine.drain import Drainable
+from .._engine.drain import DRAIN_VARIABLES, Drainable
 from .._engine.waiting import Line
 
 _MessageT = TypeVar("_MessageT")
@@ -93,7 +93,9 @@ class HandlerPool(Generic[_MessageT]):
 
     async def _read(self) -> None:
         messages = aiter(self._messages)
-        context, original = trio.lowlevel.current_task().context, contextvars.copy_context()
+        context = trio.lowlevel.current_task().context
+        count = len(context)
+        settings = [each for each in context.items() if each[0] not in DRAIN_VARIABLES]
         try:
             async for message in messages:
                 self._idle -= 1
@@ -104,7 +106,7 @@ class HandlerPool(Generic[_MessageT]):
                 self._idle += 1
                 if self._tasks > self._size:
                     break
-                if not _is_unchanged(context, original):
+                if len(context) != count or (settings and _has_changed(context, settings)):
                     self._start_task()  # What one handler has set must not be seen by the next.
                     break
             else:
@@ -119,13 +121,13 @@ class HandlerPool(Generic[_MessageT]):
             self._finished.set()
 
 
-def _is_unchanged(context: contextvars.Context, original: contextvars.Context) -> bool:
-    if len(context) != len(original):
-        return False
-    for variable, value in original.items():  # noqa: SIM110 (a generator would be dear here)
-        if context.get(variable, original) is not value:
-            return False
-    return True
+def _has_changed(
+    context: contextvars.Context, settings: list[tuple[contextvars.ContextVar[Any], object]]
+) -> bool:
+    for variable, value in settings:  # noqa: SIM110 (a generator would be dear here)
+        if context[variable] is not value:
+            return True
+    return False
 
 
 class HandlerLimiter:
