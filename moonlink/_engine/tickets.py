@@ -82,7 +82,7 @@ class ParcelTicket(Ticket):
     __slots__ = ("_key", "_parcel")
 
     def __init__(self, parcel: Parcel, key: Hashable = None) -> None:
-        # `_speedups/compiled.c` sets these fields itself.
+        # `_speedups.Frames` sets these fields itself.
         self._parcel = parcel
         self._key = key
 

@@ -3,8 +3,7 @@
 import re
 import threading
 from collections.abc import Callable
-from functools import partial
-from itertools import repeat
+from itertools import chain, repeat, starmap
 from operator import lt
 from typing import Any, Generic, TypeVar
 
@@ -29,6 +28,8 @@ _ROUTING = r" ([^\0- ]++) ([^\0- ]++) (?:([^\0- ]++) )?"
 _match_msg = re.compile(rf"MSG{_ROUTING}()([0-9]{{1,9}}+)\r").fullmatch
 _match_hmsg = re.compile(rf"HMSG{_ROUTING}([0-9]{{1,9}}+) ([0-9]{{1,9}}+)\r").fullmatch
 
+_new = object.__new__
+
 _Line = tuple[str, str, str | None, int, int]
 
 _heads: dict[str, bytes] = {}
@@ -45,8 +46,8 @@ class Turn(threading.local):
 
     def start(self, clock: Callable[[], float], seconds: float, calls: int) -> None:
         # Made of built-ins, because a method would cost twice as much.
-        is_in_time = map(lt, iter(clock, None), repeat(clock() + seconds, calls))
-        self.has_turn = partial(next, is_in_time, False)
+        is_in_time = map(lt, starmap(clock, repeat((), calls)), repeat(clock() + seconds))
+        self.has_turn = chain(is_in_time, repeat(False)).__next__
 
 
 class Frames(Generic[TicketT]):
@@ -58,7 +59,7 @@ class Frames(Generic[TicketT]):
 
     __slots__ = ("_key", "_max_size", "_parcel", "_parts", "_ticket", "_ticket_type", "size")
 
-    def __init__(self, parcel: Any, ticket_type: Callable[..., TicketT], max_size: int) -> None:
+    def __init__(self, parcel: Any, ticket_type: type[TicketT], max_size: int) -> None:
         self.size = 0
         self._parcel = parcel
         self._ticket_type = ticket_type
@@ -90,7 +91,9 @@ class Frames(Generic[TicketT]):
         self._parts.append(sizes)
         self._parts.append(body)
         if head is not self._key and head != self._key:
-            self._key, self._ticket = head, self._ticket_type(self._parcel, head)
+            self._key = head
+            ticket: Any = _new(self._ticket_type)  # Its __init__ would cost twice as much.
+            ticket._parcel, ticket._key, self._ticket = self._parcel, head, ticket
         return self._ticket
 
     def check_and_add(self, subject: Any, data: Any, reply: Any, headers: Any) -> TicketT | None:
