@@ -9,7 +9,7 @@ no outcome can lie. Only the parcel's own methods assign its fields.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, ClassVar, Final, Protocol, Self
 
 import trio
@@ -95,7 +95,7 @@ class Parcel(Waiter):
         self,
         parts: Sequence[bytes],
         size: int,
-        keys: Sequence[Hashable] = (None,),
+        keys: Collection[Hashable] = (None,),
         deadline: float = math.inf,
         awaits_answer: bool = True,
     ) -> None:
@@ -216,17 +216,20 @@ class Parcel(Waiter):
         courier = self._courier
         if courier is None:
             return
+        outcome = self.worst_outcome()
         if self.stage == QUEUED:
-            outcome, self.stage = Outcome.NOT_SENT, WITHDRAWN
+            self.stage = WITHDRAWN
             courier.withdraw(self)
             self.release()
-        elif self.stage == WRITING:
-            outcome = Outcome.UNKNOWN
-            if self.bounds_write:
-                courier.limit_write(self, grace)
-        else:
-            outcome = _WRITTEN
+        elif self.stage == WRITING and self.bounds_write:
+            courier.limit_write(self, grace)
         self.settle(outcome, restate(cause, outcome if self.tells_outcome else None))
+
+    def worst_outcome(self) -> Outcome:
+        """Return the outcome that giving up now would have."""
+        if self.stage == QUEUED:
+            return Outcome.NOT_SENT
+        return Outcome.UNKNOWN if self.stage == WRITING else _WRITTEN
 
     def settle(self, outcome: Outcome, error: MoonlinkError | None = None) -> None:
         self.done = True

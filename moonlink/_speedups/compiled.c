@@ -27,16 +27,30 @@ typedef struct {
 #define MESSAGE_FIELDS 7
 static const char *FIELDS[] = {"_parcel", "_key", "subject", "sid",    "reply",
                                "_block",  "data", "size",    "_parsed"};
-static PyObject *fields[TICKET_FIELDS + MESSAGE_FIELDS];
+static PyObject *field_names[TICKET_FIELDS + MESSAGE_FIELDS];
+static descrsetfunc set_slot;
+
+static void release(PyObject **objects, int count) {
+    for (int i = 0; i < count; i++) Py_CLEAR(objects[i]);
+}
+
+static int find_slots(PyObject *type, PyObject **names, PyObject **slots, int count) {
+    for (int i = 0; i < count; i++) {
+        slots[i] = PyObject_GetAttr(type, names[i]);
+        if (slots[i] && Py_IS_TYPE(slots[i], &PyMemberDescr_Type)) continue;
+        if (slots[i]) PyErr_Format(PyExc_TypeError, "%R is not a slot of %R", names[i], type);
+        release(slots, i + 1);
+        return -1;
+    }
+    return 0;
+}
 
 /* Takes over the values, of which any may be NULL after an error. */
-static PyObject *new_object(PyObject *type, PyObject **names, PyObject **values, int count) {
-    PyObject *object = NULL;
-    if (!PyErr_Occurred()) object = PyType_GenericNew((PyTypeObject *)type, NULL, NULL);
-    for (int i = 0; i < count; i++) {
-        if (object && PyObject_SetAttr(object, names[i], values[i]) < 0) Py_CLEAR(object);
-        Py_XDECREF(values[i]);
-    }
+static PyObject *new_object(PyObject *type, PyObject **slots, PyObject **values, int count) {
+    PyObject *object = PyErr_Occurred() ? NULL : PyType_GenericAlloc((PyTypeObject *)type, 0);
+    for (int i = 0; object && i < count; i++)
+        if (set_slot(slots[i], object, values[i]) < 0) Py_CLEAR(object);
+    release(values, count);
     return object;
 }
 
@@ -181,7 +195,7 @@ static char *put_headers(char *out, PyObject *headers) {
 
 typedef struct {
     PyObject_HEAD
-    PyObject *parcel, *ticket_type;
+    PyObject *parcel, *ticket_type, *ticket_slots[TICKET_FIELDS];
     PyObject *key, *ticket; /* Of the latest message. */
     PyObject *keys;
     PyObject *large_bodies; /* Each is followed by its offset in the buffer. */
@@ -205,12 +219,15 @@ static int frames_clear(Frames *self) {
     Py_CLEAR(self->large_bodies);
     Py_CLEAR(self->key);
     Py_CLEAR(self->ticket);
-    Py_CLEAR(self->ticket_type);
     Py_CLEAR(self->parcel);
     return 0;
 }
 
-static void frames_dealloc(PyObject *self) { dealloc(self, (inquiry)frames_clear); }
+static void frames_dealloc(Frames *self) {
+    PyObject *kept[] = {self->ticket_type, self->ticket_slots[0], self->ticket_slots[1]};
+    dealloc((PyObject *)self, (inquiry)frames_clear);
+    release(kept, 3);
+}
 
 static PyObject *frames_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *parcel, *ticket_type;
@@ -221,17 +238,20 @@ static PyObject *frames_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     self->parcel = Py_NewRef(parcel);
     self->ticket_type = Py_NewRef(ticket_type);
     self->max_size = max_size;
-    if (!(self->keys = PyList_New(0)) || !(self->large_bodies = PyList_New(0))) Py_CLEAR(self);
+    if (find_slots(ticket_type, field_names, self->ticket_slots, TICKET_FIELDS) < 0 ||
+        !(self->keys = PyList_New(0)) || !(self->large_bodies = PyList_New(0)))
+        Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static Py_ssize_t frames_length(Frames *self) { return self->keys ? PyList_Size(self->keys) : 0; }
 
-static Span span_of(PyObject *bytes) { return (Span){PyBytes_AsString(bytes), PyBytes_Size(bytes)}; }
+static Span span_of(PyObject *bytes) { return (Span){PyBytes_AsString(bytes), Py_SIZE(bytes)}; }
 
 static int reserve(Frames *self, Py_ssize_t size) {
     if (size <= self->capacity - self->used) return 0;
-    Py_ssize_t capacity = 4 * (self->used + size);
+    Py_ssize_t needed = self->used + size;
+    Py_ssize_t capacity = Py_MAX(needed, Py_MIN(8 * needed, self->max_size));
     char *buffer = PyMem_Realloc(self->buffer, capacity);
     if (!buffer) {
         PyErr_NoMemory();
@@ -254,38 +274,23 @@ static int note_message(Frames *self, PyObject *key, PyObject *large_body, Py_ss
     return -failed;
 }
 
-/* Return the latest key if it is this one, or else a new one. */
-static PyObject *key_for(Frames *self, Span prefix, Span target) {
-    if (self->key) {
-        Span latest = span_of(self->key);
-        if (latest.size == prefix.size + target.size &&
-            !memcmp(latest.start, prefix.start, prefix.size) &&
-            !memcmp(latest.start + prefix.size, target.start, target.size))
-            return Py_NewRef(self->key);
-    }
-    PyObject *key = PyBytes_FromStringAndSize(NULL, prefix.size + target.size);
-    if (key) put(put(PyBytes_AsString(key), prefix.start, prefix.size), target.start, target.size);
-    return key;
-}
-
-/* The target is "PUB subject", with any reply subject. */
-static PyObject *append(Frames *self, Span target, Span block, PyObject *body_object) {
-    Span body = span_of(body_object), prefix = {"\r\nH", block.size ? 3 : 2};
+/* The head is "PUB subject", with any reply subject, behind a CRLF. It may have to serve as key. */
+static PyObject *append(Frames *self, PyObject *key, Span head, Span block, PyObject *body_object) {
+    Span body = span_of(body_object);
     char sizes[SIZES_ROOM], *end = block.size ? put_size(sizes, block.size) : sizes;
     end = put(put_size(end, block.size + body.size), "\r\n", 2);
-    Py_ssize_t before_body = prefix.size - 2 + target.size + (end - sizes) + block.size;
+    Py_ssize_t before_body = (block.size > 0) + head.size - 2 + (end - sizes) + block.size;
     Py_ssize_t size = before_body + body.size + 2;
     if (self->size + size > self->max_size) Py_RETURN_NONE;
 
-    PyObject *key = key_for(self, prefix, target), *ticket;
+    key = key ? Py_NewRef(key) : PyBytes_FromStringAndSize(head.start, head.size);
     if (!key) return NULL;
+    PyObject *ticket;
     if (key == self->key) {
         ticket = Py_NewRef(self->ticket);
     } else {
-        PyObject *type = Py_NewRef(self->ticket_type);
         PyObject *values[] = {Py_NewRef(self->parcel), Py_NewRef(key)};
-        ticket = new_object(type, fields, values, TICKET_FIELDS);
-        Py_DECREF(type);
+        ticket = new_object(self->ticket_type, self->ticket_slots, values, TICKET_FIELDS);
     }
     int is_large = body.size > WORTH_COPYING;
     PyObject *result = NULL;
@@ -299,8 +304,8 @@ static PyObject *append(Frames *self, Span target, Span block, PyObject *body_ob
         note_message(self, key, is_large ? body_object : NULL, self->used + before_body) < 0)
         goto done;
 
-    char *out = put(self->buffer + self->used, prefix.start + 2, prefix.size - 2);
-    out = put(put(out, target.start, target.size), sizes, end - sizes);
+    char *out = put(self->buffer + self->used, "H", block.size > 0);
+    out = put(put(out, head.start + 2, head.size - 2), sizes, end - sizes);
     out = put(put(out, block.start, block.size), body.start, is_large ? 0 : body.size);
     self->used = put(out, "\r\n", 2) - self->buffer;
     self->size += size;
@@ -318,19 +323,19 @@ static PyObject *frames_add(Frames *self, PyObject *const *args, Py_ssize_t coun
     if (count != 3 || !PyBytes_Check(args[0]) || !PyBytes_Check(args[1]) ||
         !PyBytes_Check(args[2]) || PyBytes_Size(args[0]) < 2)
         return PyErr_Format(PyExc_TypeError, "add() takes a head, a block and a body, as bytes");
-    Span head = span_of(args[0]);
-    return append(self, (Span){head.start + 2, head.size - 2}, span_of(args[1]), args[2]);
+    return append(self, args[0], span_of(args[0]), span_of(args[1]), args[2]);
 }
 
 static PyObject *frames_check_and_add(Frames *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 4) return PyErr_Format(PyExc_TypeError, "check_and_add() takes 4 arguments");
     PyObject *subject = args[0], *data = args[1], *reply = args[2], *headers = args[3];
-    char target[3 + 2 * (1 + MAX_SUBJECT)], block[MAX_BLOCK + 4], *end, *block_end = block;
-    if (!PyBytes_CheckExact(data) || !(end = put_subject(put(target, "PUB", 3), subject)) ||
+    char head[5 + 2 * (1 + MAX_SUBJECT)], block[MAX_BLOCK + 4], *end, *block_end = block;
+    if (!PyBytes_CheckExact(data) || !(end = put_subject(put(head, "\r\nPUB", 5), subject)) ||
         (reply != Py_None && !(end = put_subject(end, reply))) ||
         (headers != Py_None && !(block_end = put_headers(block, headers))))
         Py_RETURN_NONE;
-    return append(self, (Span){target, end - target}, (Span){block, block_end - block}, data);
+    PyObject *key = reply == Py_None ? subject : NULL;
+    return append(self, key, (Span){head, end - head}, (Span){block, block_end - block}, data);
 }
 
 static PyObject *frames_close(Frames *self, PyObject *Py_UNUSED(unused)) {
@@ -413,6 +418,8 @@ static PyObject *split_messages(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "SnnO!", &input, &position, &max_size, &PyType_Type, &type))
         return NULL;
     Span data = span_of(input);
+    PyObject *slots[MESSAGE_FIELDS];
+    if (find_slots(type, field_names + TICKET_FIELDS, slots, MESSAGE_FIELDS) < 0) return NULL;
     PyObject *messages = PyList_New(0);
     for (int n = 0; messages && n < MAX_MESSAGES && 0 <= position && position < data.size; n++) {
         /* MSG <subject> <sid> [reply] <size>, or HMSG with the header's size before that. */
@@ -440,11 +447,12 @@ static PyObject *split_messages(PyObject *Py_UNUSED(module), PyObject *args) {
         values[4] = PyBytes_FromStringAndSize(block + block_size, size - block_size);
         values[5] = PyLong_FromSsize_t(size);
         values[6] = Py_NewRef(Py_None);
-        PyObject *message = new_object(type, fields + TICKET_FIELDS, values, MESSAGE_FIELDS);
+        PyObject *message = new_object(type, slots, values, MESSAGE_FIELDS);
         if (!message || PyList_Append(messages, message) < 0) Py_CLEAR(messages);
         Py_XDECREF(message);
         position = block + size + 2 - data.start;
     }
+    release(slots, MESSAGE_FIELDS);
     return Py_BuildValue("Nn", messages, position);
 }
 
@@ -462,11 +470,12 @@ static int add_type(PyObject *module, PyType_Spec *spec) {
 }
 
 PyMODINIT_FUNC PyInit_compiled(void) {
+    set_slot = (descrsetfunc)PyType_GetSlot(&PyMemberDescr_Type, Py_tp_descr_set);
     allowed[' '] = IN_VALUE;
     for (int c = '!'; c <= '~'; c++)
         allowed[c] = IN_VALUE | (c == ':' ? 0 : IN_NAME) | (c == '*' || c == '>' ? 0 : IN_SUBJECT);
     for (int i = 0; i < TICKET_FIELDS + MESSAGE_FIELDS; i++)
-        if (!(fields[i] = PyUnicode_InternFromString(FIELDS[i]))) return NULL;
+        if (!(field_names[i] = PyUnicode_InternFromString(FIELDS[i]))) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (add_type(module, &turn_spec) < 0 || add_type(module, &frames_spec) < 0))
         Py_CLEAR(module);

@@ -53,8 +53,8 @@ class Turn(threading.local):
 class Frames(Generic[TicketT]):
     """The PUB and HPUB frames of one batch, up to ``max_size`` bytes.
 
-    Each has a key, which is its control line up to the sizes, behind a CRLF. Neighbours with the
-    same key share a ticket.
+    Each has a key, which is its head or, in C, just its subject if that says as much. Neighbours
+    with the very same key share a ticket.
     """
 
     __slots__ = ("_key", "_max_size", "_parcel", "_parts", "_ticket", "_ticket_type", "size")
@@ -64,7 +64,7 @@ class Frames(Generic[TicketT]):
         self._parcel = parcel
         self._ticket_type = ticket_type
         self._max_size = max_size
-        self._parts: list[bytes] = []  # Three for each: key, sizes and body.
+        self._parts: list[bytes] = []  # Three for each: head, sizes and body.
         self._key = b""
         self._ticket: TicketT | None = None
 
@@ -90,7 +90,7 @@ class Frames(Generic[TicketT]):
         self._parts.append(head)
         self._parts.append(sizes)
         self._parts.append(body)
-        if head is not self._key and head != self._key:
+        if head is not self._key:
             self._key = head
             ticket: Any = _new(self._ticket_type)  # Its __init__ would cost twice as much.
             ticket._parcel, ticket._key, self._ticket = self._parcel, head, ticket
@@ -121,7 +121,7 @@ class Frames(Generic[TicketT]):
         self._parts, self._parcel, self._ticket = [], None, None
         self.size = self._max_size = 0
         if parts:
-            # The first message has no body before it to end, and the last has no key after it.
+            # The first message has no body before it to end, and the last has no head after it.
             parts[0] = parts[0][2:]
             parts.append(b"\r\n")
         return parts, keys

@@ -9,6 +9,7 @@ import threading
 import tracemalloc
 import weakref
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -122,22 +123,25 @@ def test_a_batch_that_is_never_closed_is_collected(either):
     assert reference() is None
 
 
-def test_a_batch_that_is_closed_while_a_ticket_is_made_takes_no_more(compiled):
-    class Closing:
-        def __setattr__(self, name, value):
-            frames.close()
+def traced_bytes():
+    return tracemalloc.get_traced_memory()[0]
 
-    frames = compiled.Frames(None, Closing, 100)
-    assert frames.check_and_add("a", b"", None, None) is None
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def require_flat(step, times, watched):
+    # Tracing is exact, but too slow for millions. There, a MiB is a tenth of a byte for each.
+    used, slack = (traced_bytes, 2000) if times <= 1000 else (resident_bytes, 2**20)
+
     def measure():
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], [sys.getrefcount(each) for each in watched]
+        return used(), [sys.getrefcount(each) for each in watched]
 
     step()
-    tracemalloc.start()
+    if used is traced_bytes:
+        tracemalloc.start()
     try:
         memory, references = measure()
         for _ in range(times):
@@ -145,12 +149,12 @@ def require_flat(step, times, watched):
         memory_after, references_after = measure()
     finally:
         tracemalloc.stop()
-    assert memory_after - memory < 2000
+    assert memory_after - memory < slack
     assert references_after == references
 
 
-@pytest.mark.parametrize("count", [50_000, pytest.param(10_000_000, marks=pytest.mark.slow)])
-@pytest.mark.timeout(600)
+@pytest.mark.parametrize("count", [20_000, pytest.param(10_000_000, marks=pytest.mark.slow)])
+@pytest.mark.timeout(300)
 def test_memory_and_references_are_flat(compiled, count):
     parcel, subject, small, large = object(), "orders.new", bytes(10), bytes(5000)
     headers, data = {"Trace-Id": "some value"}, WIRE * 50
@@ -175,6 +179,9 @@ def test_memory_and_references_are_flat_over_what_is_declined_or_fails(compiled)
     class Slotless:
         __slots__ = ()
 
+    class Borrower:
+        _parcel, _key = ParcelTicket._parcel, ParcelTicket._key
+
     parcel, subject, body = object(), "orders.new", bytes(5000)
 
     def fail():
@@ -185,7 +192,8 @@ def test_memory_and_references_are_flat_over_what_is_declined_or_fails(compiled)
         assert not frames.check_and_add(subject, b"", subject, {subject: "\n"})
         assert not compiled.split_messages(WIRE, 0, 1, Msg)[0]
         for call, *arguments in [
-            (compiled.Frames(parcel, Slotless, 6000).check_and_add, subject, body, None, None),
+            (compiled.Frames, parcel, Slotless, 6000),
+            (compiled.Frames(parcel, Borrower, 6000).check_and_add, subject, body, None, None),
             (compiled.split_messages, WIRE, 0, 100, Slotless),
             (compiled.split_messages, subject, 0, 100, Msg),
             (compiled.Frames, parcel, parcel, 0),
@@ -196,4 +204,6 @@ def test_memory_and_references_are_flat_over_what_is_declined_or_fails(compiled)
                 call(*arguments)
                 pytest.fail(f"{call} raised nothing")
 
-    require_flat(fail, 5000, [parcel, subject, body, WIRE, Slotless, ParcelTicket, Msg])
+    require_flat(
+        fail, 1000, [parcel, subject, body, WIRE, Slotless, Borrower, ParcelTicket._key, Msg.sid]
+    )

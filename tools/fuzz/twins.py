@@ -60,21 +60,23 @@ def encode(subject, data, reply, headers):
 def fill(module, publishes, max_size):
     """Publish as the client does, and return all that can be seen of it."""
     frames = module.Frames("parcel", ParcelTicket, max_size)
-    steps, expected, latest = [], b"", None
+    steps, expected, tickets = [], b"", []
     for publish in publishes:
         message = encode(*publish)
         ticket = plain = frames.check_and_add(*publish)
         assert message or not ticket, "it took what the encoder refuses"
         if message and (ticket := ticket or frames.add(*message)):
             expected += encoder.frame(*message)
-        steps.append((bool(plain), ticket and fields_of(ticket), ticket is latest, len(frames)))
-        latest = ticket or latest
+            tickets.append(fields_of(ticket))
+            assert encoder.subjects_of(ticket._key) == encoder.subjects_of(message[0])
+        steps.append((bool(plain), bool(ticket), len(frames)))
         assert frames.size == len(expected) <= max_size
     parts, keys = frames.close()
     assert b"".join(parts) == expected
     assert frames.check_and_add("a", b"", None, None) is None
     assert frames.close() == ([], [])
-    return steps, keys
+    assert tickets == [{"_parcel": "parcel", "_key": key} for key in keys]
+    return steps
 
 
 def require_same_frames(compiled, publishes, max_size):
