@@ -183,6 +183,8 @@ def describe():
             lines += show_class(name, value, names)
         elif inspect.isfunction(value):
             lines.append(show_function(name, value))
+        elif value is moonlink.HAS_SPEEDUPS:  # Which depends on the installation.
+            lines.append(f"{name}: bool")
         else:
             lines.append(f"{name} = {show_type(value)}")
     return "\n".join(lines) + "\n"

@@ -80,6 +80,7 @@ class Runner:
         """Run ever longer jobs, and return one that should last about as long as a round."""
         unit = max(job.tasks, job.batch, 10)
         count = max(unit, job.subjects)
+        await self._run(replace(job, count=count))  # The first pays for what is set up once.
         while True:
             result = await self._run(replace(job, count=count))
             # Any shorter, and one delayed TCP acknowledgement (40 ms) could pass for a slow client.

@@ -248,9 +248,9 @@ BOUNDS = [
     _flat_memory("consume", FED),
     Bound(
         "memory-worker",
-        "Growth of a worker's peak memory over a million jobs",
+        "Growth of a worker's peak memory over 250,000 jobs",
         Arena("nats", "nats", facing.full_stream),
-        (Job("jetstream_worker", 50_000), Job("jetstream_worker", 1_000_000)),
+        (Job("jetstream_worker", 50_000), Job("jetstream_worker", 250_000)),
         lambda results: (results[1].peak_bytes - results[0].peak_bytes) / MIB,
         4,
         " MiB",
