@@ -7,7 +7,7 @@ from tests.stomp.brokers import BrokerMissing, shared
 
 @pytest.fixture(autouse=True)
 def _quiet_log(caplog):
-    caplog.set_level(logging.ERROR, logger="moonlink")
+    caplog.set_level(logging.CRITICAL, logger="moonlink")
 
 
 @pytest.fixture(

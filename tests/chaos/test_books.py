@@ -4,7 +4,9 @@ import base64
 import json
 from contextlib import suppress
 
-from tools.chaos.books import JobBook, KeyBook, LeaseBook, ObjectBook, contents
+import pytest
+
+from tools.chaos.books import KEYS, JobBook, KeyBook, LeaseBook, ObjectBook, OutputBook, contents
 
 
 def found(problems):
@@ -47,6 +49,35 @@ def test_a_sound_job_among_the_dead_letters():
         raise OSError
     book.buried(0)
     assert found(book.audit([0])[1]) == ["job(s) that never failed were dead letters"]
+
+
+@pytest.mark.parametrize("stores_once", [True, False])
+def test_a_second_dead_letter_is_a_problem_where_the_broker_can_prevent_it(stores_once):
+    jobs = JobBook(18, slack=1, stores_once=stores_once)
+    outputs = OutputBook(0, stores_once=stores_once, is_ordered=False)
+    for book in (jobs, outputs) * 2:
+        book.buried(17)
+    assert found(jobs.audit([17])[1]) == ["dead letter(s) were stored twice"] * stores_once
+    assert outputs.audit()[1] == ["1 dead letter(s) were stored twice, such as [17]"] * stores_once
+
+
+@pytest.mark.parametrize(
+    ("outputs", "is_in_order"),
+    [([0, KEYS], True), ([0, KEYS, 0, KEYS], True), ([1, 0], True), ([KEYS, 0, KEYS], False)],
+    ids=["in order", "again after a crash", "other keys", "overtaken"],
+)
+def test_order_counts_within_a_key(outputs, is_in_order):
+    book = OutputBook(0, stores_once=True, is_ordered=True)
+    for job in outputs:
+        book.output(job)
+    problem = "1 job(s) were overtaken within their key, such as [0]"
+    assert book.audit()[1] == ([] if is_in_order else [problem])
+
+
+def test_a_sound_job_that_a_process_gave_up():
+    book = OutputBook(1, stores_once=True, is_ordered=False)
+    book.buried(0)
+    assert book.audit()[1] == ["1 job(s) that would have succeeded are dead letters, such as [0]"]
 
 
 def test_an_object_that_is_gone():

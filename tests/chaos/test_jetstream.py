@@ -9,7 +9,7 @@ import trio
 from moonlink import Outcome, nats
 from moonlink.nats._jetstream.batch import Batch
 from moonlink.nats._jetstream.ephemeral import Ephemeral
-from moonlink.nats._jetstream.jobs import ConsumerJobs
+from moonlink.nats._jetstream.jobs import _Job
 from moonlink.nats._stores.kv.lease import Claim
 from moonlink.nats._stores.objects.index import Index
 from moonlink.nats._stores.watcher import Watcher
@@ -59,14 +59,19 @@ def drop_dead_letters(patch):
     async def store_nothing(*arguments):
         pass
 
-    patch.setattr(ConsumerJobs, "store_dead_letter", store_nothing)
+    patch.setattr(_Job, "store_dead_letter", store_nothing)
 
 
 def give_finished_jobs_back(patch):
-    async def finish(jobs, message):
-        jobs._settle(message, b"-NAK" if message.metadata.num_delivered == 1 else b"+ACK")
+    async def give_some_back(job):
+        metadata = job.message.metadata
+        if job.is_repeat or metadata.stream_seq % 20:
+            return await finish(job)
+        job.hand_back()
+        return False
 
-    patch.setattr(ConsumerJobs, "finish", finish)
+    finish = _Job.finish
+    patch.setattr(_Job, "finish", give_some_back)
 
 
 def skip_entries(patch):
@@ -96,6 +101,7 @@ def keep_consumers(patch):
     async def remove_nothing(consumer):
         pass
 
+    patch.setattr(Ephemeral, "begin_removing", lambda consumer: None)
     patch.setattr(Ephemeral, "remove", remove_nothing)
 
 

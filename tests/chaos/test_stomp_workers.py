@@ -1,11 +1,9 @@
 """The quick chaos run of workers on STOMP, and the proof that it can fail."""
 
-from contextlib import suppress
-
 import pytest
 
-from moonlink import Disconnected
-from moonlink.stomp._core.jobs import SubscriptionJobs
+from moonlink._workers.run import WorkerRun
+from moonlink.stomp._core.jobs import _Job
 from tools.chaos.books import JobBook
 from tools.chaos.brokers import Stomp
 from tools.chaos.stomp_workers import WorkersRun
@@ -26,18 +24,16 @@ async def test_workers(stomp_broker):
 @pytest.mark.parametrize("stomp_broker", ["activemq"], indirect=True)
 @pytest.mark.slow
 async def test_a_worker_broken_on_purpose_is_found_out(stomp_broker, monkeypatch):
-    async def send_it_round_again(jobs, message):
-        if "again" not in message.headers:
-            with suppress(Disconnected):
-                await store(jobs, message, message.destination, [("again", "yes")])
-        await finish(jobs, message)
+    async def run_it_twice(run, message):
+        for _ in range(2):
+            await call_handler(run, message)
 
-    async def store_nothing(*arguments):
+    async def store_nothing(job):
         pass
 
-    finish, store = SubscriptionJobs.finish, SubscriptionJobs.store_dead_letter
-    monkeypatch.setattr(SubscriptionJobs, "finish", send_it_round_again)
-    monkeypatch.setattr(SubscriptionJobs, "store_dead_letter", store_nothing)
+    call_handler = WorkerRun._call_handler
+    monkeypatch.setattr(WorkerRun, "_call_handler", run_it_twice)
+    monkeypatch.setattr(_Job, "store_dead_letter", store_nothing)
     broker = Stomp(stomp_broker, tls=False)
     run = WorkersRun(broker, seed=1, faults=1, kills=0, messages=200, patience=1)
     problems = "\n".join((await run.perform()).problems)

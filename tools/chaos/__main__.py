@@ -1,17 +1,32 @@
-"""The long run: 3,000 faults and 20 million messages. It prints its figures as Markdown."""
+"""The long run: over 4,000 faults and 30 million messages. It prints its figures as Markdown."""
 
 import argparse
-import multiprocessing
+import os
+import pickle
+import platform
+import subprocess
 import sys
+import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+
+import trio
 
 from moonlink import Outcome
 from tools.chaos.audit import Report
-from tools.chaos.parts import PARTS, Size, perform
+from tools.chaos.parts import PARTS
 
-SIDE_BY_SIDE = 3
+SIDE_BY_SIDE = 6
 COLUMNS = [each for each in Outcome if each is not Outcome.PENDING]
+
+
+def perform_apart(name, seed, size):
+    """Run a part in a process of its own, which decides on the C module as it imports moonlink."""
+    variables = {"MOONLINK_NO_SPEEDUPS": "1"} if PARTS[name].pure else {}
+    with tempfile.NamedTemporaryFile() as file:
+        command = [sys.executable, "-m", "tools.chaos.parts", file.name, name]
+        status = subprocess.call([*command, *map(str, (seed, *size))], env=os.environ | variables)
+        return Report(problems=[f"exit status {status}"]) if status else pickle.load(file)
 
 
 def print_row(*cells):
@@ -19,20 +34,19 @@ def print_row(*cells):
 
 
 def print_table(reports):
-    headings = ["Part", "Faults", "Reconnects", "Messages", *(f"`{each.name}`" for each in COLUMNS)]
-    headings += ["Arrived", "Problems", "Seconds"]
+    headings = ["Part", "C module", "Faults", "Messages", *(f"`{each.name}`" for each in COLUMNS)]
+    headings += ["Arrived", "Jobs done", "Dead letters", "Problems"]
     print_row(*headings)
-    print_row("---", *["--:"] * (len(headings) - 1))
+    print_row("---", "---", *["--:"] * (len(headings) - 2))
     for name, report in reports.items():
         print_row(
-            name,
+            f"`{name}`" if name in PARTS else name,
+            {True: "yes", False: "no", None: ""}[report.has_speedups],
             report.faults.total(),
-            report.counts["reconnects"],
             report.outcomes.total(),
             *(report.outcomes[outcome] for outcome in COLUMNS),
-            report.counts["arrived"],
+            *(report.counts[each] for each in ("arrived", "jobs finished", "dead letters")),
             len(report.problems),
-            round(report.seconds),
         )
 
 
@@ -42,7 +56,7 @@ def print_details(name, report):
         print("- MiB resident:", *(f"{size / 2**20:.1f}" for size, _ in report.memory))
         print("- Thousand blocks:", *(blocks // 1000 for _, blocks in report.memory))
     else:
-        print("- Memory was not measured: the run was too short.")
+        print("- Memory was not measured.")
 
 
 def listing(counts):
@@ -54,7 +68,7 @@ def main():
     parser.add_argument("parts", nargs="*", help=f"by default all: {', '.join(PARTS)}")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on the run's length")
-    parser.add_argument("--short", action="store_true", help="about a minute, of four parts")
+    parser.add_argument("--short", action="store_true", help="about a minute and a half")
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"there is no part {min(unknown)!r}")
@@ -62,11 +76,11 @@ def main():
     if options.short and not all(sizes[name] for name in options.parts):
         parser.error(f"only these have a short form: {', '.join(filter(sizes.get, sizes))}")
 
-    started, spawning = time.monotonic(), multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(SIDE_BY_SIDE, spawning, max_tasks_per_child=1) as pool:
+    started = time.monotonic()
+    with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
         runs = {
             name: pool.submit(
-                perform, name, options.seed, Size(*(round(n * options.scale) for n in sizes[name]))
+                perform_apart, name, options.seed, [round(n * options.scale) for n in sizes[name]]
             )
             for name in options.parts or filter(sizes.get, sizes)
         }
@@ -74,10 +88,13 @@ def main():
 
     total = Report(seconds=time.monotonic() - started)
     for name, report in reports.items():
-        total.faults += report.faults
-        total.outcomes += report.outcomes
-        total.counts += report.counts
-        total.problems += [f"{name}: {problem}" for problem in report.problems]
+        total.add(name, report)
+    print(
+        f"\nWith seed {options.seed}, the run found {len(total.problems) or 'no'} problems in "
+        f"{total.faults.total():,} faults and {total.outcomes.total():,} messages. It took "
+        f"{total.seconds / 60:.1f} minutes on {len(os.sched_getaffinity(0))} cores,\n"
+        f"with Python {platform.python_version()} and trio {trio.__version__}.\n"
+    )
     print_table(reports | {"All": total})
     for name, report in reports.items():
         print_details(name, report)

@@ -28,6 +28,7 @@ class Report:
     """Resident bytes and Python's allocated blocks, after each tenth of the faults."""
     problems: list = field(default_factory=list)
     seconds: float = 0.0
+    has_speedups: bool | None = None
 
     async def expect(self, problem, condition, seconds=None):
         try:
@@ -48,6 +49,12 @@ class Report:
             return await broker.count_subscriptions() in counts
 
         await self.expect("the broker still held subscriptions", is_back)
+
+    def add(self, name, other):
+        self.faults += other.faults
+        self.outcomes += other.outcomes
+        self.counts += other.counts
+        self.problems += [f"{name}: {problem}" for problem in other.problems]
 
     def add_problems(self, counts):
         self.problems += [f"{count} {text}" for text, count in counts.items() if count]

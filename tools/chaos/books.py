@@ -16,10 +16,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 PLAIN, SLOW, FLAKY, REFUSED, HOPELESS = "plain", "slow", "flaky", "refused", "hopeless"
-RETRIES = (0.02, 0.05)
+"""A flaky job fails once. A hopeless one fails once, and is then rejected."""
 
-_DUE_RUNS = {PLAIN: 1, SLOW: 1, REFUSED: 1, FLAKY: 2, HOPELESS: 1 + len(RETRIES)}
-_FINISHED, _BURIED = 1, 2
+_DUE_RUNS = {PLAIN: 1, SLOW: 1, REFUSED: 1, FLAKY: 2, HOPELESS: 2}
+_FINISHED, _BURIED, _BURIED_AGAIN = 1, 2, 4
+
+KEYS = 17
+"""An ordered worker's key is the remainder of a job's number by this."""
 
 
 def kind_of(job):
@@ -38,8 +41,9 @@ class _Fault:
 class JobBook:
     """Ten bytes for each message, allocated at the start so that they cannot hide a leak."""
 
-    def __init__(self, size, slack):
+    def __init__(self, size, slack, *, stores_once=True):
         """``slack`` is how long a message or its ack may be on its way."""
+        self._stores_once = stores_once
         self._slack = slack
         self._epoch = time.monotonic()
         self._runs = bytearray(b"\0") * size
@@ -78,7 +82,7 @@ class JobBook:
             self._last_ended[job] = self._now()
 
     def buried(self, job):
-        self._fates[job] |= _BURIED
+        self._fates[job] |= _BURIED_AGAIN if self._fates[job] & _BURIED else _BURIED
 
     def has_run(self, job):
         return self._runs[job] > 0
@@ -95,6 +99,8 @@ class JobBook:
             problems["job(s) were neither finished nor dead letters"] += not fate
             is_sound = kind_of(job) in (PLAIN, SLOW)
             problems["job(s) that never failed were dead letters"] += is_sound and fate >= _BURIED
+            doubles = problems if self._stores_once else counts
+            doubles["dead letter(s) were stored twice"] += fate >= _BURIED_AGAIN
         for job, exposed_until in self._repeats:
             counts["jobs run again"] += 1
             if not self._explain(job, exposed_until):
@@ -111,6 +117,64 @@ class JobBook:
                     fault.repeats -= 1
                     return True
         return False
+
+
+def kills_its_process(job):
+    """Only where workers have processes of their own."""
+    return job % 2000 == 100
+
+
+class OutputBook:
+    """What the broker holds of jobs that ran in other processes, whose word counts for nothing."""
+
+    def __init__(self, size, *, stores_once, is_ordered):
+        self._stores_once = stores_once
+        self._is_ordered = is_ordered
+        self._jobs = range(size)
+        self._outputs, self._letters = Counter(), Counter()
+        self._latest = [-1] * KEYS
+        self._overtaken = []
+
+    def output(self, job):
+        # A job may run again after a crash, so it is each one's first output that has a place.
+        if job not in self._outputs and job < self._latest[job % KEYS]:
+            self._overtaken.append(job)
+        self._latest[job % KEYS] = max(job, self._latest[job % KEYS])
+        self._outputs[job] += 1
+
+    def buried(self, job):
+        self._letters[job] += 1
+
+    def is_complete(self):
+        return len(self._outputs.keys() | self._letters.keys()) == len(self._jobs)
+
+    def audit(self):
+        """Return the counts, and the problems with some of the jobs that have each."""
+        outputs, letters = self._outputs, self._letters
+        doubles = [job for job, copies in letters.items() if copies > 1]
+        found = {
+            "job(s) have neither an output nor a dead letter": [
+                job for job in self._jobs if job not in outputs and job not in letters
+            ],
+            "job(s) that would have succeeded are dead letters": [
+                job
+                for job in letters
+                if kind_of(job) not in (REFUSED, HOPELESS) and not kills_its_process(job)
+            ],
+            "dead letter(s) were stored twice": doubles if self._stores_once else [],
+            "job(s) were overtaken within their key": self._overtaken if self._is_ordered else [],
+        }
+        counts = {
+            "arrived": len(outputs.keys() | letters.keys()),
+            "jobs finished": len(outputs),
+            "jobs run again": outputs.total() - len(outputs),
+            "dead letters": len(letters),
+            "dead letter(s) were stored twice": len(doubles),
+        }
+        problems = [
+            f"{len(jobs)} {text}, such as {jobs[:5]}" for text, jobs in found.items() if jobs
+        ]
+        return Counter(counts), problems
 
 
 class KeyBook:

@@ -17,7 +17,6 @@ _RECONNECT = Reconnect(min_delay=0.005, max_delay=0.05)
 class Nats:
     workload = NatsWorkload
     watched, ticks, service = "watched.data", "ticks", "watched.service"
-    witness_greeting = b'CONNECT {"verbose":false}\r\nSUB watched.> 1\r\n'
 
     def __init__(self, server, ca_file):
         self.name = "nats-server {}.{}.{}".format(*server.version)
@@ -37,6 +36,11 @@ class Nats:
         )
 
     @staticmethod
+    def greeting(subject):
+        """It also listens to the subject's siblings, among which is the service."""
+        return b'CONNECT {"verbose":false}\r\nSUB %b.> 1\r\n' % subject.partition(".")[0].encode()
+
+    @staticmethod
     def frame(subject, body):
         return b"PUB %b %d\r\n%b\r\n" % (subject.encode(), len(body), body)
 
@@ -51,6 +55,12 @@ async def open_nats(certificates=None):
         yield Nats(server, certificates and certificates.ca_file)
 
 
+def _naming(destination):
+    # RabbitMQ wants a worker's queue declared as the worker declares it.
+    is_workers = destination.startswith("/queue/moonlink.")
+    return f"destination:{destination}" + "\nx-queue-type:classic" * is_workers
+
+
 class Stomp:
     workload = StompWorkload
 
@@ -62,7 +72,13 @@ class Stomp:
         self.url, self.port = broker.tls_url if tls else broker.url, broker.port
         self.watched, self.service = f"/queue/watched{run}", f"/queue/service{run}"
         self.ticks = f"/topic/ticks{run}"
-        self.witness_greeting = self._greeting(self.watched)
+        self.login_url = broker.login_url
+        self.stores_once = broker.name == "activemq"
+        """Whether a copy and an ack go in one transaction, so that no dead letter is doubled."""
+
+    @staticmethod
+    def dead_letters_of(queue):
+        return queue.replace("/queue/", "/queue/moonlink.dead.")
 
     def connect(self, url, heartbeat=0.3):
         return stomp.connect(
@@ -77,7 +93,7 @@ class Stomp:
 
     @staticmethod
     def frame(destination, body):
-        return b"SEND\ndestination:%b\n\n%b\0" % (destination.encode(), body)
+        return b"SEND\n%b\n\n%b\0" % (_naming(destination).encode(), body)
 
     async def kill(self):
         self._broker.kill()
@@ -94,7 +110,7 @@ class Stomp:
         end = f"/topic/end{self._run}"
         heard = b""
         async with await trio.open_tcp_stream("127.0.0.1", self.port) as stream:
-            await stream.send_all(self._greeting(advisories, end) + self.frame(end, b"the end"))
+            await stream.send_all(self.greeting(advisories, end) + self.frame(end, b"the end"))
             async for data in stream:
                 heard += data
                 if b"the end" in heard:
@@ -112,7 +128,7 @@ class Stomp:
         return rabbitmqctl(self._broker, *listing)
 
     @staticmethod
-    def _greeting(*destinations):
+    def greeting(*destinations):
         frames = ["CONNECT\naccept-version:1.2\nhost:/\nlogin:{user}\npasscode:{password}"]
-        frames += [f"SUBSCRIBE\nid:{n}\ndestination:{name}" for n, name in enumerate(destinations)]
+        frames += [f"SUBSCRIBE\nid:{n}\n{_naming(name)}" for n, name in enumerate(destinations)]
         return "".join(frame + "\n\n\0" for frame in frames).format(**LOGIN).encode()

@@ -22,7 +22,7 @@ CONFIG = 'lame_duck_grace_period: "500ms"\nlame_duck_duration: "30s"\n'
 EXPIRY = 15
 """Seconds in place of the five minutes after which the server removes an unused reader."""
 
-_STREAMS = ["DATA", "JOBS", "DEAD", "KV_keys", "KV_leases", "OBJ_files"]
+_STREAMS = ["DATA", "JOBS", "KV_keys", "KV_leases", "OBJ_files"]
 _CREW = "CONSUMER.INFO.JOBS.crew"
 _BEFORE_EXPIRY = 7
 _CLIENTS = 2
@@ -102,7 +102,7 @@ class ClusterRun:
             async with self._witness() as witness:
                 last = (await witness.insist("STREAM.INFO.KV_keys"))["state"]["last_seq"]
                 await expect("a watcher went deaf", lambda: self._books.keys.have_all_reached(last))
-                await expect("jobs were left waiting", lambda: _has_no_jobs(witness))
+                await expect("jobs were left waiting", lambda: witness.has_no_jobs("JOBS", "crew"))
             lasting.cancel_scope.cancel()
         await self._audit_readers(earlier)
 
@@ -139,7 +139,8 @@ class ClusterRun:
         with self._books.jobs.fault(math.inf):
             await getattr(NodeFaults(self._random), name)(self._random.choice(self._nodes))
             async with self._witness() as witness:
-                for path in [*(f"STREAM.INFO.{stream}" for stream in _STREAMS), _CREW]:
+                streams = (await witness.insist("STREAM.NAMES"))["streams"]
+                for path in [*(f"STREAM.INFO.{stream}" for stream in streams), _CREW]:
                     await eventually(lambda path=path: witness.is_whole(path), 120)
         self._report.faults[name] += 1
 
@@ -176,7 +177,7 @@ class ClusterRun:
 
         await witness.read("DATA", book_message)
         await witness.read("JOBS", book_message)
-        await witness.read("DEAD", lambda _, __, body: books.jobs.buried(int(STAMP.match(body)[2])))
+        await witness.read_dead_letters("JOBS", "crew", books.jobs.buried)
         await witness.read("KV_keys", lambda revision, _, __: books.keys.stored(revision))
         await witness.read(
             "OBJ_files", lambda _, subject, body: books.objects.stored(subject, body)
@@ -197,8 +198,3 @@ def _connect(proxies):
         ping_interval=0.4,
         connect_timeout=1,
     )
-
-
-async def _has_no_jobs(witness):
-    crew = await witness.insist(_CREW)
-    return not (crew["num_pending"] or crew["num_ack_pending"])

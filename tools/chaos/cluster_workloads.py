@@ -34,7 +34,7 @@ class Books:
 
 
 async def declare(js, replicas):
-    for name, subject in [("DATA", "data"), ("JOBS", "jobs"), ("DEAD", "dead")]:
+    for name, subject in [("DATA", "data"), ("JOBS", "jobs")]:
         await js.create_stream(
             nats.StreamConfig(
                 name=name, subjects=[subject], num_replicas=replicas, allow_atomic=True
@@ -123,7 +123,7 @@ class ClusterWorkload:
     async def work(self):
         """No fault may end a worker, and stopping one may cost no job."""
         chooser = self._chooser("worker")
-        worker = make_worker(self._books.jobs, "dead", slow_seconds=ACK_WAIT * 1.2)
+        worker = make_worker(self._books.jobs, slow_seconds=ACK_WAIT * 1.2)
         while True:
             async with trio.open_nursery() as nursery:
                 await nursery.start(self._serve, worker)

@@ -1,29 +1,29 @@
-"""The one worker that serves JetStream and both STOMP brokers."""
+"""How jobs fail, and the worker that serves them inside a run's own process."""
 
 import trio
 
 from moonlink import Reject, Worker
-from tools.chaos.books import FLAKY, HOPELESS, REFUSED, RETRIES, SLOW, kind_of
+from tools.chaos.books import FLAKY, HOPELESS, REFUSED, SLOW, kind_of
 from tools.chaos.ledger import STAMP
 
-CONCURRENCY = 32
+
+def number_of(message):
+    return int(STAMP.match(message.data)[2])
 
 
-def make_worker(book, dead_letter, slow_seconds):
+def fail_as_planned(job, run):
+    kind = kind_of(job)
+    if kind in (FLAKY, HOPELESS) and run == 1:
+        raise RuntimeError("as planned")
+    if kind in (REFUSED, HOPELESS):
+        raise Reject("as planned")
+
+
+def make_worker(book, slow_seconds):
     async def handle(message):
-        job = int(STAMP.match(message.data)[2])
-        kind = kind_of(job)
+        job = number_of(message)
         with book.run(job) as run:
-            await trio.sleep(slow_seconds if kind == SLOW else job % 3 * 0.005)
-            if kind == REFUSED:
-                raise Reject("as planned")
-            if kind == HOPELESS or (kind == FLAKY and run == 1):
-                raise RuntimeError("as planned")
+            await trio.sleep(slow_seconds if kind_of(job) == SLOW else job % 3 * 0.005)
+            fail_as_planned(job, run)
 
-    return Worker(
-        handle,
-        concurrency=CONCURRENCY,
-        retry=RETRIES,
-        dead_letter=dead_letter,
-        on_error=lambda message, error: None,
-    )
+    return Worker(handle)

@@ -10,6 +10,7 @@ STAMP = re.compile(rb"<(\d+):(\d+)>")
 
 _OUTCOMES = list(Outcome)
 _CODES = {outcome: code for code, outcome in enumerate(_OUTCOMES)}
+_BYTES = {outcome: bytes([code]) for outcome, code in _CODES.items()}
 _ABSENT, _IN_ORDER, _OVERTAKEN, _REPEATED = range(4)
 
 # A message in doubt may be overtaken: a dead link's last bytes race with the next link's first.
@@ -42,22 +43,23 @@ class Ledger:
         self.cut_off = 0
         """How many messages that a flush answers for have ended with an error."""
 
-    def claim(self, number, outcome):
+    def claim(self, number, outcome, count=1):
+        """Book an outcome for so many numbers in a row."""
         if number is not None:  # A reply has none, as the witness cannot see it.
-            self._claims[number] = _CODES[outcome]
+            self._claims[number : number + count] = _BYTES[outcome] * count
 
-    def follow(self, number, ticket, *, fails_flush=False):
-        self.claim(number, Outcome.PENDING)
-        self._open.append((number, ticket, fails_flush))
+    def follow(self, number, ticket, *, fails_flush=False, count=1):
+        self.claim(number, Outcome.PENDING, count)
+        self._open.append((number, count, ticket, fails_flush))
 
     def collect(self):
         """Book the tickets that have ended, and return how many have not."""
         still_open = deque()
         for entry in self._open:
-            number, ticket, fails_flush = entry
+            number, count, ticket, fails_flush = entry
             if ticket.done:
-                self.claim(number, ticket.outcome)
-                self.cut_off += fails_flush and ticket.error is not None
+                self.claim(number, ticket.outcome, count)
+                self.cut_off += count * (fails_flush and ticket.error is not None)
             else:
                 still_open.append(entry)
         self._open = still_open

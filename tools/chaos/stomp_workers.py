@@ -11,13 +11,15 @@ from moonlink import Disconnected, Outcome, Timeout, Unconfirmed, testing
 from tools.chaos.audit import Quota, Report
 from tools.chaos.books import JobBook
 from tools.chaos.faults import LinkFaults, shuffled
-from tools.chaos.jobs import CONCURRENCY, make_worker
+from tools.chaos.jobs import make_worker
 from tools.chaos.ledger import Ledger, stamp
 from tools.chaos.witness import Witness
 
 _CLIENTS = 2
 _IN_FLIGHT = 40
 _BACKLOG = 1000
+_PREFETCHED = 16 + 16 + 1
+"""What a worker holds of its source, of its shortest wait queue and of the queue of suspects."""
 _LINKS_LOST = {"stall": 0, "cut_twice": 2}
 
 
@@ -29,11 +31,11 @@ class WorkersRun:
         self._plan = shuffled(LinkFaults.BRIEF, faults - kills, chooser) + ["kill"] * kills
         chooser.shuffle(self._plan)
         self._ledger = Ledger(messages)
-        self._jobs = JobBook(messages, slack=2)
+        self._jobs = JobBook(messages, slack=2, stores_once=broker.stores_once)
         self._quota = Quota(messages)
         self._report = Report(patience)
-        self._queue, self._dead = broker.service, broker.watched
-        self._workers = [make_worker(self._jobs, self._dead, 0.5) for _ in range(_CLIENTS)]
+        self._queue = broker.service
+        self._workers = [make_worker(self._jobs, 0.5) for _ in range(_CLIENTS)]
 
     async def perform(self):
         report, started = self._report, time.monotonic()
@@ -66,10 +68,11 @@ class WorkersRun:
                 await self._inflict_faults()
             await self._report.expect("tickets never ended", lambda: self._ledger.collect() == 0)
             waiting = self._ledger.confirmed()
-            async with Witness(self._broker, lambda _, job: self._jobs.buried(job)).watching():
+            dead = self._broker.dead_letters_of(self._queue)
+            async with Witness(self._broker, lambda _, n: self._jobs.buried(n), dead).watching():
                 await self._report.expect("jobs were left waiting", lambda: self._settle(waiting))
-            for worker in self._workers:
-                await worker.stop()
+                for worker in self._workers:
+                    await worker.stop()
 
     def _settle(self, waiting):
         while waiting and self._jobs.is_settled(waiting[-1]):
@@ -104,8 +107,8 @@ class WorkersRun:
                     await self._broker.start()
             else:
                 links = self._random.choice(self._links)
-                # The broker takes back what a lost link had not settled: one prefetch at most.
-                with self._jobs.fault(CONCURRENCY * _LINKS_LOST.get(name, 1)):
+                # The broker takes back what a lost link had not settled.
+                with self._jobs.fault(_PREFETCHED * _LINKS_LOST.get(name, 1)):
                     await getattr(links, name)()
                     links.mend()
             self._report.faults[name] += 1

@@ -7,6 +7,9 @@ from contextlib import asynccontextmanager, suppress
 
 import trio
 
+from tools.chaos.ledger import STAMP
+
+_WORKERS_STREAM = "MOONLINK_JOBS"
 _BATCH = 20_000
 _MOST_SILENCES = 20
 
@@ -60,11 +63,43 @@ class StreamWitness:
         """The first 1,024 names, which is enough to tell whether any are left."""
         return set((await self.insist(f"CONSUMER.NAMES.{stream}"))["consumers"] or ())
 
+    async def has_no_jobs(self, stream, consumer):
+        """Whether none is left on a consumer, and none of its jobs waits in the workers' stream."""
+        state = await self.insist(f"CONSUMER.INFO.{stream}.{consumer}")
+        if state["num_pending"] or state["num_ack_pending"]:
+            return False
+        if not await self._has_workers_stream():
+            return True
+        waiting = f"$MOONLINK._.wait.{stream}.{consumer}.*"
+        info = await self.insist(f"STREAM.INFO.{_WORKERS_STREAM}", subjects_filter=waiting)
+        if not info["state"].get("subjects"):
+            return True
+        # A copy whose job is finished stays behind if its worker dies before it has deleted it.
+        for other in await self.consumers(_WORKERS_STREAM):
+            if other.startswith(f"{stream}-{consumer}-"):
+                state = await self.insist(f"CONSUMER.INFO.{_WORKERS_STREAM}.{other}")
+                return not (state["num_pending"] or state["num_ack_pending"])
+        return False
+
+    async def read_dead_letters(self, stream, consumer, book):
+        """Call ``book(job)`` for each of a consumer's dead letters."""
+
+        def book_letter(_, subject, body):
+            if subject.startswith(f"$MOONLINK._.dead.{stream}.{consumer}.".encode()):
+                book(int(STAMP.match(body)[2]))
+
+        if await self._has_workers_stream():
+            await self.read(_WORKERS_STREAM, book_letter)
+
+    async def _has_workers_stream(self):
+        return _WORKERS_STREAM in (await self.insist("STREAM.NAMES"))["streams"]
+
     async def read(self, stream, book):
         """Call ``book(sequence, subject, body)`` for all that a stream holds, in order."""
         left = (await self.insist(f"STREAM.INFO.{stream}"))["state"]["messages"]
-        name = f"{stream}.witness"
-        config = {"name": "witness", "ack_policy": "none", "num_replicas": 1, "mem_storage": True}
+        own = f"witness-{secrets.token_hex(4)}"
+        name = f"{stream}.{own}"
+        config = {"name": own, "ack_policy": "none", "num_replicas": 1, "mem_storage": True}
         config["inactive_threshold"] = 600 * 10**9
         await self.insist(f"CONSUMER.CREATE.{name}", stream_name=stream, config=config)
         owed = silences = 0

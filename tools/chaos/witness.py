@@ -18,8 +18,13 @@ _TICK_SECONDS = 0.005
 
 
 class Witness:
-    def __init__(self, broker, book):
-        """``book`` is given the sender and the number of each stamp."""
+    def __init__(self, broker, book, queue=None):
+        """``book`` is given the sender and the number of each stamp.
+
+        With a ``queue``, it reads that in place of the broker's usual one, and does not tick.
+        """
+        self._watched = queue or broker.watched
+        self._ticks_too = queue is None
         self._broker = broker
         self._book = book
         self._ticks = itertools.count(1)
@@ -33,16 +38,17 @@ class Witness:
         self._stream = await trio.open_tcp_stream("127.0.0.1", self._broker.port)
         async with self._stream, trio.open_nursery() as nursery:
             nursery.start_soon(self._read)
-            await self._write(self._broker.witness_greeting)
+            await self._write(self._broker.greeting(self._watched))
             await self._catch_up()
-            nursery.start_soon(self._tick)
+            if self._ticks_too:
+                nursery.start_soon(self._tick)
             yield
             await self._catch_up()
             nursery.cancel_scope.cancel()
 
     async def _catch_up(self):
         marker = next(self._markers)
-        await self._write(self._broker.frame(self._broker.watched, stamp(_ITSELF, marker)))
+        await self._write(self._broker.frame(self._watched, stamp(_ITSELF, marker)))
         await self._marker_seen.wait_value(marker)
 
     async def _write(self, data):

@@ -161,7 +161,8 @@ class NatsWorkload(Workload):
         """For each sending task, its ways to send and its longest burst."""
         publishing = [self._publish] * 6 + [self._publish_nowait, self._publish_many]
         return [
-            *[(publishing, 400)] * 6,
+            *[(publishing, 400)] * 4,
+            *[([self._publish_in_bulk], 1000)] * 4,
             ([self._publish_large, self._publish_and_wait], 2),
             *[([self._request, self._submit_request], 4)] * 3,
         ]
@@ -203,12 +204,19 @@ class NatsWorkload(Workload):
             self.ledger.follow(number, ticket, fails_flush=True)
 
     async def _publish_many(self, sender):
-        batch = dict(sender.next() for _ in range(min(len(sender.numbers), 50)))
-        for number in batch:
-            self.ledger.claim(number, Outcome.NOT_SENT)
-        ticket = await self.client.publish_many(self.broker.watched, batch.values())
-        for number in batch:
-            self.ledger.follow(number, ticket, fails_flush=True)
+        first, count = sender.numbers[0], min(len(sender.numbers), 50)
+        bodies = [sender.next()[1] for _ in range(count)]
+        self.ledger.claim(first, Outcome.NOT_SENT, count)
+        ticket = await self.client.publish_many(self.broker.watched, bodies)
+        self.ledger.follow(first, ticket, fails_flush=True, count=count)
+
+    async def _publish_in_bulk(self, sender):
+        """A batch that raises is sent again. Had it gone out after all, it would arrive twice."""
+        numbers = range(sender.numbers[0], sender.numbers[-1] + 1)
+        bodies = [stamp(sender.identity, number) for number in numbers]
+        ticket = await self.client.publish_many(self.broker.watched, bodies)
+        self.ledger.follow(numbers.start, ticket, fails_flush=True, count=len(numbers))
+        sender.numbers.clear()
 
     async def _publish_large(self, sender):
         sender.padding = _LARGE
