@@ -2,7 +2,7 @@
 
 from moonlink import Worker
 from moonlink.nats._jetstream.job_store import JobStore
-from moonlink.stomp._core.job_queues import JobQueues
+from moonlink.stomp._core.jobs import _Job
 from tools.chaos import worker_process
 from tools.chaos.jobs import number_of
 
@@ -28,12 +28,12 @@ def double_a_dead_letter():
         if kind == "dead" and msg.data == b"<1:%d>" % DOUBLED:
             await on_jetstream(store, kind, f"{id}-again", msg, notes)
 
-    async def store_twice_on_stomp(queues, message, destinations, copies, *, ack):
-        is_doubled = destinations == [queues.dead] and number_of(message) == DOUBLED
-        await on_stomp(queues, message, destinations, copies * (1 + is_doubled), ack=ack)
+    def copy_twice_on_stomp(job, notes, *, is_waiting):
+        is_doubled = not is_waiting and number_of(job.message) == DOUBLED
+        return on_stomp(job, notes, is_waiting=is_waiting) * (1 + is_doubled)
 
-    on_jetstream, on_stomp = JobStore.store, JobQueues.store
-    JobStore.store, JobQueues.store = store_twice_on_jetstream, store_twice_on_stomp
+    on_jetstream, on_stomp = JobStore.store, _Job._copies
+    JobStore.store, _Job._copies = store_twice_on_jetstream, copy_twice_on_stomp
 
 
 if __name__ == "__main__":
