@@ -96,6 +96,7 @@ class Frames(Generic[TicketT]):
             ticket._parcel, ticket._key, self._ticket = self._parcel, head, ticket
         return self._ticket
 
+    @enable_ki_protection
     def check_and_add(self, subject: Any, data: Any, reply: Any, headers: Any) -> TicketT | None:
         """Take a message as the user gave it, or return `None` unless it is plain and fits."""
         try:
@@ -110,10 +111,27 @@ class Frames(Generic[TicketT]):
             head += b" " + reply.encode()
         if type(data) is not bytes:
             return None
-        if headers is None:
+        if headers is not None:
+            block = _header_block(headers)
+            return None if block is None else self.add(head, block, data)
+        # The usual case of `add` again, because a call more costs a tenth of the speed.
+        size = len(data)
+        try:
+            sizes = _size_lines[size]
+        except KeyError:
             return self.add(head, b"", data)
-        block = _header_block(headers)
-        return None if block is None else self.add(head, block, data)
+        size = self.size + (len(head) + len(sizes) + size)
+        if size > self._max_size:
+            return None
+        self.size = size
+        self._parts.append(head)
+        self._parts.append(sizes)
+        self._parts.append(data)
+        if head is not self._key:
+            self._key = head
+            ticket: Any = _new(self._ticket_type)
+            ticket._parcel, ticket._key, self._ticket = self._parcel, head, ticket
+        return self._ticket
 
     def close(self) -> tuple[list[bytes], list[bytes]]:
         """Take no more, and hand over the bytes to write and each message's key."""
