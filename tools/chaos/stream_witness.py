@@ -1,5 +1,6 @@
 """JetStream on a bare socket, round the proxies. It shares no code with the client."""
 
+import base64
 import itertools
 import json
 import secrets
@@ -82,14 +83,19 @@ class StreamWitness:
         return False
 
     async def read_dead_letters(self, stream, consumer, book):
-        """Call ``book(job)`` for each of a consumer's dead letters."""
+        """Call ``book(job)`` for each of a consumer's dead letters.
 
-        def book_letter(_, subject, body):
-            if subject.startswith(f"$MOONLINK._.dead.{stream}.{consumer}.".encode()):
-                book(int(STAMP.match(body)[2]))
-
-        if await self._has_workers_stream():
-            await self.read(_WORKERS_STREAM, book_letter)
+        It asks the leader, as a worker does. `read` would want a replica to deliver as many
+        messages as the leader counts, including the records that workers delete.
+        """
+        if not await self._has_workers_stream():
+            return
+        dead = f"$MOONLINK._.dead.{stream}.{consumer}.*"
+        info = await self.insist(f"STREAM.INFO.{_WORKERS_STREAM}", subjects_filter=dead)
+        for subject, copies in info["state"].get("subjects", {}).items():
+            found = await self.insist(f"STREAM.MSG.GET.{_WORKERS_STREAM}", last_by_subj=subject)
+            for _ in range(copies):
+                book(int(STAMP.match(base64.b64decode(found["message"]["data"]))[2]))
 
     async def _has_workers_stream(self):
         return _WORKERS_STREAM in (await self.insist("STREAM.NAMES"))["streams"]
