@@ -238,7 +238,7 @@ class DrainTracker:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self.close_timeout = lifecycle.close_timeout
         self._lifecycle = lifecycle
-        self._token = trio.lowlevel.current_trio_token()
+        self._token: trio.lowlevel.TrioToken  # A client may be made before trio runs.
         self._sources: dict[Drainable, None] = {}
         self._serving: dict[Work, str] = {}
         self._drains: list[_Drain] = []
@@ -251,6 +251,7 @@ class DrainTracker:
     def enter(self, source: Drainable) -> None:
         """Track a source whose block the calling task is entering."""
         task = current_task()
+        self._token = trio.lowlevel.current_trio_token()
         source.block = block = task, next(_block_numbers)
         _latest_blocks.set((*(each for each in _latest_blocks.get() if each[0] is not task), block))
         source.opened_by = enclosing_work()
