@@ -13,6 +13,7 @@ from ._common.errors import (
     Disconnected,
     HeartbeatBackpressure,
     HeartbeatTimeout,
+    Later,
     LockedOut,
     MessageTooLarge,
     MoonlinkError,
@@ -44,8 +45,9 @@ from ._common.secrets import Provided, Secret
 from ._engine.tickets import Ticket
 from ._net.transport import Dial
 from ._speedups import HAS_SPEEDUPS
+from ._workers.dead_letters import DeadLetter
 from ._workers.jobs import JobSource
-from ._workers.worker import Worker, WorkerStatistics
+from ._workers.worker import RunningJob, Worker, WorkerStatistics
 
 __all__ = [
     "HAS_SPEEDUPS",
@@ -55,6 +57,7 @@ __all__ = [
     "BudgetExceeded",
     "ClientClosed",
     "ConnectFailed",
+    "DeadLetter",
     "Dial",
     "Disconnected",
     "Event",
@@ -64,6 +67,7 @@ __all__ = [
     "HeartbeatTimeout",
     "JobSource",
     "LameDuck",
+    "Later",
     "LinkLost",
     "LinkRestored",
     "LockedOut",
@@ -79,6 +83,7 @@ __all__ = [
     "Provided",
     "Reconnect",
     "Reject",
+    "RunningJob",
     "Secret",
     "SendBudget",
     "SlowConsumer",

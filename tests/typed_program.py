@@ -52,6 +52,20 @@ async def work(consumer: nats.Consumer, client: stomp.Client, kv: nats.KeyValue)
     await moonlink.Worker(on_either, retry=[1, 2.5]).serve(consumer)
     await moonlink.Worker(on_either).serve(client.subscribe("/queue/a"))
     await moonlink.Worker(on_stomp).serve(consumer)  # type: ignore[arg-type]
+
+    async def on_batch(messages: list[nats.JetStreamMsg]) -> None:
+        raise moonlink.Later(30, pause=True)
+
+    def subject_of(message: nats.JetStreamMsg) -> str:
+        return message.subject
+
+    batches = moonlink.Worker(on_batch, batch=500, key=subject_of)
+    assert_type(batches.jobs()[0].message, nats.JetStreamMsg)
+    async with batches.dead_letters(consumer) as letters:
+        async for letter in letters:
+            assert_type(letter.message, nats.JetStreamMsg)
+    moonlink.Worker(on_stomp, batch=5)  # type: ignore[arg-type]
+    await moonlink.Worker(on_batch).serve(consumer)  # type: ignore[arg-type, type-var]
     async with kv.lease("a") as lease:
         assert_type(lease.revision, int)
 

@@ -1,11 +1,12 @@
 """The errors that both protocols raise."""
 
+import math
 from collections.abc import Callable
 from typing import Self, TypeVar
 
 import trio
 
-from .options import require_count
+from .options import require_count, require_flag
 from .outcome import Outcome
 
 
@@ -171,3 +172,25 @@ class Reject(MoonlinkError):
         super().__init__(str(reason))
         self.reason = str(reason)
         self.code = code
+
+
+class Later(MoonlinkError):
+    """Raise this in a worker's handler to have the job run again after ``seconds``.
+
+    That is no failure: it uses up no retry, however often it is raised, and is not given to
+    ``on_error``.
+    """
+
+    seconds: float
+    """How long the job waits."""
+    pause: bool
+    """Whether the worker also starts no other job until then, as a rate limit asks."""
+
+    def __init__(self, seconds: float, *, pause: bool = False) -> None:
+        is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
+        if not (is_number and 0 <= seconds < math.inf):
+            raise ValueError(f"Later takes a finite number of seconds, not {seconds!r}")
+        require_flag("pause", pause)
+        super().__init__(f"the job is to run again in {seconds:g} s")
+        self.seconds = seconds
+        self.pause = pause

@@ -44,3 +44,22 @@ async def background_task(
             yield
         finally:
             scope.cancel()
+
+
+async def finish_despite_cancellation(
+    function: Callable[[], Awaitable[object]], seconds: float
+) -> None:
+    """Call it, and give it so many more seconds if the caller is cancelled meanwhile."""
+
+    async def run() -> None:
+        with scope:
+            await function()
+        is_done.set()
+
+    scope, is_done = trio.CancelScope(shield=True), trio.Event()
+    async with open_bare_nursery() as nursery:
+        nursery.start_soon(run)
+        try:
+            await is_done.wait()
+        finally:
+            scope.deadline = trio.current_time() + seconds

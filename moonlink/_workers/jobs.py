@@ -1,23 +1,26 @@
 """What a worker asks of a source of messages. Each protocol answers in its own ``jobs.py``.
 
 A protocol says only how a job is kept alive, finished, set aside and stored. When each of those
-happens is decided in ``run.py``. The defaults here are for a broker that keeps nothing.
+happens is decided in ``policy.py``. The defaults here are for a broker that keeps nothing.
 """
 
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import trio
 
+from .._common.content import Headers
+from .._common.errors import ClientClosed
 from .._common.events import State
 from .._engine.connection import Connection
 from .._engine.drain import Drainable
 from .._engine.lifecycle import STATES
+from .options import Options
 from .records import Record
 
 
@@ -29,8 +32,7 @@ class _Message(Protocol):
 MessageT = TypeVar("MessageT", bound=_Message)
 _SuppliedT = TypeVar("_SuppliedT", covariant=True)
 
-DeadLetter: TypeAlias = str | Literal[False] | None
-"""A place that the user named, the broker's own way of giving up, or the worker's own place."""
+_ENDINGS = (State.DRAINING, State.CLOSED)
 
 
 class Job(ABC, Generic[MessageT]):
@@ -44,7 +46,15 @@ class Job(ABC, Generic[MessageT]):
     """What the handler is given."""
     id: str = ""
     """The same for every delivery and copy of one job."""
+    position = 0
+    """Its place in the source's order, where deliveries may come in another."""
     record = Record()
+    is_copy = False
+    """Whether it has come back from where it was set aside."""
+    is_after_gap = False
+    """With ``key``: whether jobs that are ahead of it may not have reached the worker yet."""
+    is_duplicate = False
+    """Whether it is held already, and whatever settles that delivery settles this one."""
     is_repeat = False
     """Whether it may have a past. If not, running it needs nothing to be read or written."""
     must_move = False
@@ -53,6 +63,8 @@ class Job(ABC, Generic[MessageT]):
     """Until when, by `records.now`, it is to be held before anything is decided."""
     held_until = math.inf
     """Until when, by trio's clock, the broker lets it go unsettled."""
+    key_error: Exception | None = None
+    is_finished = False
 
     @property
     @abstractmethod
@@ -68,6 +80,9 @@ class Job(ABC, Generic[MessageT]):
     def is_settled(self) -> bool:
         """Whether the handler has acknowledged or terminated it."""
         return False
+
+    async def wait_for_earlier_jobs(self) -> None:
+        """Return once the worker has every unfinished job that is ahead of it."""
 
     async def recall(self) -> None:
         """Read a repeat's record, and give `message` the form that it was first sent in."""
@@ -96,7 +111,10 @@ class Job(ABC, Generic[MessageT]):
         return True
 
     async def finish(self) -> bool:
-        """Acknowledge it, also under cancellation. Return whether it may come again even so."""
+        """Acknowledge it, also under cancellation. Return whether it may come again even so.
+
+        With ``key``, it can no longer come after the next job once this has returned.
+        """
         return False
 
     async def put_back(self) -> None:
@@ -113,6 +131,15 @@ class JobChannel(Generic[MessageT]):
     """Make a job of a message, and keep it alive."""
 
 
+@dataclass(frozen=True, slots=True)
+class StoredLetter(Generic[MessageT]):
+    headers: Headers
+    """The dead letter's own."""
+    message: MessageT
+    """The job, as its handler saw it."""
+    delete: Callable[[], Awaitable[None]]
+
+
 class Jobs(ABC, Generic[MessageT]):
     """One source, for one call of `Worker.serve`."""
 
@@ -121,6 +148,8 @@ class Jobs(ABC, Generic[MessageT]):
     """Whether the broker keeps a job that is left unsettled, and delivers it again."""
     waits_hold_up_others = True
     """Whether a job that waits in the worker has to keep its place among those that may run."""
+    most_held_by_key = 1000
+    """With ``key``: how many jobs the worker holds, of which most may be waiting for their turn."""
 
     def __init__(self, connection: Connection[Any]) -> None:
         self.home = connection.home
@@ -133,9 +162,20 @@ class Jobs(ABC, Generic[MessageT]):
         return STATES[self._lifecycle.phase] is State.CLOSED
 
     @property
+    def has_lost_lock(self) -> bool:
+        return False
+
+    @property
     def max_attempts(self) -> float:
         """The source's own limit on the failed runs of a job."""
         return math.inf
+
+    def exclusively(self, on_standby: Callable[[], None]) -> AbstractAsyncContextManager[object]:
+        """With ``key``: wait until no other worker serves the source, and keep it so.
+
+        If that can no longer be vouched for, the block is cancelled and `has_lost_lock` is true.
+        """
+        return nullcontext()
 
     @abstractmethod
     def open(self) -> AbstractAsyncContextManager[object]:
@@ -144,9 +184,22 @@ class Jobs(ABC, Generic[MessageT]):
     async def read_waiting(self, serve: Callable[[JobChannel[MessageT]], Awaitable[None]]) -> None:
         """Have each channel served by which jobs that were set aside come back, until cancelled."""
 
+    @abstractmethod
+    def dead_letters(self) -> AbstractAsyncContextManager[AsyncIterator[StoredLetter[MessageT]]]:
+        """List this source's, without removing any. It needs no `open`."""
+
     async def wait_until_out_of_reach(self) -> None:
         """Return once the jobs that are held now can no longer be seen through."""
         await self._lifecycle.wait_for(lambda phase: STATES[phase] is State.CLOSED)
+
+    async def stand_by(self, seconds: float) -> None:
+        """Sleep, and then wait for a link. Raise if the client closes or drains meanwhile."""
+        with trio.move_on_after(seconds):
+            await self._lifecycle.wait_for(lambda phase: STATES[phase] in _ENDINGS)
+        await self._lifecycle.wait_for(lambda phase: STATES[phase] is not State.RECONNECTING)
+        self._lifecycle.raise_if_ending()
+        if self._lifecycle.state is State.DRAINING:
+            raise ClientClosed("the client is draining")
 
     def warn(self, text: str) -> None:
         self.reports.log("Worker", logging.WARNING, text)
@@ -167,4 +220,4 @@ class _Supply(Protocol[_SuppliedT]):
 class JobSource(Protocol[_SuppliedT]):
     """What a `Worker` can serve: a JetStream consumer, or a NATS or STOMP subscription."""
 
-    def _jobs(self, concurrency: int, dead_letter: DeadLetter) -> _Supply[_SuppliedT]: ...
+    def _jobs(self, options: Options) -> _Supply[_SuppliedT]: ...

@@ -64,6 +64,9 @@ class HandlerPool(Generic[_MessageT]):
         finally:
             self._resize(-1, -size)
 
+    def note_let_go(self) -> None:
+        """A place is free as soon as its ``handle`` has returned."""
+
     def _resize(self, places: int, size: int) -> None:
         self._size += places
         self._extra_places += places

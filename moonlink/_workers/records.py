@@ -4,10 +4,13 @@ The format is the same on every broker. docs/stored-formats.md describes it, and
 release must be able to read it.
 """
 
+import math
 import secrets
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import NamedTuple, Self, TypeAlias
 from urllib.parse import quote, unquote
 
@@ -32,14 +35,20 @@ _RENAMED = "Moonlink-Original-"
 CRASHES_TO_RUN_ALONE = 2
 """One death may be a deploy's, and would slow every job that it cut short for nothing."""
 
+_LONGEST_LAG = 60.0
+_FINISHED_KEPT = 4096
+_RECORDS_KEPT = 100_000
+_RECORD_LIFETIME = 86400.0
+
 _clock_offset: trio.lowlevel.RunVar[float] = trio.lowlevel.RunVar("moonlink.clock_offset")
 
 
 def now() -> float:
-    """Return the Unix time. It never runs slower than trio's clock, so a mock clock moves it."""
+    """Return the Unix time as trio's clock carries it on, so that a mock clock moves it too."""
     elapsed = trio.current_time()
-    offset = max(time.time() - elapsed, _clock_offset.get(-elapsed))
-    _clock_offset.set(offset)
+    offset = _clock_offset.get(-math.inf)
+    if time.time() - elapsed > offset + _LONGEST_LAG:  # At first, and after a suspend.
+        _clock_offset.set(offset := time.time() - elapsed)
     return offset + elapsed
 
 
@@ -87,11 +96,35 @@ class Record:
 
     def dead_letter_headers(self, origin: str, **more: object) -> Pairs:
         fields = {"Reason": self.reason, "Attempts": self.failures, "Origin": origin}
-        return _named(DEAD_PREFIX, {**fields, "Code": self.code, **more})
+        time = datetime.fromtimestamp(now(), UTC).isoformat(timespec="milliseconds")
+        return _named(DEAD_PREFIX, {**fields, "Code": self.code, "Time": time, **more})
 
 
 def _named(prefix: str, fields: dict[str, object]) -> Pairs:
     return [(prefix + name, printable(str(v))) for name, v in fields.items() if v is not None]
+
+
+class Memory:
+    """What a worker knows of jobs that may come again, and that the broker may not know."""
+
+    def __init__(self) -> None:
+        self.finished: OrderedDict[str, None] = OrderedDict()
+        self.records: OrderedDict[str, Record] = OrderedDict()
+
+    def note_finished(self, id: str) -> None:
+        self.finished[id] = None
+        if len(self.finished) > _FINISHED_KEPT:
+            self.finished.popitem(last=False)
+
+    def keep(self, id: str, record: Record) -> bool:
+        """Return false if there is no room."""
+        records = self.records
+        # Another worker has seen those jobs through.
+        while records and next(iter(records.values())).due < now() - _RECORD_LIFETIME:
+            records.popitem(last=False)
+        if len(records) < _RECORDS_KEPT:
+            records[id] = replace(record, due=max(record.due, now()))
+        return id in records
 
 
 class Copy(NamedTuple):
@@ -112,7 +145,10 @@ def identifying_headers(id: str, origin: str) -> Pairs:
 
 
 def origin_of(copy: Headers) -> str:
-    return unquote(copy.get(_ORIGIN, ""), errors="surrogateescape")
+    """A dead letter of format 1 has only the printable form."""
+    if _ORIGIN not in copy:
+        return copy.get(DEAD_PREFIX + "Origin", "")
+    return unquote(copy[_ORIGIN], errors="surrogateescape")
 
 
 def renamed(headers: Headers, is_brokers: Callable[[str], object]) -> Pairs:

@@ -1,17 +1,23 @@
 """The public worker."""
 
+import inspect
 import math
-from collections.abc import Awaitable, Callable, Collection, Iterable
-from dataclasses import asdict, dataclass
-from typing import Generic, Literal, cast
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, cast, overload
 
 import trio
 
+from .._common.blocks import async_block
+from .._common.errors import ClientClosed
 from .._common.options import require_count, require_instance, require_seconds
 from .._engine.reports import logger
+from .dead_letters import DeadLetter, DeadLetters
 from .handlers import EarlyStop, require_async
 from .jobs import Jobs, JobSource, MessageT
-from .run import Counters, Policy, WorkerRun
+from .options import Activity, Options
+from .records import Memory
+from .run import WorkerRun
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -23,18 +29,35 @@ class WorkerStatistics:
 
     running: int
     """Handlers that are running now."""
+    waiting: int = 0
+    """Jobs that have failed or been postponed in this worker, and whose next run is not yet due."""
     done: int
     """Jobs whose handler has returned, and whose outputs are confirmed."""
     retried: int
     """Failures after which the job was to run again."""
+    postponed: int = 0
+    """Runs that have raised `Later`."""
     dead: int
     """Jobs that were given up."""
     timed_out: int
     """Runs that passed ``timeout``. Each is also a failure."""
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RunningJob(Generic[MessageT]):
+    """A job whose handler is running. Made by `Worker.jobs`."""
+
+    message: MessageT
+    """What the handler was given."""
+    attempt: int
+    """1 for its first run, and one more for each run that has failed."""
+    seconds: float
+    """For how long this run has lasted."""
+
+
 def _log_traceback(message: object, error: Exception) -> None:
-    logger.error("the job %r failed", message, exc_info=error)
+    what = f"a batch of {len(message)}" if isinstance(message, list) else f"the job {message!r}"
+    logger.error("%s failed", what, exc_info=error)
 
 
 class Worker(Generic[MessageT]):
@@ -57,9 +80,15 @@ class Worker(Generic[MessageT]):
         reject_on: Exception types that, like `Reject`, are not worth another run.
         on_error: A plain or async function that is given the message and the exception, for each
             failed run and whenever a copy could not be stored. By default the traceback is
-            logged. If it raises, the worker stops and `serve` raises that.
+            logged. If it raises, the worker stops and `serve` raises that. With ``batch`` it is
+            given a list, as the handler is.
+        key: A function from a message to its key. Jobs with one key run one at a time and in order,
+            and of several workers on one source only one is active.
+        batch: Give the handler a list of up to so many messages. ``concurrency`` then counts lists.
+        linger: For how many seconds a batch may wait to be filled.
     """
 
+    @overload
     def __init__(
         self,
         handle: Callable[[MessageT], Awaitable[object]],
@@ -70,6 +99,39 @@ class Worker(Generic[MessageT]):
         timeout: float | None = None,
         reject_on: type[Exception] | Iterable[type[Exception]] = (),
         on_error: Callable[[MessageT, Exception], object] | None = None,
+        key: Callable[[MessageT], Hashable] | None = None,
+        batch: None = None,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        handle: Callable[[list[MessageT]], Awaitable[object]],
+        *,
+        concurrency: int = 16,
+        retry: Collection[float] | None = None,
+        dead_letter: str | Literal[False] | None = None,
+        timeout: float | None = None,
+        reject_on: type[Exception] | Iterable[type[Exception]] = (),
+        on_error: Callable[[list[MessageT], Exception], object] | None = None,
+        key: Callable[[MessageT], Hashable] | None = None,
+        batch: int,
+        linger: float = 1.0,
+    ) -> None: ...
+
+    def __init__(
+        self,
+        handle: Callable[[Any], Awaitable[object]],
+        *,
+        concurrency: int = 16,
+        retry: Collection[float] | None = None,
+        dead_letter: str | Literal[False] | None = None,
+        timeout: float | None = None,
+        reject_on: type[Exception] | Iterable[type[Exception]] = (),
+        on_error: Callable[[Any, Exception], object] | None = None,
+        key: Callable[[MessageT], Hashable] | None = None,
+        batch: int | None = None,
+        linger: float = 1.0,
     ) -> None:
         require_async("a worker's handler", handle)
         require_count("concurrency", concurrency)
@@ -77,9 +139,16 @@ class Worker(Generic[MessageT]):
             require_instance("dead_letter", dead_letter, str, optional=True)
         if timeout is not None:
             require_seconds("timeout", timeout)
-        if on_error is not None and not callable(on_error):
-            raise ValueError(f"on_error must be a function, not {on_error!r}")
-        self._policy = Policy(
+        for name, function in ("on_error", on_error), ("key", key):
+            if function is not None and not callable(function):
+                raise ValueError(f"{name} must be a function, not {function!r}")
+        if inspect.iscoroutinefunction(key):
+            raise ValueError("key must be a plain function, and not an 'async def'")
+        if batch is not None:
+            require_count("batch", batch)
+        if linger != 0:
+            require_seconds("linger", linger)
+        self._options = Options(
             handle=handle,
             concurrency=concurrency,
             retry=None if retry is None else _checked_delays(retry),
@@ -87,8 +156,11 @@ class Worker(Generic[MessageT]):
             timeout=timeout,
             reject_on=_checked_types(reject_on),
             on_error=on_error or _log_traceback,
+            key=key,
+            batch=batch,
+            linger=linger,
         )
-        self._counters = Counters()
+        self._activity = Activity()
         self._runs: list[WorkerRun[MessageT]] = []
         self._early_stop = EarlyStop()
 
@@ -100,34 +172,57 @@ class Worker(Generic[MessageT]):
     ) -> None:
         """Run the jobs of a JetStream consumer, or of a NATS or STOMP subscription.
 
-        A subscription that has not been entered is entered here, and ``nursery.start`` returns
-        after that. This returns after `stop`, or once the client drains or closes. If the source
-        ends with an error, the running jobs finish, and then this raises it.
+        A subscription that has not been entered is entered here. ``nursery.start`` returns after
+        that, or with ``key`` once the worker stands by. This returns after `stop`, or once the
+        client drains or closes. If the source ends with an error, the running jobs finish, and then
+        this raises it.
 
         Cancelling it cancels the running handlers. Their jobs go back to the broker, and keep all
         their retries.
 
         Raises:
-            ValueError: The ``dead_letter`` is known not to keep what is sent to it.
+            ValueError: The ``dead_letter`` is known not to keep what is sent to it, or the source
+                cannot be served safely with these options.
         """
-        if not hasattr(source, "_jobs"):
-            raise TypeError(
-                "serve takes a JetStream Consumer itself, or a NATS or STOMP subscription, "
-                f"not {type(source).__name__}"
-            )
-        jobs = cast(
-            Jobs[MessageT], source._jobs(self._policy.concurrency, self._policy.dead_letter)
-        )
-        jobs.home.require()
-        run = WorkerRun(self._policy, jobs, self._counters)
+        has_started, memory = False, Memory()
+
+        def started() -> None:
+            nonlocal has_started
+            if not has_started:
+                has_started = True
+                task_status.started()
+
+        try:
+            while await self._run(source, memory, started):
+                pass
+        except ClientClosed:
+            if not has_started:
+                raise
+        started()  # It may have been stopped before it had its source.
+
+    async def _run(
+        self, source: JobSource[MessageT], memory: Memory, started: Callable[[], None]
+    ) -> bool:
+        run = WorkerRun(self._options, self._activity, memory, self._jobs_of(source))
         if self._early_stop.take():
             run.stop()
         self._runs.append(run)
         try:
-            await run.run(task_status)
+            return await run.run(started)
         finally:
             self._runs.remove(run)
             run.finished.set()
+
+    def _jobs_of(self, source: JobSource[MessageT]) -> Jobs[MessageT]:
+        if not hasattr(source, "_jobs"):
+            raise TypeError(
+                "a worker takes a JetStream Consumer itself, or a NATS or STOMP subscription, "
+                f"not {type(source).__name__}"
+            )
+        jobs = cast(Jobs[MessageT], source._jobs(self._options))
+        jobs.home.require()
+        self._activity.clock = jobs.home.now
+        return jobs
 
     async def stop(self) -> None:
         """Start no other job, and wait until the running ones are finished.
@@ -146,12 +241,51 @@ class Worker(Generic[MessageT]):
             for run in runs:
                 await run.finished.wait()
 
+    @async_block
+    async def dead_letters(
+        self, source: JobSource[MessageT]
+    ) -> AsyncIterator[AsyncIterator[DeadLetter[MessageT]]]:
+        """List the dead letters that a source has now: ``async with`` this, and ``async for``.
+
+        ``source`` is what `serve` takes, and no job is taken from it. The worker need not be
+        serving. The letters come from the worker's own place, and from its ``dead_letter``. Looking
+        at them, and cancelling that, removes none.
+
+        Raises:
+            ValueError: The place cannot be listed, or not without harm.
+        """
+        jobs = self._jobs_of(source)
+        async with jobs.dead_letters() as stored:
+            letters = DeadLetters(stored, self._options, self._activity, jobs.reports)
+            try:
+                yield letters
+            finally:
+                letters.is_open = False
+
+    def jobs(self) -> list[RunningJob[MessageT]]:
+        """Return the jobs that are running now, the longest-running first."""
+        now = self._activity.clock()
+        return [
+            RunningJob(message=message, attempt=attempt, seconds=now - began_at)
+            for runs, began_at in list(self._activity.calls.values())
+            for message, attempt in runs
+        ]
+
     def statistics(self) -> WorkerStatistics:
         """Return the worker's counters as they are now."""
-        return WorkerStatistics(**asdict(self._counters))
+        activity = self._activity
+        return WorkerStatistics(
+            running=len(activity.calls),
+            waiting=activity.count_waiting(),
+            done=activity.done,
+            retried=activity.retried,
+            postponed=activity.postponed,
+            dead=activity.dead,
+            timed_out=activity.timed_out,
+        )
 
     def __repr__(self) -> str:
-        return f"<Worker, {self._counters.running} running>"
+        return f"<Worker, {len(self._activity.calls)} running>"
 
 
 def _checked_delays(retry: Collection[float]) -> tuple[float, ...]:

@@ -87,6 +87,41 @@ def handling(
             context.detach(token)
 
 
+@contextmanager
+def handling_batch(messages: list[Any], sinks: Sinks) -> Iterator[Span]:
+    """A batch has many causes, so its span begins a trace and links to each sender's."""
+    describer = describer_of(messages[0])
+    found = [] if describer is None else [describer.inbound(each) for each in messages]
+    facts = found[0]
+    assert facts is not None
+    if any(each is None or each.destination != facts.destination for each in found):
+        facts.destination = None
+    facts.more = {
+        name: value
+        for name, value in facts.more.items()
+        if all(each and each.more.get(name) == value for each in found)
+    } | {"messaging.batch.message_count": len(messages)}
+    senders = [trace.get_current_span(extract(each.headers)[0]) for each in messages]
+    with (
+        open_span(
+            facts,
+            operation="process",
+            operation_type="process",
+            kind=SpanKind.CONSUMER,
+            parent=context.Context(),
+            links=[sender.get_span_context() for sender in senders],
+            template=None,
+            tracer_provider=sinks.tracer_provider,
+        ) as span,
+        sinks.metrics.processing(facts, None) if sinks.metrics else nullcontext(),
+    ):
+        token = context.attach(trace.set_span_in_context(span))
+        try:
+            yield span
+        finally:
+            context.detach(token)
+
+
 def storing(message: Any, sinks: Sinks) -> AbstractContextManager[Span]:
     """A dead letter keeps its job's trace context, so this is a client span in the same trace."""
     describer = describer_of(message)

@@ -12,7 +12,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from .._engine.client import BaseClient
-from ._consumer import handling, storing
+from ._consumer import handling, handling_batch, storing
 from ._metrics import metrics_of
 from ._producer import is_sending, traced
 from ._protocols import Sinks, describer_of
@@ -28,6 +28,8 @@ class _Telemetry(Sinks):
         return None if is_sending() else traced(method)
 
     def handling(self, message: Any) -> AbstractContextManager[object]:
+        if isinstance(message, list):
+            return handling_batch(message, self)
         return handling(message, None, self, is_handler=True)
 
     def storing(self, message: Any) -> AbstractContextManager[object]:
@@ -60,9 +62,10 @@ def instrument(
       responses, ``_INBOX.`` subjects and temporary queues. A store's template names its bucket.
     - ``messaging.message.id``: JetStream's ``msg_id``, or a received STOMP ``message-id``.
     - ``messaging.message.conversation_id``: STOMP's ``correlation-id``.
-    - ``messaging.batch.message_count``: the size of a ``publish_many``, which has one span.
+    - ``messaging.batch.message_count``: the size of a ``publish_many`` or of a worker's batch.
     - ``messaging.consumer.group.name``: the JetStream consumer.
     - ``server.address`` and ``server.port``, if there was a link when it began.
+    - ``moonlink.postponed_for``: the seconds of a handler's `Later`, which is no error.
     - ``moonlink.in_transaction``: true for a transaction's send.
 
     In the metrics, ``moonlink.client`` numbers the clients of a process, and ``moonlink.state``

@@ -8,6 +8,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode, TracerProvider
 
+from .._common.errors import Later
 from .._net.addresses import Address
 
 SCHEMA = "https://opentelemetry.io/schemas/1.44.0"
@@ -70,6 +71,9 @@ def open_span(
     )
     try:
         yield span
+    except Later as later:  # Which is no failure.
+        span.set_attribute("moonlink.postponed_for", later.seconds)
+        raise
     except BaseException as error:  # Cancelled too: work that was cut short did not succeed.
         span.set_attribute("error.type", error_type(error))
         span.set_status(StatusCode.ERROR, _exportable(str(error)))

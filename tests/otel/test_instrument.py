@@ -7,7 +7,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.trace import StatusCode
 
-from moonlink import MailboxLimits, Worker, nats, otel, stomp, testing
+from moonlink import Later, MailboxLimits, Worker, nats, otel, stomp, testing
 from tests.support import eventually
 from tests.workers.rigs import ignore, open_rig, working
 
@@ -74,6 +74,27 @@ async def test_one_trace_goes_through_the_retries_and_the_dead_letter(spans, kin
     assert dead.headers.get_all("traceparent")[0].startswith(f"00-{7:032x}-")
     [burial] = [span for span in spans.get_finished_spans() if span not in runs]
     assert (burial.context.trace_id, burial.parent.span_id) == (7, 9)
+
+
+@pytest.mark.parametrize("kind", ["jetstream", "peer"])
+async def test_a_batch_has_one_span_that_links_to_its_senders_and_later_is_no_error(spans, kind):
+    async def handle(messages):
+        assert trace.get_current_span().name.startswith("process")
+        if not worker.statistics().postponed:
+            raise Later(0)
+
+    async with open_rig(kind) as rig:
+        worker = Worker(handle, batch=2, linger=600)
+        async with working(rig, worker, prepare=otel.instrument):
+            for number in 7, 8:
+                await rig.put(b"", headers={"traceparent": f"00-{number:032x}-{9:016x}-01"})
+            await eventually(lambda: worker.statistics().done == 2)
+    first, second = spans.get_finished_spans()
+    for span in first, second:
+        assert sorted(link.context.trace_id for link in span.links) == [7, 8]
+        assert span.attributes["messaging.batch.message_count"] == 2
+        assert (span.parent, span.status.status_code) == (None, StatusCode.UNSET)
+    assert first.attributes["moonlink.postponed_for"] == 0
 
 
 async def test_a_services_handler_has_a_span_between_request_and_reply(spans, nc):

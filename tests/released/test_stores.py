@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from moonlink import nats
+from moonlink import Worker, nats
 from tests.jetstream.conftest import nc, series, server
 from tests.jetstream.peer import PEER
 from tests.stores.helpers import initial
@@ -113,6 +113,21 @@ async def test_a_held_lease_is_taken_over_after_its_own_ttl(js):
     async with kv.lease("held", ttl=1) as lease:
         assert trio.current_time() - began == pytest.approx(30, abs=0.5)
         assert lease.revision == 4
+
+
+async def test_dead_letters_can_be_run_again(js):
+    async def handle(message):
+        seen.append((message.subject, message.headers.get_all("Tag"), message.data))
+
+    seen, worker = [], Worker(handle, dead_letter="dead.billing")
+    consumer = await js.create_consumer("JOBS", nats.ConsumerConfig(durable_name="billing"))
+    async with worker.dead_letters(consumer) as letters:
+        rejected, failed = [letter async for letter in letters]
+        await rejected.run()
+    assert (rejected.code, failed.reason, failed.attempts) == (404, "KeyError: 'id'", 2)
+    job = await js.get_message("JOBS", rejected.message.metadata.stream_seq)
+    assert seen == [(job.subject, ["a", "b"], job.data)]
+    assert (await js.stream_info("DEAD")).state.messages == 1
 
 
 async def test_dead_letters_are_read_whole(js):

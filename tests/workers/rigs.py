@@ -46,8 +46,8 @@ class CoreRig:
         self._dead = await stack.enter_async_context(self.nc.subscribe(self.dead_letter))
         await self.nc.flush()
 
-    def connect(self):
-        return connect_to(self.proxy, reconnect=QUICKLY)
+    def connect(self, place=None):
+        return connect_to(place or self.proxy, reconnect=QUICKLY)
 
     async def source(self, client):
         return client.subscribe(self.origin)

@@ -6,6 +6,7 @@ import re
 import time
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from datetime import datetime, timedelta
 
 import pytest
 import trio
@@ -97,6 +98,7 @@ async def test_max_deliver_cuts_the_retries_short_and_the_job_is_still_buried(js
     assert (dead.subject, dead.data) == ("s.dead", b"job")
     notes = {name[14:]: value for name, value in dead.headers.items() if "-Dead-" in name}
     assert dead.headers["Moonlink-Original-Nats-Msg-Id"] == "one"
+    assert datetime.fromisoformat(notes.pop("Time")) >= dead.time - timedelta(seconds=60)
     assert notes == {
         "Reason": "KeyError",
         "Attempts": "2",
@@ -216,7 +218,7 @@ async def test_only_the_storing_of_a_dead_letter_is_tried_again(js, monkeypatch,
         if isinstance(error, NoResponders):
             await js.create_stream(nats.StreamConfig(name="DEAD", subjects=["dead"]))
 
-    monkeypatch.setattr("moonlink._workers.run._FIRST_PAUSE", 0.05)
+    monkeypatch.setattr("moonlink._workers.policy._FIRST_PAUSE", 0.05)
     errors, worker = [], Worker(reject, dead_letter="dead", on_error=on_error)
     await store(js, 1)
     async with trio.open_nursery() as nursery:
@@ -531,6 +533,7 @@ async def test_what_it_asks_for_is_enough(user):
 
 
 @pytest.mark.parametrize("series", [PEER])
+@pytest.mark.slow
 async def test_thousands_of_letters_that_cannot_be_stored_run_no_handler_again(js):
     async def handle(message):
         runs.append(message.data)

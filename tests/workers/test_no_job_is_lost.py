@@ -45,6 +45,7 @@ async def test_after_an_outage_every_job_is_done(rig, outage, count):
 
 
 @on("activemq-peer")
+@pytest.mark.slow
 async def test_the_default_delays_grow_to_ten_minutes_and_last_about_a_day(rig):
     async def handle(message):
         times.append(trio.current_time())
@@ -237,7 +238,7 @@ async def test_each_letter_is_stored_once_wherever_the_link_is_cut(rig, monkeypa
             letters[getattr(letter, "subject", None) or letter] = letter.data
         return len(letters) >= 12
 
-    monkeypatch.setattr("moonlink._workers.run._FIRST_PAUSE", 0.05)
+    monkeypatch.setattr("moonlink._workers.policy._FIRST_PAUSE", 0.05)
     if hasattr(rig, "js"):
         await rig.js.update_consumer("S", nats.ConsumerConfig(durable_name="c", ack_wait=0.5))
     cut, letters, worker = set(), {}, Worker(reject, concurrency=1, on_error=cut_soon)

@@ -8,6 +8,7 @@ import pytest
 import trio
 
 from moonlink import PermissionDenied, Reject, Worker
+from tests.stomp.brokers import rabbitmqctl
 from tests.stomp.helpers import on
 from tests.support import eventually
 from tests.workers.rigs import REAL_STOMP, STOMP, fail, ignore, nothing, reject, working
@@ -106,9 +107,9 @@ async def test_a_queue_that_was_declared_otherwise_gets_its_letters(rig, prefix)
 
 @on("rabbitmq", "rabbitmq4")
 async def test_a_full_queue_leaves_the_job_and_the_link_alone(rig):
-    full = {"x-max-length": "0", "x-overflow": "reject-publish"}
-    async with rig.client.subscribe(rig.dead_letter, headers=full):
-        pass
+    name, policy = rig.dead_letter[7:], '{"max-length":1,"overflow":"reject-publish"}'
+    await trio.to_thread.run_sync(rabbitmqctl, rig.server, "set_policy", name, name, policy)
+    await rig.client.send(rig.dead_letter, b"in the way", receipt=True)
     errors = []
     worker = Worker(reject, dead_letter=rig.dead_letter, on_error=lambda _, e: errors.append(e))
     async with working(rig, worker) as client:
@@ -229,7 +230,7 @@ async def test_a_job_that_cannot_be_moved_is_not_held_until_the_consumer_timeout
         await nursery.start(worker.serve, client.subscribe("/topic/a", durable="d"))
         await rig.client.send("/topic/a", b"job")
         await trio.sleep(3700)
-        assert client.statistics().messages_received >= 3600 / 900
+        assert client.statistics().reconnects == 0
         await worker.stop()
     assert round(times[1] - times[0]) == 3600
 

@@ -21,12 +21,12 @@ class Interest(BaseInterest[Msg]):
 
     __slots__ = (
         "_frame",
-        "_is_in_group",
         "_live",
         "_remaining",
         "_routes",
         "_survives",
         "_wanted",
+        "is_in_group",
         "refusal",
         "screen",
         "sid",
@@ -55,14 +55,14 @@ class Interest(BaseInterest[Msg]):
         self._remaining = max_messages
         self._wanted = resubscribe
         self._survives = False  # Whether the next link gets it too. Not while half installed.
-        self._is_in_group = is_in_group
+        self.is_in_group = is_in_group
         self._routes: dict[Routes, Barrier | None] = {}
         """The links that it is on, each with its SUB until that is confirmed. Two, in a move."""
 
     @property
     def is_lasting_member(self) -> bool:
         """Whether it is in a queue group, and is to stay in it on the next link."""
-        return self._is_in_group and self._survives and not self.is_stopped
+        return self.is_in_group and self._survives and not self.is_stopped
 
     @property
     def frames(self) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 import trio
 
@@ -10,7 +10,7 @@ from ..._common.errors import BrokerError
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
 from ..._workers import records
-from ..._workers.jobs import DeadLetter, Job, JobChannel, Jobs
+from ..._workers.jobs import Job, JobChannel, Jobs
 from .._wire import decoder
 from .._wire.encoder import header_block
 from .message import Msg
@@ -46,7 +46,7 @@ class SubscriptionJobs(Jobs[Msg]):
         connection: Connection[Any],
         subscription: BaseSubscription[Msg],
         submit_request: Callable[..., Awaitable[ReplyTicket]],
-        dead_letter: DeadLetter,
+        dead_letter: str | Literal[False] | None,
     ) -> None:
         super().__init__(connection)
         self.channel = JobChannel(subscription, subscription._source, lambda m: _Job(self, m))
@@ -57,6 +57,11 @@ class SubscriptionJobs(Jobs[Msg]):
 
     def open(self) -> AbstractAsyncContextManager[object]:
         return self._subscription._entered()
+
+    def dead_letters(self) -> NoReturn:
+        raise ValueError(
+            "Core NATS keeps no dead letters. If a stream stores their subject, read that stream"
+        )
 
     async def store_dead_letter(self, message: Msg, record: records.Record) -> str | None:
         subject = self._dead_letter

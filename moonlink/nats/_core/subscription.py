@@ -7,7 +7,8 @@ import trio
 from ..._common.errors import Timeout, restate
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
-from ..._workers.jobs import DeadLetter, Jobs
+from ..._workers.jobs import Jobs
+from ..._workers.options import Options
 from .._wire.encoder import encode_subject
 from .interest import Interest
 from .jobs import SubscriptionJobs
@@ -69,10 +70,15 @@ class Subscription(BaseSubscription[Msg]):
         """
         await self.aclose()
 
-    def _jobs(self, concurrency: int, dead_letter: DeadLetter) -> Jobs[Msg]:
-        if isinstance(dead_letter, str):
-            encode_subject(dead_letter, role="dead_letter")
-        return SubscriptionJobs(self._connection, self, self._submit_request, dead_letter)
+    def _jobs(self, options: Options) -> Jobs[Msg]:
+        if isinstance(options.dead_letter, str):
+            encode_subject(options.dead_letter, role="dead_letter")
+        if options.key is not None and self._source.is_in_group:
+            raise ValueError(
+                "a queue group gives the jobs of one key to different members, so key= cannot keep "
+                "their order: use a JetStream consumer"
+            )
+        return SubscriptionJobs(self._connection, self, self._submit_request, options.dead_letter)
 
     async def _install(self) -> None:
         await install(self._connection, self._source, self._timeout)

@@ -15,7 +15,8 @@ from ..._common.errors import (
 )
 from ..._common.events import State
 from ..._common.options import require_count, require_seconds
-from ..._workers.jobs import DeadLetter, Jobs
+from ..._workers.jobs import Jobs
+from ..._workers.options import Options
 from .._core.message import Msg
 from .._wire.encoder import encode_subject
 from .api import Api, endpoint
@@ -255,9 +256,9 @@ class Consumer:
             order = AnyOrder(inbox, self._stranded, when_stale="renew")
         return Messages(Reader(self.name, inbox, source, prefetch, order), order)
 
-    def _jobs(self, concurrency: int, dead_letter: DeadLetter) -> Jobs[JetStreamMsg]:
-        if isinstance(dead_letter, str):
-            encode_subject(dead_letter, role="dead_letter")
+    def _jobs(self, options: Options) -> Jobs[JetStreamMsg]:
+        if isinstance(options.dead_letter, str):
+            encode_subject(options.dead_letter, role="dead_letter")
         if self._info.config.ack_policy == "all":
             raise ValueError(
                 "with ack_policy='all', one job's ack would cover others that are running or are "
@@ -266,9 +267,9 @@ class Consumer:
 
         def open_reader(info: ConsumerInfo) -> tuple[MessageChannel, Reader]:
             consumer = self if info is self._info else Consumer(self._api, info)
-            return consumer._workers_reader(concurrency)
+            return consumer._workers_reader(options.most_running)
 
-        return ConsumerJobs(self._info, open_reader, dead_letter)
+        return ConsumerJobs(self._info, open_reader, options)
 
     def _workers_reader(self, concurrency: int) -> tuple[MessageChannel, Reader]:
         source: Source

@@ -1,4 +1,4 @@
-"""Where a worker on JetStream stores things: a stream of its own, and a subject that a user named.
+"""Where a worker on JetStream stores things: a stream of its own.
 
 One stream serves all the workers of an account, since hosted accounts limit streams. A subject in
 it names one thing about one job, so storing a copy twice is harmless however late that happens.
@@ -18,7 +18,6 @@ from ..._workers import records
 from .._core.jobs import copies_of
 from .._wire import decoder
 from .api import Api, endpoint
-from .config import ConsumerConfig
 from .errors import (
     AlreadyExists,
     JetStreamError,
@@ -26,7 +25,6 @@ from .errors import (
     NotFound,
     WrongLastSequence,
     is_transient,
-    understanding,
 )
 from .info import ConsumerInfo, StreamInfo
 from .mapping import Json, load, nanoseconds
@@ -38,6 +36,7 @@ STREAM = "MOONLINK_JOBS"
 
 Kind: TypeAlias = Literal["record", "wait", "dead"]
 
+_EXPECTED = "Nats-Expected-Last-Subject-Sequence"
 _SECONDS_BETWEEN_TRIES = 30.0
 """The server logs each denial, and a refusal seldom passes sooner."""
 _SIZES = (-1, 2**28, 2**25, 2**22, 2**20)
@@ -59,6 +58,8 @@ class JobStore:
         self._source = source
         self._prefix: str | None = None
         self._is_ready = False
+        self._lock_written = 0
+        self._lock_seen = 0, 0.0  # Its sequence, and since when.
         self._preparing = trio.Lock()
         self._refusal: tuple[float, MoonlinkError | None] = -math.inf, None
         names = f"{source.stream_name}.{source.name}"
@@ -73,7 +74,7 @@ class JobStore:
         if self._prefix is None:
             with suppress(NotFound):
                 if reply := await self._api.call_if_permitted(endpoint("STREAM.INFO", STREAM)):
-                    self._adopt(load(reply, StreamInfo))
+                    self.adopt(load(reply, StreamInfo))
         return self._prefix is not None
 
     async def find_consumer(self) -> ConsumerInfo | None:
@@ -114,13 +115,40 @@ class JobStore:
             *parts, last = copies_of(msg, id, notes, self._api.nc.max_payload)
             for number, part in enumerate(parts, 1):
                 await self._publish(self._part(kind, id, number, len(parts)), part)
-            is_first = ("Nats-Expected-Last-Subject-Sequence", "0")
             with suppress(WrongLastSequence):
-                copy = records.Copy([is_first, *last.headers], last.body)
+                copy = records.Copy([(_EXPECTED, "0"), *last.headers], last.body)
                 await self._publish(self.subject(kind, id), copy)
                 return
             # A cluster says the same of a first copy that it is still replicating, and may drop.
             await self._get(self.subject(kind, id))
+
+    async def claim(self, holder: str, ttl: float) -> bool:
+        """Take or renew the right to serve the source, unless another worker has it.
+
+        Every write expects the one before it, so the stream's leader decides. Another's entry is
+        overwritten once it has been seen to stand for as long as it says.
+        """
+        async with self._in_use():
+            subject, seq, fields = self.subject("lock", "active"), 0, [""]
+            with suppress(MessageNotFound):
+                entry = await self._get(subject)
+                seq, fields = entry.seq, entry.data.decode(errors="replace").split(" ")
+            if seq != self._lock_seen[0]:
+                self._lock_seen = seq, trio.current_time()
+            is_free = fields[0] in ("", holder)
+            if not (is_free or trio.current_time() - self._lock_seen[1] >= float(fields[-1])):
+                return False
+            with suppress(WrongLastSequence):
+                await self._write_lock(seq, f"{holder} {ttl}".encode())
+                return True
+            return False
+
+    async def release(self) -> None:
+        await self._write_lock(self._lock_written, b"")
+
+    async def _write_lock(self, last_seq: int, value: bytes) -> None:
+        entry = records.Copy([(_EXPECTED, str(last_seq))], value)
+        self._lock_written = await self._publish(self.subject("lock", "active"), entry)
 
     async def read_record(self, id: str) -> StoredMsg | None:
         with suppress(NotFound):
@@ -189,7 +217,7 @@ class JobStore:
         except NotFound:
             reply = await self._create(replicas, domain)
         info = load(reply, StreamInfo)
-        self._adopt(info)
+        self.adopt(info)
         if (info.config.num_replicas or 1) < replicas:
             config = reply["config"] | {"num_replicas": replicas}
             await api.call(endpoint("STREAM.UPDATE", STREAM), **config)
@@ -226,7 +254,7 @@ class JobStore:
                     raise
         return await self._api.call(path, **requests[-1])
 
-    def _adopt(self, info: StreamInfo) -> None:
+    def adopt(self, info: StreamInfo) -> None:
         config, subject = info.config, (info.config.subjects or [""])[0]
         keeps = config.retention == "limits" and config.discard == "new" and not config.max_age
         if not (keeps and config.max_msgs_per_subject == 1 and subject.endswith(".>")):
@@ -235,84 +263,3 @@ class JobStore:
                 "discard='new', max_msgs_per_subject=1, no max_age, and a subject that ends in '>'"
             )
         self._prefix = subject.removesuffix(".>")
-
-
-class DeadLetterSubject:
-    """A subject that the user named, which a stream of the user's own is to store."""
-
-    def __init__(self, api: Api, source: ConsumerInfo, subject: str) -> None:
-        self.subject = subject
-        self._api = api
-        self._source = source
-
-    async def check(self) -> StreamInfo | None:
-        """Return its stream if that can be seen. Raise `ValueError` if it would keep nothing."""
-        api, subject = self._api, self.subject
-        names = await api.call_if_permitted("STREAM.NAMES", subject=subject)
-        with understanding("STREAM.NAMES"):
-            name = names["streams"][0] if names and names["streams"] else None
-        if not name or not (reply := await api.call_if_permitted(endpoint("STREAM.INFO", name))):
-            return None
-        info = load(reply, StreamInfo)
-        retention, is_source = info.config.retention, name == self._source.stream_name
-        if retention != "limits" and is_source and _reads(self._source.config, subject):
-            raise ValueError(
-                f"dead_letter={subject!r} is read by this worker's own consumer, and the "
-                f"{retention} stream {name!r} removes what is acknowledged: name another subject"
-            )
-        if retention == "interest" and not await self._has_reader(info):
-            raise ValueError(
-                f"dead_letter={subject!r} would keep nothing: the interest stream {name!r} has no "
-                "consumer for that subject"
-            )
-        return info
-
-    async def store(
-        self, id: str, msg: decoder.Msg, notes: records.Pairs, stream: StreamInfo | None
-    ) -> None:
-        api, limit = self._api, self._api.nc.max_payload
-        if stream is not None and (stream.config.max_msg_size or -1) > 0:
-            limit = min(limit, stream.config.max_msg_size or limit)
-        copies = copies_of(msg, id, notes, limit)
-        for number, copy in enumerate(copies, 1):
-            headers = [("Nats-Msg-Id", self._msg_id(id, len(copies) - number)), *copy.headers]
-            await store_fields(api, self.subject, copy.body, headers, api.timeout)
-
-    async def holds(self, id: str, stream: StreamInfo, after: int) -> bool:
-        """Look for a job's letter behind this sequence. The server soon forgets a message's id."""
-        path = endpoint("STREAM.MSG.GET", stream.config.name)
-        with suppress(MessageNotFound):
-            while reply := await self._api.call_if_permitted(
-                path, seq=after + 1, next_by_subj=self.subject
-            ):
-                letter = stored_message(reply)
-                if letter.headers.get("Nats-Msg-Id") == self._msg_id(id, 0):
-                    return True
-                after = letter.seq
-        return False
-
-    def _msg_id(self, id: str, parts_to_follow: int) -> str:
-        names = f"{self._source.stream_name}.{self._source.name}".encode()
-        return f"{hashlib.sha256(names).hexdigest()[:16]}.{id}.{parts_to_follow}"
-
-    async def _has_reader(self, stream: StreamInfo) -> bool:
-        path = endpoint("CONSUMER.LIST", stream.config.name)
-        if not self._api.is_denied(path):
-            with suppress(PermissionDenied):
-                found = [load(c, ConsumerInfo) for c in await self._api.collect(path, "consumers")]
-                return any(_reads(each.config, self.subject) for each in found)
-            self._api.note_denied(path)
-        return stream.state.consumer_count > 0
-
-
-def _reads(consumer: ConsumerConfig, subject: str) -> bool:
-    patterns = consumer.filter_subjects or [consumer.filter_subject or ">"]
-    return any(_matches(pattern.split("."), subject.split(".")) for pattern in patterns)
-
-
-def _matches(pattern: list[str], tokens: list[str]) -> bool:
-    if pattern[-1] == ">":
-        pattern = pattern[:-1] + ["*"] * max(len(tokens) - len(pattern) + 1, 1)
-    return len(pattern) == len(tokens) and all(
-        wanted in ("*", token) for wanted, token in zip(pattern, tokens, strict=True)
-    )

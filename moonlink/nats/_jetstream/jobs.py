@@ -8,26 +8,29 @@ message of its own, so it also serves a job that waits on its source.
 import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import partial
 from typing import TypeAlias
 
 import trio
 
-from ..._common.errors import MoonlinkError
+from ..._common.errors import Disconnected, MoonlinkError, NoResponders, Timeout
 from ..._common.events import State
 from ..._engine.background import background_task
 from ..._workers import records
-from ..._workers.jobs import DeadLetter, Job, JobChannel, Jobs
+from ..._workers.jobs import Job, JobChannel, Jobs
+from ..._workers.options import Options
 from .._core.jobs import is_servers
 from .._wire.encoder import header_block
 from .acks import AckQueue
 from .api import endpoint
+from .dead_letters import DeadLetterSubject, Listing
 from .errors import JetStreamError, NotFound, is_transient, understanding
 from .inbox import Ending
 from .info import ConsumerInfo, StreamInfo
-from .job_store import STREAM, DeadLetterSubject, JobStore
+from .job_store import STREAM, JobStore
+from .keyed import ConsumerLock, Gaps, require_fit_for_keys
 from .mapping import load, nanoseconds
 from .message import (
     JetStreamMsg,
@@ -66,7 +69,7 @@ _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?)(ns|us|µs|ms|s|m|h|)")
 class ConsumerJobs(Jobs[JetStreamMsg]):
     waits_hold_up_others = False
 
-    def __init__(self, info: ConsumerInfo, open_reader: OpenReader, dead_letter: DeadLetter):
+    def __init__(self, info: ConsumerInfo, open_reader: OpenReader, options: Options) -> None:
         self._messages, self._reader = open_reader(info)
         self.api = self._reader.api
         self._nc = self.api.nc
@@ -75,8 +78,14 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         self.redelivers = info.config.ack_policy != "none"
         self.acks = AckQueue(self._nc, self._may_repeat, self.warn)
         self.store = JobStore(self.api, info)
-        self.named = DeadLetterSubject(self.api, info, dead_letter) if dead_letter else None
-        self.held: dict[_Job, None] = {}
+        named = options.dead_letter
+        self.named = DeadLetterSubject(self.api, info, named) if named else None
+        self.is_keyed = options.key is not None
+        self.lock = ConsumerLock(self.store, self.stand_by)
+        self.gaps = Gaps(self._has_all_pending)
+        self.most_held_by_key = (info.config.max_ack_pending or 0) + options.most_running
+        self.held: dict[object, _Job] = {}
+        """By their ids, except for copies."""
         self.cut_short: list[_Job] = []
         self.created = info.created
         self.is_busy = trio.Event()
@@ -84,7 +93,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         self._open_reader = open_reader
         self._deliveries = self._reader.inbox.attempts or math.inf
         self._refreshing = trio.Lock()
-        self._refreshed_at = self._replaced_at = -math.inf
+        self.refreshed_at = self._replaced_at = -math.inf
         self._checked_link = self._nc.statistics().reconnects
         self._until_beat = trio.CancelScope()
         self._waiting: ConsumerInfo | None = None
@@ -109,6 +118,40 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
     @property
     def keeps_order(self) -> bool:
         return self.info.config.max_ack_pending == 1
+
+    @property
+    def has_lost_lock(self) -> bool:
+        return self.lock.is_lost
+
+    def exclusively(self, on_standby: Callable[[], None]) -> AbstractAsyncContextManager[object]:
+        if not self.is_keyed:
+            return nullcontext()
+        require_fit_for_keys(self.info.config, lasts=self.keeps_records)
+        return self.lock.hold(self._reader.inbox.ack_wait, on_standby)
+
+    async def _has_all_pending(self) -> bool:
+        path = endpoint("CONSUMER.INFO", self.info.stream_name, self.info.name)
+        info = load(await self.api.call(path), ConsumerInfo)
+        held = [job for job in self.held.values() if not (job.is_copy or job.is_settled)]
+        return (
+            sum(job.position <= info.delivered.stream_seq for job in held) >= info.num_ack_pending
+        )
+
+    async def confirm_ack(self, message: JetStreamMsg) -> None:
+        """Return once the server has recorded it, or once it never will."""
+        while self.is_current(received_at(message)) and self._nc.state is not State.CLOSED:
+            with suppress(Disconnected, NoResponders, Timeout):
+                await self.api.request(message.ack_subject, b"+ACK", timeout=self.api.timeout)
+                note_settled(message, "ack")
+                return
+            await trio.sleep(_FRESH)
+            await self.refresh()
+
+    @asynccontextmanager
+    async def dead_letters(self) -> AsyncIterator[Listing]:
+        listing = Listing(self.api, self.info, self.store)
+        await listing.find_places(self.named)
+        yield listing
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -165,7 +208,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         async with self._refreshing:
             if self._nc.state not in (State.CONNECTED, State.DRAINING):
                 return False
-            if trio.current_time() - self._refreshed_at < fresh:
+            if trio.current_time() - self.refreshed_at < fresh:
                 return True
             path = endpoint("CONSUMER.INFO", self.info.stream_name, self.info.name)
             try:
@@ -175,7 +218,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
             except MoonlinkError as error:
                 return not is_transient(error)
             finally:
-                self._refreshed_at = trio.current_time()
+                self.refreshed_at = trio.current_time()
             return True
 
     def is_current(self, arrived_at: float) -> bool:
@@ -221,7 +264,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 with trio.move_on_after(ack_wait / _BEATS_PER_ACK_WAIT) as self._until_beat:
                     await self._nc.wait_state(State.RECONNECTING)
                 await self._nc.wait_state(State.CONNECTED, State.DRAINING)
-                for job in list(self.held):
+                for job in list(self.held.values()):
                     for subject in job.unsettled():
                         await self.acks.send_once(subject, b"+WPI")
                 # A push consumer's unread messages wait here, with their ack_wait running.
@@ -256,15 +299,20 @@ class _Job(Job[JetStreamMsg]):
     def __init__(self, jobs: ConsumerJobs, is_copy: bool, message: JetStreamMsg) -> None:
         self.message = self._delivery = message
         self._jobs = jobs
-        self._is_copy = is_copy
-        _, _, _, deliveries, seq, _, stored_at, _ = ack_tokens(message.ack_subject)
+        self.is_copy = is_copy
+        _, _, _, deliveries, seq, delivery_seq, stored_at, _ = ack_tokens(message.ack_subject)
         # The time tells it from the same sequence of a stream that was deleted and made again.
         self.id = message.subject.rpartition(".")[2] if is_copy else f"{seq}-{stored_at}"
-        if jobs.redelivers:
-            jobs.held[self] = None
-            jobs.is_busy.set()
-            if is_copy or deliveries != "1" or jobs.max_attempts == 1:
-                self.is_repeat, self.must_move = bool(seq), not is_copy
+        if not jobs.redelivers:
+            return
+        self._name = self if is_copy else self.id
+        self.is_duplicate = jobs.held.setdefault(self._name, self) is not self
+        jobs.is_busy.set()
+        if is_copy or deliveries != "1" or jobs.max_attempts == 1:
+            self.is_repeat, self.must_move = bool(seq), not is_copy
+        if jobs.is_keyed and not is_copy and seq:
+            self.position = int(seq)
+            self.is_after_gap = jobs.gaps.note_delivery(int(delivery_seq))
 
     @property
     def origin(self) -> str:
@@ -285,9 +333,12 @@ class _Job(Job[JetStreamMsg]):
             subjects.append(self._original)
         return subjects
 
+    async def wait_for_earlier_jobs(self) -> None:
+        await self._jobs.gaps.wait_until_closed()
+
     async def recall(self) -> None:
         jobs = self._jobs
-        if self._is_copy:
+        if self.is_copy:
             self._other_seqs = (self._delivery.metadata.stream_seq,)
             stored = await jobs.store.read_record(self.id)
         else:
@@ -302,7 +353,7 @@ class _Job(Job[JetStreamMsg]):
             self._saved = self.record, self._letter_after
         if self.record.due <= records.now() + _EARLY:
             self.wakes_at = self.record.due
-        if self._is_copy:
+        if self.is_copy:
             await self._restore()
 
     async def _restore(self) -> None:
@@ -341,7 +392,7 @@ class _Job(Job[JetStreamMsg]):
         jobs, message = self._jobs, self.message
         if not jobs.keeps_records or self._is_original_pending:
             return False
-        if self._is_copy:
+        if self.is_copy:
             await self._save(self.record)
             return self.postpone(self.record.due - records.now())
         await jobs.refresh()
@@ -356,7 +407,7 @@ class _Job(Job[JetStreamMsg]):
             await jobs.store.store(
                 "wait", self.id, raw_message(message), [*notes, (_LEFT_PENDING, "true")]
             )
-            del jobs.held[self]
+            del jobs.held[self._name]
         else:
             await jobs.store.store("wait", self.id, raw_message(message), notes)
             self._settle("ack", b"+ACK")
@@ -365,7 +416,7 @@ class _Job(Job[JetStreamMsg]):
     @property
     def _is_last_delivery(self) -> bool:
         deliveries = self._delivery.metadata.num_delivered
-        return not self._is_copy and deliveries >= self._jobs.max_attempts
+        return not self.is_copy and deliveries >= self._jobs.max_attempts
 
     async def _require_whole(self) -> None:
         if self._jobs.info.config.headers_only:
@@ -379,7 +430,7 @@ class _Job(Job[JetStreamMsg]):
         if not self._jobs.redelivers or self._is_last_delivery or self._is_original_pending:
             return False
         delay = min(delay, _LONGEST_NAK)
-        if not self._is_copy and (backoff := self._jobs.info.config.backoff):
+        if not self.is_copy and (backoff := self._jobs.info.config.backoff):
             # The server adds this to any delay.
             deliveries = self._delivery.metadata.num_delivered
             delay -= backoff[min(deliveries, len(backoff)) - 1] - backoff[0]
@@ -390,7 +441,7 @@ class _Job(Job[JetStreamMsg]):
         return True
 
     async def expiry(self) -> float:
-        if self._is_copy or not self._jobs.redelivers:
+        if self.is_copy or not self._jobs.redelivers:
             return math.inf
         if (found := await self._jobs.source_stream()) is None:
             return math.inf
@@ -433,7 +484,7 @@ class _Job(Job[JetStreamMsg]):
         verdict = term_body(self.record.reason)
         if self._original is not None:  # For the server's advisory, which names the job.
             self._answer_original(verdict)
-        elif not self._is_copy:
+        elif not self.is_copy:
             await self._check_consumer()
             self._settle("term", verdict)
         return True
@@ -443,8 +494,11 @@ class _Job(Job[JetStreamMsg]):
         if not jobs.redelivers:
             return False
         try:
-            if jobs.home.now() - received_at(self._delivery) > _FRESH:
+            if jobs.home.now() - max(received_at(self._delivery), jobs.refreshed_at) > _FRESH:
                 await self._check_consumer()
+            if jobs.is_keyed and not self.is_copy:
+                with suppress(MoonlinkError):
+                    await jobs.confirm_ack(self.message)
         finally:
             self._settle("ack", b"+ACK")
             if self._is_original_pending:
@@ -454,7 +508,7 @@ class _Job(Job[JetStreamMsg]):
         return True
 
     async def _check_consumer(self) -> None:
-        if not self._is_copy or self._is_original_pending:
+        if not self.is_copy or self._is_original_pending:
             with trio.move_on_after(2 * _FRESH):
                 await self._jobs.refresh()
 
@@ -487,16 +541,20 @@ class _Job(Job[JetStreamMsg]):
             await self._save(self.record)
 
     def hand_back(self) -> None:
-        if not self.postpone(self.record.due - records.now()):
+        # A worker with keys starts nothing until it has all the jobs, and holds this one itself.
+        if self._jobs.is_keyed or not self.postpone(self.record.due - records.now()):
             self._settle("nak", b"-NAK")
 
     def _settle(self, how: Settlement, body: bytes) -> None:
         jobs, message = self._jobs, self.message
-        jobs.held.pop(self, None)
-        if settlement(message) is None and jobs.redelivers:
+        if not jobs.redelivers:
+            return
+        if jobs.held.get(self._name) is self:
+            del jobs.held[self._name]
+        if settlement(message) is None:
             note_settled(message, how)
-            arrived_at = math.inf if self._is_copy else received_at(message)
-            if self._is_copy or jobs.is_current(arrived_at):
+            arrived_at = math.inf if self.is_copy else received_at(message)
+            if self.is_copy or jobs.is_current(arrived_at):
                 jobs.acks.send(message.ack_subject, body, arrived_at)
 
     def _answer_original(self, body: bytes) -> None:

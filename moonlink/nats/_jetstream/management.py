@@ -253,8 +253,9 @@ class Management:
         if until is not None:
             await self._api.require_level(1, "pause_until")
         config = dataclasses.replace(config, pause_until=None)
-        if becomes_durable:  # The server gives it an ephemeral's threshold one last time.
-            await self._put_consumer(stream, name, config, fields, "update")
+        # It is sent twice. The server answers the first update after a restart with the old
+        # settings, and gives a consumer that becomes durable an ephemeral's threshold once more.
+        await self._put_consumer(stream, name, ConsumerConfig(), fields, "update")
         consumer = await self._put_consumer(stream, name, config, fields, "update")
         # The server takes no notice of a pause in an update.
         if until is not None:

@@ -71,6 +71,8 @@ class Dialect:
 
     keeps_message_ids: bool = False
     """Whether a message has the same ``message-id`` each time that it is delivered."""
+    locks: Literal["exclusive consumer", "exclusive queue"] | None = None
+    """What keeps all but one subscription from a queue."""
     limits_holding: bool = True
     """Whether it may end a consumer that leaves a message unsettled for long."""
     cancels_slow_consumers: bool = False
@@ -146,6 +148,7 @@ _ACTIVEMQ = Dialect(
     scheduler="if declared",
     text="java",
     keeps_message_ids=True,
+    locks="exclusive consumer",
     limits_holding=False,
     own_headers=re.compile(f"{_FRAMES_HEADERS}|{_JMS_HEADERS}"),
     has_logs=False,
@@ -168,6 +171,7 @@ _RABBITMQ = Dialect(
     expiry_header="expiration",
     highest_priority=255,
     declares_queues=True,
+    locks="exclusive queue",
     largest_frame=4 * 2**20,
     confirms_missing_queues=True,
     own_headers=re.compile(f"{_FRAMES_HEADERS}|{_AMQP_HEADERS}"),
@@ -220,6 +224,7 @@ _ARTEMIS = Dialect(
 _PEER = Dialect(
     name="peer",
     title="moonlink-peer",
+    locks="exclusive consumer",
     has_logs=False,
     can_requeue=True,
     cumulative_ack_is_safe=True,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from functools import partial
+from typing import Any
 
 from ..._common.content import HeadersLike
 from ..._common.errors import ClientClosed, Disconnected, MoonlinkError, restate
@@ -48,6 +49,7 @@ class Interest(BaseInterest[Message]):
         "_routes",
         "bookmark",
         "id",
+        "is_exclusive",
         "mode",
     )
 
@@ -75,6 +77,8 @@ class Interest(BaseInterest[Message]):
         super().__init__(tracker, mailbox)
         self.id = id
         self.mode = mode
+        self.is_exclusive = False
+        """Whether it stands for a worker's lock: it ends with its link, and holds nothing back."""
         self._extra = headers
         self.bookmark = Bookmark(mailbox.subject, self._extra)
         self._prefetch = prefetch
@@ -103,6 +107,11 @@ class Interest(BaseInterest[Message]):
         if dialect.routes_by_header:
             own += routing("subscription-type", self.name, self._extra)
         return own + self._extra, most
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments of `Client.subscribe` for another one like it."""
+        return {"ack": self.mode, "prefetch": self._prefetch, "id": self.id, "headers": self._extra}
 
     @property
     def selector(self) -> str | None:
@@ -169,7 +178,7 @@ class Interest(BaseInterest[Message]):
 
     def note_progress(self) -> None:
         is_waiting_for_acks = self.is_stopped and self.mode != "auto" and self._route is not None
-        if is_waiting_for_acks and not (self.loops or self.unanswered):
+        if is_waiting_for_acks and not (self.loops or self.unanswered or self.pool):
             self.end()
         super().note_progress()
 
@@ -203,7 +212,7 @@ class Interest(BaseInterest[Message]):
         self._route = None
         self._expect_no_acks()
         is_closing = isinstance(cause, ClientClosed)
-        if self.is_stopped:
+        if self.is_stopped or self.is_exclusive:
             self.end(None if is_closing else cause)
         if not self.is_stream:
             self.mailbox.mark_gap()

@@ -8,15 +8,19 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from typing import Literal, TypeAlias
 from urllib.parse import unquote
 
 import trio
 
+from ..._common.content import Headers
 from ..._common.errors import BrokerError, MoonlinkError, PermissionDenied, Timeout
 from ..._engine.connection import Connection
+from ..._engine.link import Link
+from ..._engine.subscription import BaseSubscription
 from ..._workers import records
 from .._wire.encoder import escaped_lines
 from .._wire.frame import Frame
@@ -30,6 +34,10 @@ from .side_connection import SideConnection, existing_queue
 from .spelling import TEXT_MESSAGE, Pairs, routing
 from .transaction import replace_message
 
+Subscribe: TypeAlias = Callable[..., BaseSubscription[Message]]
+"""The client's `subscribe`."""
+QueueKind: TypeAlias = Literal["classic", "quorum", "stream", "locked", "missing", "unknown"]
+
 STEPS = (2, 10, 40, 150, 600)
 """For how many seconds at most each wait queue holds a job. Like delays keep a queue in order."""
 ALONE = "alone"
@@ -40,6 +48,11 @@ _SIDE_CONNECTION_SECONDS = 5.0
 """RabbitMQ declares a queue only once for each connection, and would not notice its deletion."""
 _MOST_HEADERS = 90  # RabbitMQ takes 100.
 _LONGEST_NAME, _LONGEST_VALUE = 200, 2000  # RabbitMQ takes 255 bytes, and ActiveMQ 10 kB a line.
+_KIND_BY_ERROR: dict[str, QueueKind] = {
+    "precondition_failed": "classic",
+    "resource_locked": "locked",
+    "not_found": "missing",
+}
 _UNSENDABLE = re.compile(r"[\0\r]")
 _PLAIN_NAME = re.compile(r"[\w-]+(\.[\w-]+)*", re.ASCII)
 _RABBITMQ_QUEUE = re.compile(
@@ -136,6 +149,11 @@ def restore(copy: Message, dialect: Dialect, parts: list[bytes] | None = None) -
         replace_content(copy, Frame("MESSAGE", block, body).headers, body)
         return block
     headers = records.restored(copy.headers, partial(_is_brokers, dialect))
+    if "destination" not in headers:  # A dead letter of format 1.
+        own = [(name, v) for name, v in copy.headers.items() if name == "content-length"]
+        headers = Headers(
+            [("destination", records.origin_of(copy.headers)), *own, *headers.items()]
+        )
     replace_content(copy, headers, copy.data)
     return b"\n" + escaped_lines(tuple(headers.items()), "1.2")
 
@@ -165,8 +183,12 @@ class JobQueues:
         self._declared_otherwise: set[str] = set()
 
     @property
+    def link(self) -> Link[StompProtocol]:
+        return self._connection.link
+
+    @property
     def _sender(self) -> Sender:
-        return self._connection.link.protocol.sender
+        return self.link.protocol.sender
 
     def waiting(self, step: int | str) -> str:
         return f"/queue/moonlink.wait.{self.name}.{step}"
@@ -188,17 +210,33 @@ class JobQueues:
 
     async def try_subscribing(self, destinations: list[str]) -> None:
         """Raise what subscribing would, where that would cost the client its link."""
+        if _needs_side_connection(self._sender.dialect):
+            wanted = {each: self.subscription_headers(each) for each in destinations}
+            async with self.subscribed_on_the_side(wanted):
+                pass
+
+    @asynccontextmanager
+    async def subscribed_on_the_side(self, wanted: dict[str, Pairs]) -> AsyncIterator[None]:
         sender = self._sender
-        if not _needs_side_connection(sender.dialect):
-            return None
-        frames = [
-            partial(_encode_subscribe, sender, each, self.subscription_headers(each))
-            for each in destinations
-        ]
-        with trio.move_on_after(_SECONDS):
-            async with await sender.open_side_connection() as side:
-                return await side.exchange(frames)
-        raise Timeout("the broker did not answer on a second connection")
+        frames = [partial(_encode_subscribe, sender, *each) for each in wanted.items()]
+        async with AsyncExitStack() as stack:
+            with trio.move_on_after(_SECONDS) as waiting:
+                side = await stack.enter_async_context(await sender.open_side_connection())
+                await side.exchange(frames)
+            if waiting.cancelled_caught:
+                raise Timeout("the broker did not answer on a second connection")
+            yield
+
+    async def describe(self, name: str) -> QueueKind:
+        """Ask RabbitMQ about one of its queues."""
+        with trio.move_on_after(_SECONDS), suppress(MoonlinkError):
+            async with await self._sender.open_side_connection() as side:
+                answer = await side.probe(existing_queue(name))
+            if answer.command != "ERROR":
+                return "stream"
+            kind = _KIND_BY_ERROR.get(answer.headers.get("message", ""), "unknown")
+            return "quorum" if answer.body.rstrip().endswith(b" rabbit_quorum_queue") else kind
+        return "unknown"
 
     async def is_known_to_keep(self, destination: str) -> bool:
         """Raise `ValueError` for a queue that is known not to exist."""
@@ -216,15 +254,15 @@ class JobQueues:
         return bool(exists)
 
     async def store(
-        self, message: Message, destinations: list[str], copies: list[records.Copy], *, ack: bool
+        self, destinations: list[str], copies: list[records.Copy], ack: Message | None = None
     ) -> None:
-        """Return once these are confirmed. Where the broker can, ``ack`` makes that a move."""
+        """Return once these are confirmed. Where the broker can, it also does the ``ack``."""
         sender = self._sender
         dialect = sender.dialect
         frames = [self._encoder(to, copy) for to in destinations for copy in copies]
         is_atomic = dialect.transaction_receipts == "before commit" and dialect.acks_in_transactions
         if is_atomic and dialect.gives_receipts:
-            await replace_message(self._connection, message if ack else None, frames, _SECONDS)
+            await replace_message(self._connection, ack, frames, _SECONDS)
         elif _needs_side_connection(dialect):
             with trio.move_on_after(_SECONDS):
                 for destination in destinations:
@@ -285,10 +323,7 @@ class JobQueues:
     async def _exists(self, name: str, is_known_to: bool = False) -> bool | None:
         """Return `None` if the broker will not say."""
         if not (is_known_to or name in self._found):
-            kind = "unknown"
-            with trio.move_on_after(_SECONDS), suppress(MoonlinkError):
-                async with await self._sender.open_side_connection() as side:
-                    kind = await side.kind_of(existing_queue(name))
+            kind = await self.describe(name)
             if kind in ("unknown", "missing"):
                 return None if kind == "unknown" else False
         if self._side is not None:

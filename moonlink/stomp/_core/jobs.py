@@ -11,45 +11,52 @@ import math
 import re
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import trio
 
-from ..._common.errors import MoonlinkError, PermissionDenied
+from ..._common.errors import Disconnected, MoonlinkError, PermissionDenied
 from ..._common.events import State
-from ..._engine.background import open_bare_nursery
+from ..._common.outcome import Outcome
+from ..._engine.background import background_task, finish_despite_cancellation, open_bare_nursery
 from ..._engine.connection import Connection
 from ..._engine.lifecycle import STATES
+from ..._engine.link import Link
 from ..._engine.parcel import GRACE
 from ..._engine.subscription import BaseSubscription
 from ..._workers import records
-from ..._workers.jobs import DeadLetter, Job, JobChannel, Jobs
+from ..._workers.jobs import Job, JobChannel, Jobs, StoredLetter
+from ..._workers.options import Options
+from .dead_letters import list_dead_letters
 from .dialects import Dialect
 from .interest import Interest
 from .job_queues import (
     ALONE,
     STEPS,
     JobQueues,
+    Subscribe,
+    canonical,
     copies_of,
     is_queue,
     reads,
     restore,
     source_name,
 )
+from .keyed import EXCLUSIVE_CONSUMER, RecordLog, require_fit_for_keys, take_lock
 from .message import Message, header_block
 from .prefetch import MAX_PREFETCH
 from .protocol import StompProtocol
 from .session import StompSession
 
-Subscribe: TypeAlias = Callable[..., BaseSubscription[Message]]
-"""The client's `subscribe`."""
-
 _SECONDS_BETWEEN_TRIES = 30.0
-_LONGEST_HOLD = STEPS[-1] + 60.0
+_LONGEST_HOLD = 25 * 60.0
 """RabbitMQ closes the link of a consumer that holds a message for half an hour."""
+_SECONDS_TO_FINISH_A_MOVE = 2.0
+_MOST_RETURNS = 15
+"""A quorum queue drops a message that has come back twenty times."""
 _SENT_BACK_KEPT = 4096
 
 _HOLD_UNTIL = "Moonlink-Hold-Until"
@@ -73,25 +80,34 @@ class SubscriptionJobs(Jobs[Message]):
         subscription: BaseSubscription[Message],
         interest: Interest,
         subscribe: Subscribe,
-        concurrency: int,
-        dead_letter: DeadLetter,
+        options: Options,
     ) -> None:
         super().__init__(connection)
-        client_id = cast(StompSession, connection.session).client_id
-        self.channel = JobChannel(subscription, interest, partial(_Job, self, False))
-        self.dead_letter = dead_letter
+        self.dead_letter = options.dead_letter
         self.source = interest
-        self.will_unsubscribe = not subscription._opened
         self.sent_back: OrderedDict[str, None] = OrderedDict()
         self._connection = connection
         self._subscription = subscription
         self._subscribe = subscribe
-        self._prefetch = min(concurrency, MAX_PREFETCH)
+        self._options = options
         dialect, durable = self.dialect, interest.durable_name(self.dialect)
+        client_id = cast(StompSession, connection.session).client_id
         owner = client_id if durable and dialect.durables != "queue" else None
         name = source_name(dialect, interest.name, [owner, durable, interest.selector])
         self.queues = JobQueues(connection, name)
         self._lasts = durable is not None or is_queue(dialect, interest.name)
+        self.will_unsubscribe = not subscription._opened
+        self.log: RecordLog | None = None
+        """With ``key``, under which jobs wait in place."""
+        self._locked_link: Link[StompProtocol] | None = None
+        # Each subscriber of a topic or a stream has all its messages, and in order.
+        if options.key is not None and self._lasts and not interest.bookmark.is_declared:
+            self.log = RecordLog(self.queues, subscribe)
+            self._subscription = self._subscribe_exclusively(
+                interest.name, **self._keyed_settings()
+            )
+            self.source = cast(Interest, self._subscription._source)
+        self.channel = JobChannel(self._subscription, self.source, partial(_Job, self, False))
         self._refusal: MoonlinkError | ValueError | None = None
         self._has_tried, self._is_wanted = trio.Event(), trio.Event()
 
@@ -103,8 +119,66 @@ class SubscriptionJobs(Jobs[Message]):
     def redelivers(self) -> bool:  # type: ignore[override]
         return self._lasts and self.source.mode != "auto" and not self.source.is_stream
 
+    @property
+    def has_lost_lock(self) -> bool:
+        return self._locked_link is not None and self._locked_link.cause is not None
+
+    def _keyed_settings(self) -> dict[str, Any]:
+        settings = self.source.settings
+        self.most_held_by_key = settings["prefetch"] or self.most_held_by_key
+        if self.dialect.locks == "exclusive consumer" and is_queue(self.dialect, self.source.name):
+            settings["headers"] += (EXCLUSIVE_CONSUMER,)
+        return settings | {"prefetch": self.most_held_by_key}
+
+    def _subscribe_exclusively(self, *args: Any, **kwargs: Any) -> BaseSubscription[Message]:
+        subscription = self._subscribe(*args, **kwargs)
+        cast(Interest, subscription._source).is_exclusive = True
+        return subscription
+
+    @asynccontextmanager
+    async def exclusively(self, on_standby: Callable[[], None]) -> AsyncIterator[None]:
+        if self.log is None:
+            yield
+            return
+
+        async def cancel_with_the_link() -> None:
+            await self._lifecycle.wait_for(lambda _: self.has_lost_lock)
+            block.cancel()  # Another worker may be running these jobs by now.
+
+        is_entered, is_acknowledged = not self.will_unsubscribe, self.source.mode != "auto"
+        require_fit_for_keys(self.dialect, is_entered=is_entered, is_acknowledged=is_acknowledged)
+        async with AsyncExitStack() as stack:
+            await self.stand_by(0)
+            link = self._connection.link
+            if self.dialect.locks == "exclusive queue":
+                await self._require_no_stream()
+                subscribe = self._subscribe_exclusively
+                link = await take_lock(self.queues, subscribe, stack, self.stand_by, on_standby)
+            self._locked_link = link
+            try:
+                with trio.CancelScope() as block:
+                    async with background_task(cancel_with_the_link, "moonlink.lock"):
+                        yield
+            except Disconnected:
+                if not self.has_lost_lock:
+                    raise
+
+    async def _require_no_stream(self) -> None:
+        """Each run would begin at its end, and skip what came in between."""
+        name = canonical(self.dialect, self.source.name)[0].removeprefix("/queue/")
+        if self.source.name.startswith("/amq/") and await self.queues.describe(name) == "stream":
+            raise ValueError("with key=, a stream's subscription needs an x-stream-offset header")
+
+    def dead_letters(self) -> AbstractAsyncContextManager[AsyncIterator[StoredLetter[Message]]]:
+        named = self.dead_letter or None
+        return list_dead_letters(
+            self.dialect, self.queues, self._subscribe, self.source.name, named
+        )
+
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
+        if self.will_unsubscribe and self.source.mode != "auto":
+            self.source.suggest_prefetch(min(self._options.most_running, MAX_PREFETCH))
         if self.dead_letter:
             self.require_elsewhere(self.dead_letter)
             await self.queues.is_known_to_keep(self.dead_letter)
@@ -149,7 +223,8 @@ class SubscriptionJobs(Jobs[Message]):
 
     async def _read_waiting(self, serve: Callable[[JobChannel[Message]], Awaitable[None]]) -> None:
         prefetches = {self.queues.waiting(ALONE): 1}
-        prefetches |= {self.queues.waiting(step): self._prefetch for step in STEPS}
+        prefetch = min(self._options.batch or self._options.concurrency, MAX_PREFETCH)
+        prefetches |= {self.queues.waiting(step): prefetch for step in STEPS}
         if not self.dialect.gives_receipts:
             raise ValueError("a client with receipts=False cannot know that a copy is stored")
         for destination in prefetches:
@@ -188,9 +263,10 @@ class _Job(Job[Message]):
     def __init__(self, jobs: SubscriptionJobs, is_copy: bool, message: Message) -> None:
         self.message = message
         self._jobs = jobs
-        self._is_copy = is_copy
+        self.is_copy = is_copy
         self._dialect = dialect = jobs.dialect
-        self._is_redelivered = False
+        self._log = None if is_copy else jobs.log
+        self._is_redelivered = self._is_counted_as_crash = False
         self._copy_id: str | None = None
         self._block = block = header_block(message)
         if not jobs.redelivers:
@@ -227,20 +303,27 @@ class _Job(Job[Message]):
 
     async def recall(self) -> None:
         message, headers = self.message, self.message.headers
-        if self._is_copy or headers.get(_SENT_BACK_TO) == self._jobs.queues.name:
+        if self.is_copy or headers.get(_SENT_BACK_TO) == self._jobs.queues.name:
             if records.ID not in headers or records.PARTS in headers:
                 raise ValueError(f"{message!r} is not a job that a worker has set aside")
             self.record, self._copy_id = records.Record.read(headers), headers[records.ID]
             self.wakes_at = min(float(headers.get(_HOLD_UNTIL, "0")), records.now() + STEPS[-1])
-            if not self._is_copy and self._jobs.sent_back.pop(self._copy_id, True):
+            if not self.is_copy and self._jobs.sent_back.pop(self._copy_id, True):
                 # Somebody may have taken it from the broker's dead letters, to have it run again.
                 self.record = replace(self.record, reason=None, code=None)
             self._block = restore(message, self._dialect)
-        if self._is_copy and _PUT_BACK in headers:
+        if self._log is not None and (record := await self._log.get(self.id)) is not None:
+            self.record = record
+        elif self.is_copy and _PUT_BACK in headers:
             self.must_move = True
         elif self._is_redelivered and self.wakes_at <= records.now():  # Or it was only being held.
             self.record = replace(self.record, crashes=self.record.crashes + 1)
             self.must_move = True
+
+    async def save(self, record: records.Record) -> None:
+        if self._log is not None:
+            self._is_counted_as_crash = record.crashes > self.record.crashes
+            await self._log.put(self.id, record)
 
     async def set_aside(self, *more: tuple[str, str]) -> bool:
         jobs, record, now = self._jobs, self.record, records.now()
@@ -261,8 +344,11 @@ class _Job(Job[Message]):
 
     async def expiry(self) -> float:
         headers, name = self.message.headers, self._dialect.expiry_header
+        returns = headers.get("x-delivery-count", "")[:9] if self._is_redelivered else ""
+        if returns.isdecimal() and int(returns) >= _MOST_RETURNS and not self.is_copy:
+            return records.now()
         millis = headers.get(name, "") if name and self._jobs.redelivers else ""
-        if self._is_copy or not millis.isdecimal() or (name == "expires" and int(millis) == 0):
+        if self.is_copy or not millis.isdecimal() or (name == "expires" and int(millis) == 0):
             return math.inf
         return int(millis) / 1000 + (0 if name == "expires" else records.now())
 
@@ -271,12 +357,15 @@ class _Job(Job[Message]):
         if not self._is_whole and self._brokers_queue_keeps_it:
             await self._settle(partial(self.message.nack, requeue=False))
             return "the broker's own dead-letter queue"
-        copies = self._copies(self.record.dead_letter_headers(self.origin), is_waiting=False)
+        notes = self.record.dead_letter_headers(self.origin, Source=jobs.queues.name)
+        copies = self._copies(notes, is_waiting=False)
         # A job that came from there would go round for ever.
         places = [named] if named and not reads(self._dialect, self.origin, named) else []
         if not (places and await jobs.queues.is_known_to_keep(places[0])):
             jobs.require_elsewhere(jobs.queues.dead)
             places.insert(0, jobs.queues.dead)
+        # If the link breaks before the commit, ActiveMQ delivers it after later jobs of its key.
+        await self.save(self.record)
         await self._move(places, copies)
         return " and ".join(places)
 
@@ -287,7 +376,7 @@ class _Job(Job[Message]):
 
     async def discard(self) -> bool:
         jobs = self._jobs
-        if not (self._is_copy and (source := self._way_back())):
+        if not (self.is_copy and (source := self._way_back())):
             await self._settle(partial(self.message.nack, requeue=False))
             return True
         # Only its source knows where the broker's dead letters go.
@@ -319,18 +408,28 @@ class _Job(Job[Message]):
         return copies
 
     async def _move(self, destinations: list[str], copies: list[records.Copy]) -> None:
+        """A deploy that came between the copy and the ACK would leave the job there twice."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        move = partial(self._store_and_ack, destinations, copies)
+        await finish_despite_cancellation(move, _SECONDS_TO_FINISH_A_MOVE)
+
+    async def _store_and_ack(self, destinations: list[str], copies: list[records.Copy]) -> None:
         jobs = self._jobs
         try:
-            await jobs.queues.store(self.message, destinations, copies, ack=jobs.redelivers)
+            await jobs.queues.store(destinations, copies, self.message if jobs.redelivers else None)
         except PermissionDenied as error:
             if any(each.startswith("/queue/moonlink.") for each in destinations):
                 error.add_note(_WHAT_TO_ALLOW)
             raise
-        await self._settle(self.message.ack)
+        if self._log is None:  # Or else `finish` follows, and waits for the receipt.
+            await self._settle(self.message.ack)
 
     async def finish(self) -> bool:
-        is_unsent = not await self._settle(self.message.ack)
+        failure = await self._settle(partial(self.message.ack, receipt=self._log is not None))
+        if self._log is not None and failure is None:
+            await self._log.put(self.id, None)
         # A like message must never be taken for this one, unless this one is certain to come too.
+        is_unsent = failure is not None and failure.outcome is Outcome.NOT_SENT
         return self._jobs.redelivers and (self._dialect.keeps_message_ids or is_unsent)
 
     async def put_back(self) -> None:
@@ -338,29 +437,31 @@ class _Job(Job[Message]):
         if not (jobs.redelivers and self.is_open):
             return
         is_due = self.record.due <= records.now()
-        if self.record.crashes and is_due and self._is_copy:
+        if self._log is not None:  # It goes back with all the others, when the subscription ends.
+            if self._is_counted_as_crash:
+                await self.save(self.record)
+        elif self.record.crashes and is_due and self.is_copy:
             # As it is, it would come back marked as redelivered, which counts as one crash more.
             await self.set_aside((_PUT_BACK, "true"))
         elif self._dialect.can_requeue and not (
-            jobs.source.is_stopped and (self._is_copy or jobs.will_unsubscribe)
+            jobs.source.is_stopped and (self.is_copy or jobs.will_unsubscribe)
         ):
             await self._settle(partial(self.message.nack, requeue=True))
 
-    async def _settle(self, settle: Callable[..., Awaitable[Any]]) -> bool:
-        """Return false if it is certain that the broker has not been told."""
-        message = self.message
-        if message._origin.mode == "auto" or self.is_settled:
-            return True
+    async def _settle(self, settle: Callable[..., Awaitable[Any]]) -> MoonlinkError | None:
+        """Return why the broker may not have been told."""
+        if self.message._origin.mode == "auto" or self.is_settled:
+            return None
         try:
             await settle(timeout=math.inf)
         except MoonlinkError as error:
             if self._jobs.redelivers:
                 self._jobs.warn(
-                    f"a job from {self.origin!r} was not settled, and will come again: {error}"
+                    f"a job from {self.origin!r} was not settled, and may come again: {error}"
                 )
-            return False
+            return error
         except trio.Cancelled:
             with trio.move_on_after(GRACE, shield=True), suppress(MoonlinkError):
                 await settle()
             raise
-        return True
+        return None

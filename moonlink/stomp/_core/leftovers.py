@@ -35,6 +35,8 @@ class _Ending:
     """The subscription's own record, as a COMMIT that is on its way may still settle some."""
     is_queue: bool
     """Whether it is known not to be a stream, so that an offset is only a sender's header."""
+    returns_all: bool
+    """Whether their order matters more than their counts, which the subscriber watches itself."""
     late: list[Frame] = field(default_factory=list)
 
 
@@ -61,9 +63,15 @@ class Leftovers:
         return None if queue is None or self._is_read(queue) else queue
 
     def unsubscribe(
-        self, id: str, destination: str, owed: dict[Message, Frame], *, is_queue: bool
+        self,
+        id: str,
+        destination: str,
+        owed: dict[Message, Frame],
+        *,
+        is_queue: bool,
+        returns_all: bool,
     ) -> None:
-        self._ending[id] = _Ending(destination, owed, is_queue)
+        self._ending[id] = _Ending(destination, owed, is_queue, returns_all)
         if len(self._ending) == 1:
             self._begin(id)
 
@@ -116,7 +124,8 @@ class Leftovers:
         unsettled = [*ending.owed.values(), *ending.late]
         ending.owed.clear()
         size = sender.dialect.most_transaction_frames
-        returned = [e for e in unsettled if not sender.dialect.counts_nacks or _may_return(e)]
+        is_harmless = ending.returns_all or not sender.dialect.counts_nacks
+        returned = [each for each in unsettled if is_harmless or _may_return(each)]
         del returned[size * sender.count_free_transactions() :]
         frames, commits = [], []
         for start in range(0, len(returned), size):

@@ -20,6 +20,7 @@ class Subscriber(Protocol):
 
     id: str
     mode: AckMode
+    is_exclusive: bool
     mailbox: Mailbox[Message]
 
     def end(self, error: MoonlinkError) -> None: ...
@@ -86,7 +87,11 @@ class Routes:
             self.sender.post("UNSUBSCRIBE", {"id": route.id})
         else:
             self.leftovers.unsubscribe(
-                route.id, route.mailbox.subject, route.owed, is_queue=route.screen is None
+                route.id,
+                route.mailbox.subject,
+                route.owed,
+                is_queue=route.screen is None,
+                returns_all=route.subscriber.is_exclusive,
             )
 
     def _is_read(self, destination: str) -> bool:

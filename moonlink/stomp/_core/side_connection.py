@@ -63,6 +63,12 @@ class SideConnection:
                 raise error_of(answer, self._dialect)
 
     async def kind_of(self, destination: str) -> Kind:
+        answer = await self.probe(destination)
+        if answer.command != "ERROR":
+            return "stream"
+        return _KIND_BY_ERROR.get(answer.headers.get("message", ""), "unknown")
+
+    async def probe(self, destination: str) -> Frame:
         """Ask RabbitMQ about a queue, after which the connection is of no more use.
 
         STOMP has no frame for that. But a SUBSCRIBE with an offset takes no message, and its answer
@@ -70,10 +76,7 @@ class SideConnection:
         """
         headers = {"id": "0", "destination": destination, "ack": "client-individual"}
         headers |= {"receipt": "0", "prefetch-count": "1", "x-stream-offset": "next"}
-        answer = await self._ask(encode("SUBSCRIBE", headers, version=self._version))
-        if answer.command != "ERROR":
-            return "stream"
-        return _KIND_BY_ERROR.get(answer.headers.get("message", ""), "unknown")
+        return await self._ask(encode("SUBSCRIBE", headers, version=self._version))
 
     async def _ask(self, frame: bytes) -> Frame:
         if is_logged():

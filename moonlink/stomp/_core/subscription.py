@@ -8,11 +8,12 @@ from ..._common.errors import Disconnected, MoonlinkError, Timeout, told
 from ..._common.outcome import Outcome
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
-from ..._workers.jobs import DeadLetter, Jobs
+from ..._workers.jobs import Jobs
+from ..._workers.options import Options
 from .interest import Interest
-from .jobs import Subscribe, SubscriptionJobs
+from .job_queues import Subscribe
+from .jobs import SubscriptionJobs
 from .message import Message
-from .prefetch import MAX_PREFETCH
 from .protocol import StompProtocol
 from .sender import require_destination
 
@@ -92,20 +93,16 @@ class Subscription(BaseSubscription[Message]):
                 told(error)
                 raise
 
-    def _jobs(self, concurrency: int, dead_letter: DeadLetter) -> Jobs[Message]:
-        mode = self._source.mode
-        if isinstance(dead_letter, str):
-            require_destination(dead_letter)
-        if mode == "client" and concurrency > 1:
+    def _jobs(self, options: Options) -> Jobs[Message]:
+        if isinstance(options.dead_letter, str):
+            require_destination(options.dead_letter)
+        is_one_at_a_time = options.most_running == 1 and options.key is None
+        if self._source.mode == "client" and not is_one_at_a_time:
             raise ValueError(
-                "with ack='client', one job's ACK would cover others that are still running: "
+                "with ack='client', one job's ACK would cover others that are not finished: "
                 "use ack='client-individual', or concurrency=1"
             )
-        if not self._opened and mode != "auto":
-            self._source.suggest_prefetch(min(concurrency, MAX_PREFETCH))
-        return SubscriptionJobs(
-            self._connection, self, self._source, self._subscribe, concurrency, dead_letter
-        )
+        return SubscriptionJobs(self._connection, self, self._source, self._subscribe, options)
 
     async def _install(self) -> None:
         connection, interest = self._connection, self._source

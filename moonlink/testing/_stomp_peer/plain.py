@@ -102,7 +102,9 @@ class _Session(Session):
             if frame.headers.get(header, "false") != "false":
                 raise unsupported(feature)
         queue = self._broker.queue_for(destination)
-        return Consumer(id, destination, mode, queue, int(prefetch), self._deliver)
+        consumer = Consumer(id, destination, mode, queue, int(prefetch), self._deliver)
+        consumer.is_exclusive = frame.headers.get("activemq.exclusive") == "true"
+        return consumer
 
     def _deliver(self, consumer: Consumer, message: Message) -> None:
         name = id = str(message.number)

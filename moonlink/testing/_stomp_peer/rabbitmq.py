@@ -46,7 +46,6 @@ _UNSUPPORTED = {
     r"x-queue-type:(?!(classic|quorum|stream)$).*": "other queue types",
     r"x-(max-length(-bytes)?|overflow|expires):.*": "queue limits",
     r"x-dead-letter-exchange:(?!(amq\.topic)?$).*": "exchanges",
-    r"x-queue-name:.*": "x-queue-name",
 }
 
 
@@ -284,7 +283,8 @@ class _Session(Session):
         else:
             unique = (name, id) if _is_durable(frame) else next(self._numbers)
             settings = _settings(frame, for_topic=True)
-            queue = self._host.declare(f"stomp-subscription-{unique}", settings, self._number)
+            own_name = frame.headers.get("x-queue-name", f"stomp-subscription-{unique}")
+            queue = self._host.declare(own_name, settings, self._number)
             self._host.topics.bind(name, queue)
         source: Queue = queue
         if isinstance(queue, Stream):
@@ -293,7 +293,10 @@ class _Session(Session):
             source = queue.open_reader(frame.headers.get(OFFSET, "next"))
         elif OFFSET in frame.headers:
             reason = f"invalid arg '{OFFSET}' for queue '{queue.name}' in vhost '/'"
-            raise channel_error("precondition_failed", reason)
+            kind = str(queue.settings.get("x-queue-type", "classic"))
+            raise channel_error(
+                "precondition_failed", f"{reason} of queue type rabbit_{kind}_queue"
+            )
         return Consumer(id, destination, mode, source, self._prefetch, self._deliver)
 
     def _check_unsubscribe(self, frame: wire.Frame) -> Step:

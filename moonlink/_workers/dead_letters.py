@@ -1,0 +1,92 @@
+"""Looking at dead letters, running them again and deleting them."""
+
+from collections.abc import AsyncIterator
+from typing import Generic, Self
+
+import trio
+
+from .._engine.reports import Reports
+from .calls import Refused, call_handler
+from .jobs import MessageT, StoredLetter
+from .options import Activity, Options
+from .records import DEAD_PREFIX
+
+
+class DeadLetter(Generic[MessageT]):
+    """A job that has failed for good. It can be used inside the block of `Worker.dead_letters`."""
+
+    message: MessageT
+    """The job, with its original subject or destination, headers and body."""
+    reason: str
+    """Why it was given up, with backslash escapes for all but printable ASCII."""
+    attempts: int
+    """How many of its runs have failed."""
+    code: int | None
+    """The ``code`` of its `Reject`."""
+
+    def __init__(self, stored: StoredLetter[MessageT], listing: "DeadLetters[MessageT]") -> None:
+        attempts, code = (stored.headers.get(DEAD_PREFIX + n, "") for n in ("Attempts", "Code"))
+        self.message = stored.message
+        self.reason = stored.headers.get(DEAD_PREFIX + "Reason", "")
+        self.attempts = int(attempts) if attempts.isdecimal() else 0
+        self.code = int(code) if code.isdecimal() else None
+        self._stored = stored
+        self._listing = listing
+        self._is_deleted = False
+
+    async def run(self) -> None:
+        """Call the worker's handler with the job, here and now, and then delete the letter.
+
+        If the handler raises, or what it has sent is not confirmed, this raises that and the letter
+        stays. So it does if this is cancelled, unless the deletion was already under way.
+        """
+        self._listing.require_open()
+        if self._is_deleted:
+            raise RuntimeError("this dead letter has been run or deleted already")
+        await trio.lowlevel.checkpoint()
+        await self._listing.call_handler(self.message, self.attempts + 1)
+        await self.delete()
+
+    async def delete(self) -> None:
+        """Remove the letter for good. If this is cancelled, it may have been removed."""
+        self._listing.require_open()
+        await trio.lowlevel.checkpoint()
+        if not self._is_deleted:
+            await self._stored.delete()
+            self._is_deleted = True
+
+    def __repr__(self) -> str:
+        return f"<DeadLetter of {self.message!r}: {self.reason}>"
+
+
+class DeadLetters(Generic[MessageT]):
+    def __init__(
+        self,
+        stored: AsyncIterator[StoredLetter[MessageT]],
+        options: Options,
+        activity: Activity,
+        reports: Reports,
+    ) -> None:
+        self.is_open = True
+        self._stored = stored
+        self._options = options
+        self._activity = activity
+        self._reports = reports
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> DeadLetter[MessageT]:
+        self.require_open()
+        await trio.lowlevel.checkpoint()
+        return DeadLetter(await anext(self._stored), self)
+
+    def require_open(self) -> None:
+        if not self.is_open:
+            raise RuntimeError("dead letters can be used only inside their async with block")
+
+    async def call_handler(self, message: MessageT, attempt: int) -> None:
+        with self._reports.serving_a_worker():
+            runs = [(message, attempt)]
+            if naks := await call_handler(self._options, self._activity, self._reports, runs):
+                raise Refused(naks[message])

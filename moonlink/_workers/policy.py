@@ -1,0 +1,400 @@
+"""What becomes of each job, from its delivery until the worker lets go of it.
+
+The rule is that a job leaves its source only when its handler has returned and its outputs are
+confirmed, when a whole copy is kept elsewhere, or when the user has said to let it go. Whenever
+something cannot be stored, the job stays where it is and ``on_error`` is told.
+
+A process that dies writes nothing down, so a run is counted as a crash before it begins, and the
+count is cleared when it ends. That is done only for repeats: a first delivery costs nothing.
+
+Each step of a job returns whether the worker still holds it.
+"""
+
+import math
+import random
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from typing import Generic, Protocol
+
+import trio
+
+from .._common.content import printable
+from .._common.errors import Disconnected, Later, MoonlinkError, Reject, Timeout
+from .._engine.background import background_task
+from .._engine.waiting import WaitList
+from .calls import Refused, call_handler
+from .handlers import rejection, tell
+from .jobs import Job, Jobs, MessageT
+from .keys import KeyOrder
+from .options import Activity, Options
+from .pool import HandlerLimiter
+from .records import CRASHES_TO_RUN_ALONE, Memory, Record, now
+
+_CRASHES_TO_GIVE_UP = CRASHES_TO_RUN_ALONE + 3
+_FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
+"""The wait after a dead letter could not be stored."""
+_PAUSE_AFTER_UNREADABLE = 30.0
+_PUT_BACK_SECONDS = 2.0
+_SECONDS_BEFORE_EXPIRY = 1.0
+_SECONDS_BETWEEN_COMPLAINTS = 60.0
+_MAX_REASON_CHARACTERS = 1000
+
+
+class Holder(Protocol):
+    """Whoever has taken a job from its channel, and limits how many it takes."""
+
+    def extra_place(self, size: int) -> AbstractContextManager[object]:
+        """Take another job while one of this size only waits."""
+
+    def note_let_go(self) -> None: ...
+
+
+class Policy(Generic[MessageT]):
+    """``stop`` ends the run with an error, and ``begin_again`` so that another follows."""
+
+    def __init__(
+        self,
+        options: Options,
+        activity: Activity,
+        memory: Memory,
+        jobs: Jobs[MessageT],
+        stop: Callable[[Exception], None],
+        begin_again: Callable[[], None],
+    ) -> None:
+        self.add_to_batch: Callable[[Job[MessageT]], None] | None = None
+        """With ``batch``: what takes over a job that is ready to run, until `conclude`."""
+        self.stopped = trio.Event()
+        self._options = options
+        self._activity = activity
+        self._memory = memory
+        self._jobs = jobs
+        self._stop = stop
+        self._begin_again = begin_again
+        self._limiter = HandlerLimiter(options.concurrency)
+        self._keys = KeyOrder()
+        self._complained_at = -math.inf
+        self._holders: dict[Job[MessageT], Holder] = {}
+        self._by_id: dict[str, Job[MessageT]] = {}
+        self._let_go = WaitList()
+
+    def note_stopped(self) -> None:
+        """Begin no more of the jobs that the broker can take back."""
+        self.stopped.set()
+        if self._jobs.redelivers:
+            self._limiter.close()
+            self._keys.close()
+
+    # From step to step.
+
+    def admit(self, job: Job[MessageT], holder: Holder) -> bool:
+        """Begin to hold a job. Return true if it is ready to run, and needs no `prepare`."""
+        self._holders[job] = holder
+        if not job.is_repeat:
+            self._by_id[job.id] = job
+            self._memory.finished.pop(job.id, None)
+        if self._options.key is not None and not (job.is_duplicate or job.is_copy):
+            try:
+                self._keys.enter(job, self._options.key(job.message))
+            except Exception as error:
+                job.key_error = error
+            return False
+        return not job.is_repeat
+
+    async def see_through(
+        self, job: Job[MessageT], first_step: Callable[[Job[MessageT]], Awaitable[bool]] | None
+    ) -> None:
+        """Take the steps of a job until it is let go, or has joined a batch."""
+        try:
+            is_held = first_step is None or await first_step(job)
+            while is_held:
+                if job.record.due and job.record.due > now():
+                    is_held = await self._wait(job)
+                elif job.record.reason is not None:
+                    is_held = await self._give_up(job)
+                elif self.add_to_batch is None or job.record.runs_alone:
+                    is_held = await self._run(job)
+                else:
+                    self.add_to_batch(job)
+                    return
+        except BaseException:
+            await self.put_back(job)
+            self.release(job)
+            raise
+        self.release(job)
+
+    def release(self, job: Job[MessageT]) -> None:
+        self._holders.pop(job).note_let_go()
+        if self._options.key is not None:
+            self._keys.leave(job)
+        if self._by_id.get(job.id) is job:
+            del self._by_id[job.id]
+            if self._let_go:
+                self._let_go.wake_all()
+
+    # Before a run.
+
+    async def prepare(self, job: Job[MessageT]) -> bool:
+        """Wait for a job's turn, and find out how far a repeat has got."""
+        if job.is_duplicate:
+            return False
+        if job in self._keys and not await self._wait_for_key(job):
+            return await self.put_back(job)
+        if job.is_repeat and not await self._resume(job):
+            return False
+        if job.key_error is not None and job.record.reason is None:
+            await self.report([job], job.key_error)
+            job.record = Record(reason=_reason_of(job.key_error))
+        is_to_run = job.record.reason is None and job.record.due <= now()
+        return not (job.must_move and is_to_run and await self._set_aside(job))
+
+    async def _wait_for_key(self, job: Job[MessageT]) -> bool:
+        async def end_on_stop() -> None:
+            await self._wait_until_handing_back()
+            waiting.cancel()
+
+        if job.is_after_gap:
+            with trio.CancelScope() as waiting:
+                async with background_task(end_on_stop, "moonlink.order"):
+                    await job.wait_for_earlier_jobs()
+        return await self._keys.wait_for_turn(job) and not self._jobs.has_lost_lock
+
+    async def _resume(self, job: Job[MessageT]) -> bool:
+        while job.id in self._by_id:  # Never two copies side by side.
+            await self._let_go.wait()
+        self._by_id[job.id] = job
+        try:
+            await job.recall()
+        except (MoonlinkError, ValueError) as error:
+            error.add_note("A job that waits for its retry could not be read, and stays there.")
+            await self.report([job], error)
+            return not job.postpone(_PAUSE_AFTER_UNREADABLE) and await self._hold(job, math.inf)
+        if job.id in self._memory.finished:
+            del self._memory.finished[job.id]
+            return await self.finish(job)
+        if (remembered := self._memory.records.pop(job.id, None)) is not None:
+            job.record = max(remembered, job.record, key=lambda record: record.failures)
+        if job.wakes_at > now() and not await self._hold(job, job.wakes_at):
+            return False
+        if job.record.crashes >= _CRASHES_TO_GIVE_UP and job.record.reason is None:
+            alone = job.record.crashes - CRASHES_TO_RUN_ALONE
+            reason = f"the job kills its process, which died {alone} times while running it alone"
+            await self.report([job], MoonlinkError(reason))
+            job.record = Record(failures=job.record.failures + job.record.crashes, reason=reason)
+        return True
+
+    # A run.
+
+    async def _run(self, job: Job[MessageT]) -> bool:
+        places = self._options.concurrency if job.record.runs_alone else 1
+        is_free = not self._activity.paused_until and self._limiter.acquire_nowait(places)
+        if not (is_free or await self.acquire(places, job.held_until)):
+            return await self.put_back(job)
+        try:
+            if job.is_repeat:
+                await self.note_run(job)
+            failure, naks = await self.call([job])
+        finally:
+            self._limiter.release(places)
+        if failure is None and not naks:
+            self._activity.done += 1
+            return await self.finish(job)
+        failure = failure or Refused(naks[job.message])
+        await self.report([job], failure)
+        return await self.fail(failure, random.random(), job)
+
+    async def acquire(self, places: int, deadline: float) -> bool:
+        """Wait for so many of the handlers' places, and for a pause to end."""
+        activity = self._activity
+        with trio.move_on_at(deadline):
+            while self._limiter.acquire_nowait(places) or await self._limiter.acquire(places):
+                if activity.paused_until <= trio.current_time():
+                    activity.paused_until = 0.0
+                    return True
+                self._limiter.release(places)
+                with trio.move_on_at(activity.paused_until):
+                    await self._wait_until_handing_back()
+                    break
+        return False
+
+    def release_places(self, places: int) -> None:
+        self._limiter.release(places)
+
+    async def note_run(self, job: Job[MessageT]) -> None:
+        await job.save(replace(job.record, crashes=job.record.crashes + 1))
+
+    async def call(
+        self, jobs: Sequence[Job[MessageT]]
+    ) -> tuple[Exception | None, dict[object, float | None]]:
+        """Return what the handler has failed with, or else which messages it has refused."""
+        runs = [(job.message, job.record.failures + 1) for job in jobs]
+        try:
+            return None, await call_handler(self._options, self._activity, self._jobs.reports, runs)
+        except Exception as error:
+            if (later := _postponement(error)) is not None and later.pause:
+                until = trio.current_time() + later.seconds
+                self._activity.paused_until = max(self._activity.paused_until, until)
+            return later or error, {}
+
+    # After a run.
+
+    def has_retry_left(self, job: Job[MessageT]) -> bool:
+        return self._delay_after_failure(job, 0) is not None
+
+    def is_rejection(self, error: Exception) -> bool:
+        return rejection(error, self._options.reject_on) is not None
+
+    def _delay_after_failure(self, job: Job[MessageT], jitter: float) -> float | None:
+        failures, jobs = job.record.failures + 1, self._jobs
+        if failures >= jobs.max_attempts:
+            return None
+        return self._options.delay_after(failures, redelivers=jobs.redelivers, jitter=jitter)
+
+    async def fail(self, error: Exception, jitter: float, job: Job[MessageT]) -> bool:
+        """Jobs that fail together get one ``jitter``, from 0 to 1, so that they come back so."""
+        # An error in the clean-up of a cancelled handler says nothing about the job.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if job.is_settled:
+            return await self.finish(job)
+        failures, refusal = job.record.failures + 1, rejection(error, self._options.reject_on)
+        delay = self._delay_after_failure(job, jitter)
+        if isinstance(error, Later):
+            failures, delay = job.record.failures, error.seconds
+            self._activity.postponed += 1
+        elif refusal is not None or delay is None:
+            code = refusal.code if isinstance(refusal, Reject) else None
+            job.record = Record(failures=failures, reason=_reason_of(refusal or error), code=code)
+            return True
+        else:
+            delay = error.delay if isinstance(error, Refused) and error.delay is not None else delay
+            self._activity.retried += 1
+        self._activity.note_waiting(delay)
+        job.record = Record(failures=failures, due=now() + delay)
+        return await self._wait(job)
+
+    async def _wait(self, job: Job[MessageT]) -> bool:
+        """Have a job wait until it is due: set aside if possible, else on its source, else here."""
+        record = job.record
+        if record.reason is None and job.is_open:
+            if await self._set_aside(job):
+                return False
+            if record.due >= await job.expiry() - _SECONDS_BEFORE_EXPIRY:
+                reason = "the job would expire on its source before its next run"
+                job.record = replace(record, due=0, reason=reason)
+                return True
+            await job.save(record)
+        if self._options.key is None and self._memory.keep(job.id, record):
+            if job.postpone(record.due - now()):
+                return False
+            del self._memory.records[job.id]
+        return await self._hold(job, record.due)
+
+    async def _set_aside(self, job: Job[MessageT]) -> bool:
+        """Return whether that has let go of it."""
+        try:
+            return self._options.key is None and await job.set_aside()
+        except (MoonlinkError, ValueError) as error:
+            if trio.current_time() >= self._complained_at + _SECONDS_BETWEEN_COMPLAINTS:
+                self._complained_at = trio.current_time()
+                error.add_note("The job was not set aside, so it may hold up others as it waits.")
+                await self.report([job], error)
+            return False
+
+    async def _hold(self, job: Job[MessageT], until: float) -> bool:
+        jobs, holder = self._jobs, self._holders[job]
+
+        async def end_on_stop() -> None:
+            await self._wait_until_handing_back()
+            waiting.cancel()
+
+        left, seconds = job.held_until - trio.current_time(), until - now()
+        with (
+            trio.move_on_after(max(min(seconds, left), 0)) as waiting,
+            nullcontext() if jobs.waits_hold_up_others else holder.extra_place(job.message.size),
+        ):
+            if job.is_open:
+                async with background_task(end_on_stop, "moonlink.retry"):
+                    await jobs.wait_until_out_of_reach()
+        is_handing_back = jobs.redelivers and self.stopped.is_set()
+        if is_handing_back or jobs.is_closed or not job.is_open or left < seconds:
+            return await self.put_back(job)
+        if until >= job.record.due:  # Whatever a clock that was stepped may say.
+            job.record = replace(job.record, due=0)
+        return True
+
+    async def _wait_until_handing_back(self) -> None:
+        """A source that takes nothing back has all its jobs run, even after a stop."""
+        await (self.stopped.wait if self._jobs.redelivers else trio.sleep_forever)()
+
+    async def _give_up(self, job: Job[MessageT]) -> bool:
+        jobs, record = self._jobs, job.record
+        if not job.is_open:
+            return await self.put_back(job)
+        try:
+            if self._options.dead_letter is not False:
+                telemetry = jobs.reports.telemetry
+                with telemetry.storing(job.message) if telemetry else nullcontext():
+                    place = await job.store_dead_letter()
+                if place is not None:
+                    jobs.warn(f"a job from {job.origin!r} is a dead letter in {place}")
+            elif not await job.discard():
+                return False
+        except (MoonlinkError, ValueError) as error:
+            may_pass = isinstance(error, Disconnected | Timeout) and not self.stopped.is_set()
+            fate = "stays on the broker" if jobs.redelivers else "may be lost"
+            error.add_note(f"The dead letter was not stored, so the job {fate}.")
+            await self.report([job], error)
+            pause = min(_FIRST_PAUSE * 2 ** min(record.refusals, 10), _LONGEST_PAUSE)
+            job.record = replace(record, due=now() + pause, refusals=record.refusals + 1)
+            return jobs.redelivers or may_pass or await self.finish(job)
+        self._activity.dead += 1
+        return await self.finish(job)
+
+    # Letting go.
+
+    async def finish(self, job: Job[MessageT]) -> bool:
+        job.is_finished = True
+        if await job.finish():
+            self._memory.note_finished(job.id)
+        return False
+
+    async def put_back(self, job: Job[MessageT]) -> bool:
+        """Let go of a job so that this delivery counts neither as a failure nor as a crash."""
+        if job.is_finished or job.is_duplicate:
+            return False
+        if not self._jobs.redelivers:
+            self._jobs.warn(f"a job from {job.origin!r} was cut short, and will not come again")
+            return False
+        if self._by_id.get(job.id) is job:  # Or its record has not been read yet.
+            self._memory.keep(job.id, job.record)
+        if self._options.key is not None and not self.stopped.is_set():
+            self._keys.close()
+            self._begin_again()  # All the jobs go back, so that they come again in order.
+        with (
+            trio.move_on_after(_PUT_BACK_SECONDS, shield=True),
+            suppress(MoonlinkError, ValueError),
+        ):
+            await job.put_back()
+        return False
+
+    async def report(self, jobs: Sequence[Job[MessageT]], error: Exception) -> None:
+        if not isinstance(error, Later):
+            argument = self._options.argument([job.message for job in jobs])
+            if (failure := await tell(self._options.on_error, argument, error)) is not None:
+                self._stop(failure)
+
+
+def _postponement(error: BaseException) -> Later | None:
+    """Return the longest `Later` that an error amounts to, also from a handler's own nursery."""
+    if isinstance(error, BaseExceptionGroup):
+        found = [_postponement(each) for each in error.exceptions]
+        laters = [later for later in found if later is not None]
+        return max(laters, key=lambda later: later.seconds) if laters == found else None
+    return error if isinstance(error, Later) else None
+
+
+def _reason_of(error: Exception) -> str:
+    is_own_words = isinstance(error, Reject | Refused)
+    text = str(error) if is_own_words else "".join(traceback.format_exception_only(error)).strip()
+    return printable(text[:_MAX_REASON_CHARACTERS])

@@ -1,0 +1,269 @@
+"""Order within a key. A job's body is its key and its number, such as ``a3``."""
+
+import random
+from contextlib import asynccontextmanager
+
+import pytest
+import trio
+
+from moonlink import Later, PermissionDenied, Reject, Worker, nats
+from tests.stomp.helpers import on
+from tests.support import eventually
+from tests.workers.rigs import (
+    JETSTREAM,
+    STOMP,
+    ignore,
+    nothing,
+    sleep_until,
+    until_deployed_again,
+    working,
+)
+
+MOCKED = ("jetstream-peer", "activemq-peer", "rabbitmq-peer")
+
+
+def key(message):
+    return message.data[:1]
+
+
+def jobs(keys, count):
+    return [b"%c%d" % (each, number) for number in range(count) for each in keys]
+
+
+class Witness:
+    """A run may be repeated, but never after a later job of its key has begun, or beside one."""
+
+    def __init__(self):
+        self.runs, self.done, self.faults, self._running = {}, set(), [], set()
+
+    @asynccontextmanager
+    async def running(self, message):
+        name, number = key(message), int(message.data[1:])
+        earlier = self.runs.setdefault(name, [])
+        is_next = number == 0 or b"%b%d" % (name, number - 1) in self.done
+        if name in self._running or not is_next or number < max(earlier, default=0):
+            self.faults.append((message.data, earlier[-3:]))
+        earlier.append(number)
+        self._running.add(name)
+        try:
+            yield
+            self.done.add(message.data)
+        finally:
+            self._running.discard(name)
+
+
+async def shorten_ack_wait(rig):
+    if hasattr(rig, "js"):
+        await rig.js.update_consumer("S", nats.ConsumerConfig(durable_name="c", ack_wait=2))
+
+
+@pytest.mark.parametrize("batch", [None, 3])
+async def test_one_key_keeps_its_order_through_retries_and_keys_run_side_by_side(rig, batch):
+    async def run(message):
+        async with witness.running(message):
+            widths.add(len(worker.jobs()))
+            await trio.sleep(0.002)
+            if (luck := chance.random()) < 0.2:
+                raise KeyError if luck < 0.1 else Later(0.01)
+
+    async def run_all(messages):
+        assert len({key(each) for each in messages}) == len(messages)
+        for message in messages:
+            await run(message)
+
+    witness, chance, widths = Witness(), random.Random(1), set()
+    options = {"key": key, "retry": [0.01] * 20, "on_error": ignore}
+    worker = Worker(run_all, batch=3, linger=0.01, **options) if batch else Worker(run, **options)
+    async with working(rig, worker):
+        await rig.put(*jobs(b"abcd", 6))
+        await eventually(lambda: worker.statistics().done == 24)
+    assert (witness.faults, len(witness.done)) == ([], 24)
+    assert max(widths) > 1
+    await rig.assert_left(0)
+
+
+@on(*MOCKED)
+async def test_a_stuck_key_holds_up_no_other_and_goes_on_after_a_dead_letter(rig):
+    async def handle(message):
+        if message.data == b"a0":
+            raise KeyError
+        done.append(message.data)
+
+    done, worker = [], Worker(handle, key=key, concurrency=2, retry=[60], on_error=ignore)
+    await rig.put(*jobs(b"ab", 100))
+    async with working(rig, worker):
+        await trio.sleep(50)
+        assert done == jobs(b"b", 100)
+        await trio.sleep(20)
+    assert done[100:] == jobs(b"a", 100)[1:]
+    assert [letter.data for letter in await rig.own_dead_letters()] == [b"a0"]
+
+
+@on(*JETSTREAM, *STOMP)
+async def test_a_key_function_that_raises_rejects_that_job(rig):
+    errors = []
+    worker = Worker(nothing, key=lambda m: int(m.data), on_error=lambda _, e: errors.append(e))
+    async with working(rig, worker):
+        await rig.put(b"x", b"1")
+        await eventually(lambda: worker.statistics().dead and worker.statistics().done)
+    [letter] = await rig.own_dead_letters()
+    assert letter.headers["Moonlink-Dead-Reason"].startswith("ValueError")
+    assert [type(each) for each in errors] == [ValueError]
+
+
+@on(*MOCKED)
+async def test_the_count_and_the_time_due_survive_restarts(rig):
+    async def handle(message):
+        times.append((message.data, round(trio.current_time() - began_at)))
+        if message.data == b"a0":
+            raise KeyError
+
+    times, began_at = [], trio.current_time()
+    await rig.put(b"a0", b"a1")
+    for _ in range(5):
+        worker = Worker(handle, key=key, retry=[400, 400], on_error=ignore)
+        async with until_deployed_again(rig, worker):
+            await trio.sleep(250)
+    assert times == [(b"a0", 0), (b"a0", 400), (b"a0", 800), (b"a1", 800)]
+
+
+@on(*JETSTREAM, *STOMP)
+@pytest.mark.parametrize("ending", ["stop", "cancel", "cut off"])
+async def test_a_standby_takes_over_in_order(rig, ending):
+    async def serve(name, client, task_status):
+        async def handle(message):
+            async with witness.running(message):
+                served.add(name)
+                await trio.sleep(0.002)
+                if name == "first" and int(message.data[1:]) >= 3:
+                    await is_ending.wait()
+                    await trio.sleep(0.01)
+
+        workers[name] = Worker(handle, key=key)
+        with trio.CancelScope() as scopes[name]:
+            await workers[name].serve(await rig.source(client), task_status=task_status)
+
+    witness, served, workers, scopes, is_ending = Witness(), set(), {}, {}, trio.Event()
+    await shorten_ack_wait(rig)
+    async with (
+        rig.connect() as first,
+        rig.connect(rig.server) as second,
+        trio.open_nursery() as nursery,
+    ):
+        await nursery.start(serve, "first", first)
+        await nursery.start(serve, "second", second)
+        await rig.put(*jobs(b"abc", 6))
+        await eventually(lambda: len(witness.done) == 9)
+        assert served == {"first"}
+        if ending == "stop":
+            is_ending.set()
+            await workers["first"].stop()
+        elif ending == "cancel":
+            scopes["first"].cancel()
+        else:
+            rig.proxy.refuse()
+            rig.proxy.cut()
+        await rig.put(*jobs(b"abc", 9)[18:])
+        await eventually(lambda: len(witness.done) == 27)
+        rig.proxy.resume()
+        for worker in workers.values():
+            await worker.stop()
+        await first.aclose()
+    assert (witness.faults, served) == ([], {"first", "second"})
+
+
+@on(*JETSTREAM, *STOMP)
+async def test_lost_links_do_not_change_the_order(rig):
+    async def handle(message):
+        async with witness.running(message):
+            if message.data in (b"a2", b"b9") and message.data not in cut:
+                cut.add(message.data)
+                rig.proxy.pause()  # What is on its way now is lost.
+                await rig.put(*waiting.pop(0))
+                rig.proxy.cut()
+                rig.proxy.resume()
+                await rig.put(*waiting.pop(0))
+
+    async def put_regardless(*bodies):
+        with trio.CancelScope(shield=True):
+            await put(*bodies)
+
+    witness, cut, everything = Witness(), set(), jobs(b"ab", 20)
+    waiting = [everything[at : at + 8] for at in range(0, 40, 8)]
+    put, rig.put = rig.put, put_regardless
+    await shorten_ack_wait(rig)
+    async with working(rig, Worker(handle, key=key)):
+        await rig.put(*waiting.pop(0))
+        await eventually(lambda: len(witness.done) == 40)
+    assert witness.faults == []
+
+
+@on(*MOCKED)
+async def test_a_drain_ends_a_standby(rig):
+    async with working(rig, Worker(nothing, key=key)), rig.connect() as client:
+        with trio.fail_after(5):
+            async with trio.open_nursery() as nursery:
+                await nursery.start(Worker(nothing, key=key).serve, await rig.source(client))
+                await client.drain()
+
+
+@on("rabbitmq-peer")
+@pytest.mark.slow
+async def test_a_quorum_queue_never_drops_a_job_that_waits_in_place(rig):
+    async def handle(message):
+        if message.data == b"a0":
+            raise KeyError
+
+    await rig.put(b"a0", b"a1", headers={"x-queue-type": "quorum"})
+    worker = Worker(handle, key=key, retry=[86400], on_error=ignore)
+    async with rig.connect(heartbeat=None) as client, trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, client.subscribe(f"/amq{rig.origin}"))
+        await sleep_until(lambda: worker.statistics().done, 8 * 3600)
+        await worker.stop()
+        assert client.statistics().reconnects == 0
+    assert [letter.data for letter in await rig.own_dead_letters()] == [b"a0"]
+
+
+@on("jetstream-peer")
+@pytest.mark.parametrize(
+    "fields", [{"max_deliver": 5}, {"max_ack_pending": -1}, {"ack_policy": "none"}, {}]
+)
+async def test_a_consumer_that_cannot_keep_the_order_is_refused(rig, fields):
+    config = nats.ConsumerConfig(durable_name="other" if fields else None, **fields)
+    with pytest.raises(ValueError, match=next(iter(fields), "durable_name")):
+        await Worker(nothing, key=key).serve(await rig.js.create_consumer("S", config))
+    with pytest.raises(ValueError, match="queue group"):
+        await Worker(nothing, key=key).serve(rig.nc.subscribe("a", queue="q"))
+
+
+@on("artemis-peer", "activemq-peer")
+async def test_a_subscription_that_cannot_keep_the_order_is_refused(rig, kind):
+    worker, subscribe = Worker(nothing, key=key), rig.client.subscribe
+    with pytest.raises(ValueError, match="Artemis" if kind == "artemis-peer" else "auto"):
+        await worker.serve(subscribe(rig.origin, ack="auto"))
+    async with subscribe(rig.origin) as entered:
+        with pytest.raises(ValueError, match="key= cannot"):
+            await worker.serve(entered)
+
+
+@on("rabbitmq")
+async def test_a_user_who_may_not_take_the_lock_is_told_what_to_allow(rig):
+    async with rig.connect(user="reader", reconnect=None) as client:
+        with pytest.raises(PermissionDenied, match="exclusive queue as a lock"):
+            await Worker(nothing, key=key).serve(client.subscribe(rig.origin))
+
+
+@on("jetstream-peer")
+async def test_a_rejected_job_lets_its_key_go_on_only_once_it_is_stored(rig):
+    async def handle(message):
+        runs.append(message.data)
+        raise Reject("no")
+
+    runs, worker = [], Worker(handle, key=key, dead_letter="nowhere", on_error=ignore)
+    await rig.put(b"a0", b"a1")
+    async with working(rig, worker):
+        await trio.sleep(100)
+        assert runs == [b"a0"]
+        await rig.js.create_stream(nats.StreamConfig(name="DEAD", subjects=["nowhere"]))
+        await trio.sleep(100)
+    assert runs == [b"a0", b"a1"]
