@@ -11,7 +11,7 @@ from docutils import nodes
 from sphinx.util import logging
 
 import moonlink
-from moonlink._common.exports import DEFINED_IN
+from moonlink._common.package import DEFINED_IN
 
 logger = logging.getLogger(__name__)
 

@@ -18,6 +18,7 @@ from ._common.errors import (
     MessageTooLarge,
     MoonlinkError,
     NoResponders,
+    Outcome,
     PermissionDenied,
     ProtocolError,
     Reject,
@@ -38,11 +39,9 @@ from ._common.events import (
     State,
     Statistics,
 )
-from ._common.exports import adopt_exports as _adopt_exports
-from ._common.options import MailboxLimits, Reconnect, SendBudget, Tls
-from ._common.outcome import Outcome
-from ._common.secrets import Provided, Secret
-from ._engine.tickets import Ticket
+from ._common.options import MailboxLimits, Provided, Reconnect, Secret, SendBudget, Tls
+from ._common.package import adopt_exports as _adopt_exports
+from ._engine.parcel import Ticket
 from ._net.transport import Dial
 from ._speedups import HAS_SPEEDUPS
 from ._workers.dead_letters import DeadLetter

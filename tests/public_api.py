@@ -17,7 +17,7 @@ from collections.abc import Callable
 from types import UnionType
 
 import moonlink
-from moonlink._common.exports import DEFINED_IN
+from moonlink._common.package import DEFINED_IN
 
 MODULES = ["moonlink"] + [
     module.name

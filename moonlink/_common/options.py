@@ -1,9 +1,11 @@
 """Option objects, checked when they are made so that a mistake never waits for I/O."""
 
+import inspect
 import os
 import ssl
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, Self, TypeAlias, TypeVar
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:
@@ -154,3 +156,20 @@ class Tls:
             raise ValueError("give either context or ca_file, cert_file and key_file")
         if self.context.verify_mode != ssl.CERT_REQUIRED or not self.context.check_hostname:
             raise ValueError("context must verify the server's certificate and its host name")
+
+
+# Secrets, which may be functions so that each connection can ask afresh.
+
+
+_T = TypeVar("_T")
+
+Provided: TypeAlias = _T | Callable[[], _T] | Callable[[], Awaitable[_T]]
+Secret: TypeAlias = Provided[str]
+
+
+async def reveal(secret: Provided[_T]) -> _T:
+    """Return the value itself, or what the plain or async function returns."""
+    if not callable(secret):
+        return secret
+    value = secret()
+    return await value if inspect.isawaitable(value) else value

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from .._common.errors import BudgetExceeded, MessageTooLarge
-from .._common.outcome import Outcome
-from .pacing import TURN, clock
-from .waiting import Line
+from .._common.errors import BudgetExceeded, MessageTooLarge, Outcome
+from .tasks import TURN, Line, clock
 
 
 class Load(Protocol):

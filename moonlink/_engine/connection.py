@@ -17,23 +17,22 @@ from .._common.errors import (
     Disconnected,
     LockedOut,
     MoonlinkError,
+    Outcome,
     Timeout,
     restate,
 )
 from .._common.events import LinkLost, LinkRestored, State
 from .._common.options import Reconnect, SendBudget, require_instance, require_seconds
-from .._common.outcome import Outcome
 from .._net.addresses import Address
 from .._net.transport import Transport
 from .dialer import Dialer, Handshake
 from .drain import DrainTracker
-from .home import Home
 from .lifecycle import STATES, Lifecycle, Move, Phase
 from .link import Link
 from .outbox import Outbox
-from .pacing import Pacer
 from .protocol import BaseSession, ProtocolT
 from .reports import Reports
+from .tasks import Pacer, ThreadGuard
 from .timers import Timers
 
 Greeting: TypeAlias = Callable[[Transport, Address, Outbox, Timers], Awaitable[ProtocolT]]
@@ -41,7 +40,7 @@ Greeting: TypeAlias = Callable[[Transport, Address, Outbox, Timers], Awaitable[P
 
 
 @dataclass(slots=True)
-class _Errand:
+class _ServerChange:
     """The user's wish for another server, which the supervisor carries out."""
 
     done: trio.Event = field(default_factory=trio.Event)
@@ -69,15 +68,15 @@ class Connection(Generic[ProtocolT]):
         self.dialer = dialer
         self.session = session
         self.reconnect = reconnect
-        self.home = Home()
-        self.pacer = Pacer(self.home)
+        self.thread_guard = ThreadGuard()
+        self.pacer = Pacer(self.thread_guard)
         self.reports = Reports()
         self.lifecycle = Lifecycle(close_timeout)
         self.tracker = DrainTracker(self.lifecycle)
         self._budgets = budget, default_budget
         self._successor: Link[ProtocolT] | None = None
-        self._errand: _Errand | None = None
-        self._until_errand = trio.CancelScope()
+        self._server_change: _ServerChange | None = None
+        self._until_server_change = trio.CancelScope()
         # Shielded, so that clean-up in a cancelled body can still send.
         self._supervisor = trio.CancelScope(shield=True)
 
@@ -135,7 +134,7 @@ class Connection(Generic[ProtocolT]):
 
     async def connect(self, greet: Greeting[ProtocolT]) -> None:
         """Make the first link. `supervise` must follow, with no checkpoint between."""
-        self.home.move_in()
+        self.thread_guard.move_in()
         dialer, policy = self.dialer, self.reconnect
         await dialer.check_tls()
         self._handshake = partial(self._make_link, greet)
@@ -151,11 +150,11 @@ class Connection(Generic[ProtocolT]):
             raise RuntimeError("a client that was made with reconnect=None keeps its one link")
         old = self.link
         if self.lifecycle.phase is Phase.CONNECTED:
-            errand = self._errand = self._errand or _Errand()
-            self._until_errand.cancel()
-            await errand.done.wait()
-            if errand.failure is not None:
-                raise restate(errand.failure)
+            server_change = self._server_change = self._server_change or _ServerChange()
+            self._until_server_change.cancel()
+            await server_change.done.wait()
+            if server_change.failure is not None:
+                raise restate(server_change.failure)
         if await self.wait_for_link() is old:
             raise ClientClosed("the client is draining, and stays with its server")
 
@@ -199,7 +198,7 @@ class Connection(Generic[ProtocolT]):
         self, greet: Greeting[ProtocolT], transport: Transport, address: Address
     ) -> Link[ProtocolT]:
         timers = Timers()
-        outbox = Outbox(str(address), *self._budgets, timers, self.home)
+        outbox = Outbox(str(address), *self._budgets, timers, self.thread_guard)
         protocol = await greet(transport, address, outbox, timers)
         return Link(address, transport, protocol, outbox, timers, self.reports, self._link_closed)
 
@@ -242,10 +241,10 @@ class Connection(Generic[ProtocolT]):
             with link.while_up:
                 await self._find_successor(link)
                 await self._move_from(link, nursery)
-                self._end_errand()
+                self._end_server_change()
                 await trio.sleep_forever()
         finally:
-            self._end_errand()
+            self._end_server_change()
             await link.hang_up()
 
     async def _next_link(self) -> Link[ProtocolT] | None:
@@ -272,14 +271,14 @@ class Connection(Generic[ProtocolT]):
         """Once the server or the user asks for it, dial the next link while this one works."""
         dialer, handshake = self.dialer, partial(self._greet_successor, link)
         while self._successor is None:
-            if self._errand is not None:
+            if self._server_change is not None:
                 try:
                     self._successor = await dialer.try_others_first(handshake, link.address)
                 except ConnectFailed as error:
-                    self._errand.failure = error
-                    self._end_errand()
+                    self._server_change.failure = error
+                    self._end_server_change()
                 continue
-            with trio.CancelScope() as self._until_errand:
+            with trio.CancelScope() as self._until_server_change:
                 await link.protocol.wait_until_retiring()
                 if self.reconnect is None:
                     return
@@ -297,10 +296,10 @@ class Connection(Generic[ProtocolT]):
             raise ConnectFailed("it is still the server that is shutting down")
         return new
 
-    def _end_errand(self) -> None:
-        if self._errand is not None:
-            self._errand.done.set()
-            self._errand = None
+    def _end_server_change(self) -> None:
+        if self._server_change is not None:
+            self._server_change.done.set()
+            self._server_change = None
 
     async def _move_from(self, link: Link[ProtocolT], nursery: trio.Nursery) -> None:
         """Change over to the successor, behind a barrier."""

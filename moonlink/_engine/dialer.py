@@ -4,25 +4,167 @@ import itertools
 import logging
 import random
 import ssl
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import Generic, TypeAlias
 
 import trio
 
 from .._common.content import HeadersLike
-from .._common.errors import AuthenticationFailed, ConnectFailed, MoonlinkError
-from .._common.options import Reconnect, Tls, require_flag, require_instance, require_seconds
-from .._common.secrets import Provided, reveal
+from .._common.errors import AuthenticationFailed, ConnectFailed, MoonlinkError, TlsHandshakeFailed
+from .._common.options import (
+    Provided,
+    Reconnect,
+    Tls,
+    require_flag,
+    require_instance,
+    require_seconds,
+    reveal,
+)
 from .._net.addresses import Address
-from .._net.disk import off_loop
-from .._net.http_headers import checked_http_headers
-from .._net.transport import Dial, Transport, require_websocket, tls_context
+from .._net.transport import Dial, Transport, checked_http_headers, require_websocket, tls_context
 from .link import Link
 from .protocol import ProtocolT
 from .reports import Reports
-from .search import Failures, Search
+from .tasks import off_loop, open_bare_nursery
+
+# A race for a link, between the announced servers and the configured ones.
+#
+# Behind a load balancer, what a cluster announces may accept and never answer. So each of the two
+# kinds has a lane, which goes its rounds without waiting for the other. The first link wins.
+
+
+HEAD_START = 0.25
+"""How long an attempt runs alone. As in RFC 8305, it spares a healthy cluster a second login."""
+
+Lane: TypeAlias = Callable[[], list[Address]]
+"""The addresses for a lane's next round."""
+
+
+class Failures:
+    """How each address has failed so far."""
+
+    def __init__(self) -> None:
+        self._latest: dict[Address, Exception] = {}
+        self._refusals: Counter[Address] = Counter()
+        self._refusing_since: dict[Address, float] = {}
+
+    def note(self, address: Address, error: Exception) -> None:
+        self._latest[address] = error
+        if not isinstance(error, AuthenticationFailed):
+            del self._refusals[address]
+            return
+        if not self._refusals[address]:
+            self._refusing_since[address] = trio.current_time()
+        self._refusals[address] += 1
+
+    def all_refuse(self, addresses: list[Address], seconds: float) -> bool:
+        """Whether each has refused the login twice running, and done nothing else for so long."""
+        long_ago = trio.current_time() - seconds
+        return all(
+            self._refusals[address] >= 2 and self._refusing_since[address] <= long_ago
+            for address in addresses
+        )
+
+    def forget_all_but(self, addresses: list[Address]) -> None:
+        for address in self._latest.keys() - addresses:
+            del self._latest[address], self._refusals[address]
+            self._refusing_since.pop(address, None)
+
+    def summary(self) -> ConnectFailed:
+        """Name every reason, under the class of the one that the user can best act on."""
+        errors = list(self._latest.values())
+        kind, cause = ConnectFailed, errors[-1] if errors else None
+        for telling in (TlsHandshakeFailed, AuthenticationFailed):
+            for error in errors:
+                if isinstance(error, telling):
+                    kind, cause = telling, error
+        reasons = [f"{where}: {str(why) or repr(why)}" for where, why in self._latest.items()]
+        summary = kind(f"could not connect to {'; '.join(reasons)}")
+        summary.__cause__ = cause
+        return summary
+
+
+class DialRace(Generic[ProtocolT]):
+    """Run it once. ``attempt`` returns `None` for a failure that is worth going on after."""
+
+    def __init__(
+        self,
+        attempt: Callable[[Address], Awaitable[Link[ProtocolT] | None]],
+        pauses: Callable[[], Iterable[float]],
+        go_on: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._attempt = attempt
+        self._pauses = pauses  # One before each round of a lane.
+        self._go_on = go_on  # Asked after each round.
+        self._links: list[Link[ProtocolT]] = []
+        self._scope = trio.CancelScope()
+        self._leader_has_failed = trio.Event()
+
+    async def run(
+        self, configured: Lane, announced: Lane | None, *, announced_lead: bool
+    ) -> Link[ProtocolT] | None:
+        """Return the first link, if any. No other socket stays open, and none if cancelled."""
+        # The first pause is shared, or its jitter would swamp the head start.
+        await trio.sleep(next(iter(self._pauses())))
+        try:
+            with self._scope:
+                async with open_bare_nursery() as nursery:
+                    if announced is not None:
+                        nursery.start_soon(
+                            self._go_round,
+                            announced,
+                            self._try_staggered,
+                            announced_lead,
+                            name="moonlink.dialer",
+                        )
+                    leads = announced is None or not announced_lead
+                    await self._go_round(configured, self._try_in_order, leads)
+            return self._links.pop(0) if self._links else None
+        finally:
+            for link in self._links:  # Two can finish in one turn of the scheduler.
+                await link.hang_up()
+
+    async def _go_round(
+        self, lane: Lane, try_all: Callable[[list[Address]], Awaitable[None]], leads: bool
+    ) -> None:
+        if not leads:
+            with trio.move_on_after(HEAD_START):
+                await self._leader_has_failed.wait()
+        for pause in itertools.chain([0], itertools.islice(self._pauses(), 1, None)):
+            await trio.sleep(pause)
+            await try_all(lane())
+            self._leader_has_failed.set()
+            if self._links or not self._go_on():
+                self._scope.cancel()
+                return
+
+    async def _try_in_order(self, addresses: list[Address]) -> None:
+        for address in addresses:
+            await self._try(address, trio.Event())
+            if self._links:
+                return
+
+    async def _try_staggered(self, addresses: list[Address]) -> None:
+        async with trio.open_nursery() as nursery:
+            for address in addresses:
+                failed = trio.Event()
+                nursery.start_soon(self._try, address, failed, name="moonlink.dialer")
+                with trio.move_on_after(HEAD_START):
+                    await failed.wait()
+
+    async def _try(self, address: Address, failed: trio.Event) -> None:
+        if (link := await self._attempt(address)) is None:
+            failed.set()
+        else:
+            self._links.append(link)
+            self._scope.cancel()
+
+
+# Which server to try next, and when.
+
 
 Handshake: TypeAlias = Callable[[Transport, Address], Awaitable[Link[ProtocolT]]]
 """It must change nothing outside the link that it makes, which may lose a race."""
@@ -123,7 +265,7 @@ class Dialer:
         """Go round the servers, the one just lost last, for as long as the policy allows."""
         failures = Failures()
         # A login that has never worked is more likely a mistake than an outage.
-        patience = 0 if lost is None else policy.login_patience
+        seconds = 0 if lost is None else policy.login_patience
 
         def pauses() -> Iterator[float]:
             # A pause even before the first round keeps a flapping server from causing a spin.
@@ -133,9 +275,9 @@ class Dialer:
 
         def go_on() -> bool:
             reports.log("ConnectFailed", logging.INFO, failures.summary())
-            return not failures.all_refuse(self.addresses, patience)
+            return not failures.all_refuse(self.addresses, seconds)
 
-        search = Search(partial(self._attempt, handshake, failures), pauses, go_on)
+        search = DialRace(partial(self._attempt, handshake, failures), pauses, go_on)
         if link := await search.run(
             partial(_ending_with, lost, self._configured),
             partial(_ending_with, lost, self._discovered) if self._discovered else None,
@@ -154,7 +296,9 @@ class Dialer:
             failures.forget_all_but(self.addresses)
             return _ending_with(present, self._discovered)
 
-        search = Search(partial(self._attempt, handshake, failures), lambda: self._backoff(policy))
+        search = DialRace(
+            partial(self._attempt, handshake, failures), lambda: self._backoff(policy)
+        )
         link = await search.run(
             partial(_ending_with, present, self._configured),
             announced,
@@ -169,7 +313,7 @@ class Dialer:
         """Go round once, and come to the present address only when all others have failed."""
         failures = Failures()
         attempt = partial(self._attempt, handshake, failures)
-        other = await Search(attempt, lambda: [0]).run(
+        other = await DialRace(attempt, lambda: [0]).run(
             partial(_without, present, self._configured),
             partial(_without, present, self._discovered),
             announced_lead=False,

@@ -23,9 +23,8 @@ from typing import Protocol, TypeVar
 import trio
 from trio.lowlevel import Task, current_task
 
-from .._common.errors import ClientClosed, MoonlinkError, restate
+from .._common.errors import ClientClosed, MoonlinkError, Outcome, restate
 from .._common.events import State
-from .._common.outcome import Outcome
 from .handler import running_handler
 from .lifecycle import Lifecycle, Phase
 from .reports import logger
@@ -104,12 +103,12 @@ class Drainable(ABC):
         "awaits_exit",
         "block",
         "ends_by_itself",
+        "grace_until",
         "has_left",
         "is_stopped",
         "loops",
         "name",
         "opened_by",
-        "patient_until",
         "pool",
         "receivers",
         "tracker",
@@ -128,7 +127,7 @@ class Drainable(ABC):
         """The tasks that have received and have not seen the end. `None` stands for many more."""
         self.unanswered = 0
         """How many messages it has handed out that still await a reply or an acknowledgement."""
-        self.patient_until = -math.inf
+        self.grace_until = -math.inf
         """When what is only perhaps work ceases to hold a drain."""
         self.opened_by: tuple[Work, ...] = ()
         self.block: tuple[Task | None, int] = None, 0
@@ -158,14 +157,14 @@ class Drainable(ABC):
     def stop(self) -> None:
         if not self.is_stopped:
             self.is_stopped = True
-            self.renew_patience()
+            self.extend_grace()
             self.stop_taking()
             if self.pool is not None:
                 self.pool.note_stopped()
             self.note_progress()
 
-    def renew_patience(self) -> None:
-        self.patient_until = trio.current_time() + self.tracker.close_timeout
+    def extend_grace(self) -> None:
+        self.grace_until = trio.current_time() + self.tracker.close_timeout
 
     def assign(self, pool: Pool | None) -> None:
         self.pool = pool
@@ -379,13 +378,13 @@ class DrainTracker:
         # The loop has ended, but the tasks that it started may not have.
         if opened.ends_by_itself and _waits_for_exit(source, self._closing()):
             return math.inf
-        return source.patient_until if source.unanswered else -math.inf
+        return source.grace_until if source.unanswered else -math.inf
 
     def _holds(self, source: Drainable, drains: list[_Drain]) -> Iterator[tuple[str, float]]:
         """Yield each thing about a source that may hold a drain, and until when."""
         if not source.is_stopped:
             return
-        name, patient_until = repr(source.name), source.patient_until
+        name, grace_until = repr(source.name), source.grace_until
         if source.is_arriving():
             yield f"the broker to end {name}", math.inf
         for loop in list(source.loops):
@@ -393,11 +392,11 @@ class DrainTracker:
         if _waits_for_exit(source, drains):
             yield f"the block of {name} to be left", math.inf
         if source.backlog() and not _is_left_to(source, drains):
-            yield f"a reader of {name}", patient_until if source.pool is None else math.inf
+            yield f"a reader of {name}", grace_until if source.pool is None else math.inf
         if source.unanswered:
-            yield f"the answers to {source.unanswered} message(s) from {name}", patient_until
+            yield f"the answers to {source.unanswered} message(s) from {name}", grace_until
         if source.receivers.difference(drain.task for drain in drains):
-            yield f"a task that has received from {name}", patient_until
+            yield f"a task that has received from {name}", grace_until
 
     def _require_reader(self, source: Drainable, drain: _Drain) -> None:
         """See that a backlog is not left to tasks that wait for the drain."""

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Protocol
 
-from .._common.errors import Disconnected, MoonlinkError, restate, told
-from .._common.outcome import Outcome
+from .._common.errors import Disconnected, MoonlinkError, Outcome, restate, told
 from .reports import Reports
 
 _FEWEST_OUTPUTS_PRUNED = 1024

@@ -11,9 +11,8 @@ from collections.abc import Callable
 import trio
 from trio_util import AsyncValue
 
-from .._common.errors import ClientClosed, MoonlinkError, restate
+from .._common.errors import ClientClosed, MoonlinkError, Outcome, restate
 from .._common.events import State
-from .._common.outcome import Outcome
 
 
 class Phase(enum.Enum):

@@ -9,18 +9,18 @@ no outcome can lie. Only the parcel's own methods assign its fields.
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, ClassVar, Final, Protocol, Self
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .._common.errors import MoonlinkError, Timeout, restate, told
-from .._common.outcome import Outcome
+from .._common.errors import MoonlinkError, Outcome, Timeout, restate, told
 from .budget import Budget
-from .home import Home
+from .handler import note_raised
+from .tasks import ThreadGuard, Waiter, WaitList
 from .timers import SECOND_LOOK
-from .waiting import Waiter, WaitList
 
 # Plain constants: looking up an enum member costs as much as a function call on Python 3.11.
 QUEUED: Final = 0
@@ -36,10 +36,10 @@ GRACE = 0.25
 """How long a write may go on once its caller has been cancelled."""
 
 
-class Courier(Protocol):
+class ParcelQueue(Protocol):
     """All that a parcel knows of the outbox that has admitted it."""
 
-    home: Home
+    thread_guard: ThreadGuard
 
     def withdraw(self, parcel: Parcel) -> None:
         """It will never be written."""
@@ -47,7 +47,7 @@ class Courier(Protocol):
     def limit_write(self, parcel: Parcel, seconds: float) -> None:
         """Nobody wants the write that it is in, which must still end."""
 
-    def nudge(self, *, urgent: bool = False) -> None:
+    def empty_write(self, *, urgent: bool = False) -> None:
         """Make the writer write, and if urgent ask the broker for an answer."""
 
     def forget(self, parcel: Parcel) -> None:
@@ -60,7 +60,7 @@ class Parcel(Waiter):
     __slots__ = (
         "_budget",
         "_callbacks",
-        "_courier",
+        "_queue",
         "_scope_deadline",
         "_watchers",
         "awaits_answer",
@@ -112,7 +112,7 @@ class Parcel(Waiter):
         self.done = self.written = self.urgent = False
         self._task = None
         self._scope_deadline = math.inf
-        self._courier: Courier | None = None
+        self._queue: ParcelQueue | None = None
         self._budget: Budget | None = None
         self._callbacks: tuple[Callable[[Any], object], ...] = ()
         self._watchers: dict[Hashable, WaitList] | None = None
@@ -125,8 +125,8 @@ class Parcel(Waiter):
         """Have whatever refers to this parcel told, once, that it is settled."""
         self._callbacks += (callback,)
 
-    def admit(self, courier: Courier, budget: Budget | None) -> None:
-        self._courier = courier
+    def admit(self, queue: ParcelQueue, budget: Budget | None) -> None:
+        self._queue = queue
         if budget is not None:
             self._budget = budget
             budget.charge(self)
@@ -148,8 +148,8 @@ class Parcel(Waiter):
         return True
 
     def mark_written(self) -> None:
-        courier = self._courier  # Which it has until it is settled.
-        if self.bounds_write and courier is not None and courier.home.now() > self.deadline:
+        queue = self._queue  # Which it has until it is settled.
+        if self.bounds_write and queue is not None and queue.thread_guard.now() > self.deadline:
             self.settle(Outcome.UNKNOWN, restate(self.timed_out(), Outcome.UNKNOWN))
         self.stage = OUT
         self.release()
@@ -165,11 +165,11 @@ class Parcel(Waiter):
 
     def hurry(self) -> None:
         """Somebody has begun to wait for its answer."""
-        if self.can_be_hurried and self._courier is not None:
+        if self.can_be_hurried and self._queue is not None:
             if self.stage == QUEUED:
                 self.urgent = True
             else:
-                self._courier.nudge(urgent=True)
+                self._queue.empty_write(urgent=True)
 
     def confirm(self) -> None:
         """The broker has read it."""
@@ -207,22 +207,22 @@ class Parcel(Waiter):
             self.give_up(self.timed_out(), SECOND_LOOK)
 
     def abandon(self) -> None:
-        self.require_home()
+        self.require_own_thread()
         self.give_up(MoonlinkError("cancelled by the caller"))
 
     @enable_ki_protection
     def give_up(self, cause: MoonlinkError, grace: float = GRACE) -> None:
         """Settle it with the worst that may have happened so far."""
-        courier = self._courier
-        if courier is None:
+        queue = self._queue
+        if queue is None:
             return
         outcome = self.worst_outcome()
         if self.stage == QUEUED:
             self.stage = WITHDRAWN
-            courier.withdraw(self)
+            queue.withdraw(self)
             self.release()
         elif self.stage == WRITING and self.bounds_write:
-            courier.limit_write(self, grace)
+            queue.limit_write(self, grace)
         self.settle(outcome, restate(cause, outcome if self.tells_outcome else None))
 
     def worst_outcome(self) -> Outcome:
@@ -236,10 +236,10 @@ class Parcel(Waiter):
         self.outcome = outcome
         self.error = error
         # A ticket that is kept must not keep the link.
-        courier, self._courier = self._courier, None
+        queue, self._queue = self._queue, None
         callbacks, self._callbacks = self._callbacks, ()
-        if courier is not None:
-            courier.forget(self)
+        if queue is not None:
+            queue.forget(self)
         for callback in callbacks:
             callback(self)
         if self._task is not None:
@@ -280,9 +280,9 @@ class Parcel(Waiter):
             self._watchers = {}
         await self._watchers.setdefault(key, WaitList()).wait()
 
-    def require_home(self) -> None:
-        if (courier := self._courier) is not None:
-            courier.home.require()
+    def require_own_thread(self) -> None:
+        if (queue := self._queue) is not None:
+            queue.thread_guard.require()
 
     def _wake_watchers(self) -> None:
         watchers, self._watchers = self._watchers or {}, None
@@ -299,7 +299,7 @@ class Control(Parcel):
     tells_outcome = False
 
 
-class Nudge(Control):
+class EmptyWrite(Control):
     """No bytes, for the sake of what the protocol adds to each write."""
 
     __slots__ = ()
@@ -314,3 +314,128 @@ async def wait_until_settled(parcels: Sequence[Parcel]) -> None:
     for parcel in reversed(parcels):
         while not parcel.done:
             await parcel.watch()
+
+
+# The caller's view of an outbound message.
+
+
+class Ticket(ABC):
+    """What became of an outbound message.
+
+    It stays readable after a cancellation, and after the client has closed.
+    """
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def outcome(self) -> Outcome:
+        """How far the message is known to have got."""
+
+    @property
+    @abstractmethod
+    def done(self) -> bool:
+        """Whether the outcome is final."""
+
+    @property
+    @abstractmethod
+    def error(self) -> MoonlinkError | None:
+        """Why the message got no further, if something went wrong."""
+
+    @property
+    @abstractmethod
+    def local_write_complete(self) -> bool:
+        """Whether the operating system took all of the message."""
+
+    @property
+    def broker_receipt(self) -> bool:
+        """Whether the broker confirmed the message."""
+        return self.outcome is Outcome.CONFIRMED
+
+    @abstractmethod
+    async def wait(self) -> Outcome:
+        """Wait until the outcome is final, and return it. This raises no error of the message's.
+
+        Cancelling the wait does nothing to the message.
+        """
+
+    @abstractmethod
+    async def written(self) -> None:
+        """Return once the operating system has taken the message, or raise `error`.
+
+        Cancelling the wait does nothing to the message.
+        """
+
+    async def confirmed(self) -> None:
+        """Return once the broker has confirmed the message, or raise `error`.
+
+        Cancelling the wait does nothing to the message.
+        """
+        await self.wait()
+        self._raise_error()
+
+    def _raise_error(self) -> None:
+        if (error := self.error) is not None:
+            note_raised(self)
+            # Many messages may share this error, and each raise would lengthen its traceback.
+            raise told(error).with_traceback(None)
+
+    def __repr__(self) -> str:
+        return f"<Ticket {self.outcome.name}{'' if self.error is None else f': {self.error}'}>"
+
+
+class ParcelTicket(Ticket):
+    """The messages under one key in one parcel. They share its fate unless refused by key."""
+
+    __slots__ = ("_key", "_parcel")
+
+    def __init__(self, parcel: Parcel, key: Hashable = None) -> None:
+        # `_speedups.Frames` sets these fields itself.
+        self._parcel = parcel
+        self._key = key
+
+    @property
+    def outcome(self) -> Outcome:
+        verdict = self._verdict()
+        if verdict is None or verdict.outcome is None:
+            return self._parcel.outcome
+        return verdict.outcome
+
+    @property
+    def done(self) -> bool:
+        return self._parcel.done or self._verdict() is not None
+
+    @property
+    def error(self) -> MoonlinkError | None:
+        return self._verdict() or self._parcel.error
+
+    @property
+    def local_write_complete(self) -> bool:
+        return self._parcel.written or self._verdict() is not None
+
+    async def wait(self) -> Outcome:
+        self._parcel.require_own_thread()
+        if self.done:
+            await trio.lowlevel.checkpoint()
+        else:
+            self._parcel.hurry()
+        while not self.done:
+            await self._parcel.watch(self._key)
+        return self.outcome
+
+    async def written(self) -> None:
+        self._parcel.require_own_thread()
+        await trio.lowlevel.checkpoint()
+        while not (self.done or self.local_write_complete):
+            await self._parcel.watch(self._key)
+        if not self.local_write_complete:
+            self._raise_error()
+
+    async def confirmed(self) -> None:
+        if not self._parcel.awaits_answer:
+            raise ValueError("this message asked for no receipt, so nothing will confirm it")
+        await super().confirmed()
+
+    def _verdict(self) -> MoonlinkError | None:
+        verdicts = self._parcel.verdicts
+        return None if verdicts is None else verdicts.get(self._key)

@@ -4,16 +4,38 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol, TypeVar
 
 import trio
 
-from .._common.errors import MoonlinkError, Unconfirmed, restate
+from .._common.errors import MoonlinkError, Outcome, Unconfirmed, restate
 from .._common.events import Event, LinkRestored, MessagesDropped
-from .._common.outcome import Outcome
-from .telemetry import Telemetry
+
+# The one hook that `moonlink.otel` has in a client: ``reports.telemetry``, mostly `None`.
+#
+# A client's own sending methods are replaced on the instance, which costs other clients nothing.
+# Handlers, and the sending methods of objects that a client makes, ask here.
+
+
+_MethodT = TypeVar("_MethodT", bound=Callable[..., object])
+
+
+class Telemetry(Protocol):
+    def intercept(self, method: _MethodT) -> _MethodT | None:
+        """Return what to call in place of this bound method, or `None` if it has a span already."""
+
+    def handling(self, message: object) -> AbstractContextManager[object]:
+        """Return what goes round one run of a handler."""
+
+    def storing(self, message: object) -> AbstractContextManager[object]:
+        """Return what goes round one attempt to store a job's dead letter."""
+
+
+# Where bad news goes that no single call can raise: to `flush`, the events and the log.
+
 
 logger = logging.getLogger("moonlink")
 
@@ -62,7 +84,7 @@ class Failures(Losses):
 
 
 @dataclass(slots=True)
-class _LogAllowance:
+class _LogRateLimit:
     renews_at: float = -math.inf
     lines: int = 0
     skipped: int = 0
@@ -81,7 +103,7 @@ class Reports:
         self.bytes_sent = self.bytes_received = 0
         self.messages_dropped = self.events_dropped = self.reconnects = 0
         self._listeners: dict[trio.MemorySendChannel[Event], trio.MemoryReceiveChannel[Event]] = {}
-        self._allowances: dict[str, _LogAllowance] = {}
+        self._rate_limits: dict[str, _LogRateLimit] = {}
         self._closed = False
 
     @contextmanager
@@ -152,7 +174,7 @@ class Reports:
 
     def log(self, kind: str, level: int, text: object) -> None:
         """Log a line, unless a flood of this kind has used up the period's allowance."""
-        allowance = self._allowances.setdefault(kind, _LogAllowance())
+        allowance = self._rate_limits.setdefault(kind, _LogRateLimit())
         now = trio.current_time()
         if now >= allowance.renews_at:
             self._own_up(kind, allowance)
@@ -181,10 +203,10 @@ class Reports:
         self._closed = True
         while self._listeners:
             self._listeners.popitem()[0].close()
-        for kind, allowance in self._allowances.items():
+        for kind, allowance in self._rate_limits.items():
             self._own_up(kind, allowance)
 
-    def _own_up(self, kind: str, allowance: _LogAllowance) -> None:
+    def _own_up(self, kind: str, allowance: _LogRateLimit) -> None:
         if allowance.skipped:
             logger.warning("%d more %s line(s) were left out", allowance.skipped, kind)
             allowance.skipped = 0

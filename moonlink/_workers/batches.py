@@ -16,8 +16,8 @@ from typing import Generic
 import trio
 
 from .._common.errors import Later, MoonlinkError
-from .._engine.waiting import WaitList
-from .calls import Refused
+from .._engine.tasks import WaitList
+from .handlers import Refused
 from .jobs import Job, JobChannel, MessageT
 from .options import Activity, Options
 from .policy import Policy

@@ -6,7 +6,7 @@ from typing import Generic, Self
 import trio
 
 from .._engine.reports import Reports
-from .calls import Refused, call_handler
+from .handlers import Refused, call_handler
 from .jobs import MessageT, StoredLetter
 from .options import Activity, Options
 from .records import DEAD_PREFIX

@@ -152,7 +152,7 @@ class Jobs(ABC, Generic[MessageT]):
     """With ``key``: how many jobs the worker holds, of which most may be waiting for their turn."""
 
     def __init__(self, connection: Connection[Any]) -> None:
-        self.home = connection.home
+        self.thread_guard = connection.thread_guard
         self.reports = connection.reports
         self.tracker = connection.tracker
         self._lifecycle = connection.lifecycle

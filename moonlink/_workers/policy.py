@@ -10,27 +10,68 @@ count is cleared when it ends. That is done only for repeats: a first delivery c
 Each step of a job returns whether the worker still holds it.
 """
 
+import bisect
 import math
 import random
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from typing import Generic, Protocol
+from typing import Any, Generic, Protocol
 
 import trio
 
 from .._common.content import printable
 from .._common.errors import Disconnected, Later, MoonlinkError, Reject, Timeout
-from .._engine.background import background_task
-from .._engine.waiting import WaitList
-from .calls import Refused, call_handler
-from .handlers import rejection, tell
+from .._engine.tasks import WaitList, background_task
+from .handlers import Refused, call_handler, rejection, tell
 from .jobs import Job, Jobs, MessageT
-from .keys import KeyOrder
 from .options import Activity, Options
 from .pool import HandlerLimiter
 from .records import CRASHES_TO_RUN_ALONE, Memory, Record, now
+
+# Order within a key: of the jobs that a worker holds, only the first of each key may go on.
+
+
+class KeyOrder:
+    def __init__(self) -> None:
+        self._queues: dict[Hashable, list[Job[Any]]] = {}
+        self._entries: dict[Job[Any], tuple[Hashable, WaitList]] = {}
+        self._is_open = True
+
+    def __contains__(self, job: Job[Any]) -> bool:
+        return job in self._entries
+
+    def enter(self, job: Job[Any], key: Hashable) -> None:
+        """Call this in the order of delivery, which counts among jobs with no position."""
+        bisect.insort(self._queues.setdefault(key, []), job, key=lambda each: each.position)
+        self._entries[job] = key, WaitList()
+
+    async def wait_for_turn(self, job: Job[Any]) -> bool:
+        """Return false if it is closed first."""
+        key, turn = self._entries[job]
+        while self._is_open and self._queues[key][0] is not job:
+            await turn.wait()
+        return self._is_open
+
+    def leave(self, job: Job[Any]) -> None:
+        if job in self._entries:
+            key, _ = self._entries.pop(job)
+            self._queues[key].remove(job)
+            if self._queues[key]:
+                self._entries[self._queues[key][0]][1].wake_all()
+            else:
+                del self._queues[key]
+
+    def close(self) -> None:
+        """Let no other job go on. One that is put back unfinished must not be overtaken."""
+        self._is_open = False
+        for _, turn in self._entries.values():
+            turn.wake_all()
+
+
+# What becomes of each job, from its delivery until the worker lets go of it.
+
 
 _CRASHES_TO_GIVE_UP = CRASHES_TO_RUN_ALONE + 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
@@ -38,7 +79,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
 _PAUSE_AFTER_UNREADABLE = 30.0
 _PUT_BACK_SECONDS = 2.0
 _SECONDS_BEFORE_EXPIRY = 1.0
-_SECONDS_BETWEEN_COMPLAINTS = 60.0
+_SECONDS_BETWEEN_REPORTS = 60.0
 _MAX_REASON_CHARACTERS = 1000
 
 
@@ -74,7 +115,7 @@ class Policy(Generic[MessageT]):
         self._begin_again = begin_again
         self._limiter = HandlerLimiter(options.concurrency)
         self._keys = KeyOrder()
-        self._complained_at = -math.inf
+        self._reported_at = -math.inf
         self._holders: dict[Job[MessageT], Holder] = {}
         self._by_id: dict[str, Job[MessageT]] = {}
         self._let_go = WaitList()
@@ -295,8 +336,8 @@ class Policy(Generic[MessageT]):
         try:
             return self._options.key is None and await job.set_aside()
         except (MoonlinkError, ValueError) as error:
-            if trio.current_time() >= self._complained_at + _SECONDS_BETWEEN_COMPLAINTS:
-                self._complained_at = trio.current_time()
+            if trio.current_time() >= self._reported_at + _SECONDS_BETWEEN_REPORTS:
+                self._reported_at = trio.current_time()
                 error.add_note("The job was not set aside, so it may hold up others as it waits.")
                 await self.report([job], error)
             return False

@@ -13,7 +13,7 @@ import trio
 
 from .._common.errors import MoonlinkError
 from .._engine.drain import DRAIN_VARIABLES, Drainable
-from .._engine.waiting import Line
+from .._engine.tasks import Line
 
 _MessageT = TypeVar("_MessageT")
 

@@ -1,15 +1,15 @@
 """The NATS client: Core NATS, and JetStream, key-value, objects and services above it."""
 
-from .._common.exports import adopt_exports as _adopt_exports
+from .._common.package import adopt_exports as _adopt_exports
 from . import wire
+from ._core.auth import Credentials
 from ._core.client import Client
 from ._core.connect import connect
-from ._core.credentials import Credentials
+from ._core.errors import ServiceError
 from ._core.message import Msg
+from ._core.protocol import ServerInfo
 from ._core.requests import ReplyTicket
 from ._core.saved_context import connect_context
-from ._core.server_info import ServerInfo
-from ._core.service_errors import ServiceError
 from ._core.subscription import Subscription
 from ._facade import JetStream
 from ._jetstream.batch import Batch
@@ -72,9 +72,15 @@ from ._stores.kv.lease import Lease, LeaseLost
 from ._stores.kv.management import KeyValueOptions
 from ._stores.kv.store import KeyValue, KeyValueStatus
 from ._stores.kv.view import KeyValueView
-from ._stores.objects.errors import ChangeInDoubt, CorruptObject, ObjectNotFound, ObjectReplaced
 from ._stores.objects.reader import ObjectReader
-from ._stores.objects.records import ObjectInfo, ObjectLink
+from ._stores.objects.records import (
+    ChangeInDoubt,
+    CorruptObject,
+    ObjectInfo,
+    ObjectLink,
+    ObjectNotFound,
+    ObjectReplaced,
+)
 from ._stores.objects.store import ObjectStore
 from ._stores.objects.upload import AsyncFile, ObjectSource, Progress
 from ._stores.watcher import Watcher

@@ -1,11 +1,10 @@
 """The way in to JetStream and to the stores that are built on it."""
 
-from ._core.checks import require_client
-from ._core.client import Client
+from ._core.client import Client, require_client
 from ._jetstream.api import Api
 from ._jetstream.declaring import Declaring
 from ._stores.kv.management import KeyValueManagement
-from ._stores.objects.management import ObjectStoreManagement
+from ._stores.objects.store import ObjectStoreManagement
 
 
 class JetStream(KeyValueManagement, ObjectStoreManagement, Declaring):

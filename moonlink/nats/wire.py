@@ -4,7 +4,7 @@
 sends, and check every piece of the caller's text so that none of it can become a command.
 """
 
-from .._common.exports import adopt_exports as _adopt_exports
+from .._common.package import adopt_exports as _adopt_exports
 from ._wire.decoder import Decoder, Err, Event, Info, Msg, Ok, Ping, Pong
 from ._wire.encoder import PING, PONG, encode_connect, encode_pub, encode_sub, encode_unsub
 

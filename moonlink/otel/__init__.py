@@ -4,11 +4,11 @@
 that the program reads itself. What is not covered carries no context.
 """
 
-from .._common.extras import require_package as _require_package
+from .._common.package import require_package as _require_package
 
 _require_package("opentelemetry-api", "opentelemetry.trace", "moonlink.otel")
 
-from .._common.exports import adopt_exports as _adopt_exports
+from .._common.package import adopt_exports as _adopt_exports
 from ._consumer import process
 from ._instrument import instrument
 

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, SpanKind, TracerProvider
 
-from ._propagation import FAILURE, extract
 from ._protocols import Sinks, describer_of, sinks_of
-from ._spans import open_span
+from ._spans import FAILURE, extract, open_span
 
 if TYPE_CHECKING:
     from .. import nats, stomp

@@ -6,8 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from .._common.content import Headers
-from .._common.errors import MoonlinkError
-from .._common.outcome import Outcome
+from .._common.errors import MoonlinkError, Outcome
 from .._engine.reports import Reports
 from ..nats import Batch, Client, JetStream, JetStreamMsg, Msg, Publisher, ServiceRequest, StoredMsg
 from ..nats._core.sender import Sender

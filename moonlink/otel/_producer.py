@@ -12,11 +12,9 @@ from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind
 
 from .._common.content import Headers
-from .._common.errors import MessageTooLarge, MoonlinkError
-from .._common.outcome import Outcome
-from ._propagation import extract, fields_for
+from .._common.errors import MessageTooLarge, MoonlinkError, Outcome
 from ._protocols import describer_of, sinks_of
-from ._spans import open_span
+from ._spans import extract, fields_for, open_span
 
 _MethodT = TypeVar("_MethodT", bound=Callable[..., object])
 

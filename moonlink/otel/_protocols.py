@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from opentelemetry.trace import TracerProvider
 
 from .._common.content import Headers
-from .._common.outcome import Outcome
+from .._common.errors import Outcome
 from .._engine.reports import Reports
 from ._metrics import Metrics
 from ._spans import Facts

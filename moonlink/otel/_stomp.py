@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from .._common.content import Headers
-from .._common.outcome import Outcome
+from .._common.errors import Outcome
 from .._engine.reports import Reports
 from ..stomp import Client, Message, Publisher, Transaction
 from ..stomp._core.sender import Sender

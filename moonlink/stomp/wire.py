@@ -4,10 +4,9 @@
 makes one, and refuses what it cannot carry faithfully. `Session` is what a handshake agreed.
 """
 
-from .._common.exports import adopt_exports as _adopt_exports
-from ._wire.agreement import Session
+from .._common.package import adopt_exports as _adopt_exports
 from ._wire.decoder import Decoder
-from ._wire.encoder import encode
+from ._wire.encoder import Session, encode
 from ._wire.frame import Frame, Version
 
 __all__ = ["Decoder", "Frame", "Session", "Version", "encode"]

@@ -1,6 +1,6 @@
 """Brokers, faults and messages for testing services that use moonlink."""
 
-from moonlink._common.exports import adopt_exports as _adopt_exports
+from moonlink._common.package import adopt_exports as _adopt_exports
 from moonlink.testing._answers import Answer
 from moonlink.testing._nats_cluster import NatsCluster, nats_cluster
 from moonlink.testing._nats_messages import jetstream_message, nats_message, service_request

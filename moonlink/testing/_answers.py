@@ -5,9 +5,9 @@ from typing import Literal
 
 from moonlink._common.content import Headers
 from moonlink._common.options import SendBudget
-from moonlink._engine.home import Home
 from moonlink._engine.outbox import Outbox
 from moonlink._engine.parcel import Parcel
+from moonlink._engine.tasks import ThreadGuard
 from moonlink._engine.timers import Timers
 
 # Both nats-server's default max_payload and the STOMP client's default max_frame_bytes.
@@ -49,7 +49,7 @@ class DeadEnd(Outbox):
 
     def __init__(self) -> None:
         budget = SendBudget(max_items=1, max_bytes=2 * _LARGEST_MESSAGE)
-        super().__init__("no server", budget, budget, Timers(), Home())
+        super().__init__("no server", budget, budget, Timers(), ThreadGuard())
         self.largest_message = _LARGEST_MESSAGE
 
     def put(self, parcel: Parcel, *, charge: bool = True) -> None:

@@ -9,10 +9,9 @@ from typing import cast
 
 from moonlink._common.content import Headers, HeadersLike, Payload, snapshot
 from moonlink._common.options import require_count, require_flag, require_seconds
-from moonlink._engine.pacing import Pacer
-from moonlink._engine.parcel import Parcel
+from moonlink._engine.parcel import Parcel, ParcelTicket, Ticket
 from moonlink._engine.reports import Reports
-from moonlink._engine.tickets import ParcelTicket, Ticket
+from moonlink._engine.tasks import Pacer
 from moonlink.nats import Client, JetStreamMsg, Msg, ServiceError, ServiceRequest
 from moonlink.nats._core.sender import NO_BATCH, Sender, require_payload_fits
 from moonlink.nats._wire.encoder import encode_subject, header_block, publish_head
@@ -28,7 +27,7 @@ class _Recorder(Sender):
         self._read = read
         self.outbox = DeadEnd()
         self.utf8_headers = utf8_headers
-        self.pacer = Pacer(self.outbox.home)
+        self.pacer = Pacer(self.outbox.thread_guard)
         self.reports = Reports()
         self.batch = self.untracked_batch = NO_BATCH
 
@@ -64,7 +63,7 @@ def _confirming_client(recorder: _Recorder) -> Client:
         protocol=SimpleNamespace(replies=SimpleNamespace(send=lambda request: None))
     )
     client = SimpleNamespace(
-        _home=recorder.outbox.home,
+        _thread_guard=recorder.outbox.thread_guard,
         _new_request=new_request,
         _connection=SimpleNamespace(link_with_room=lambda items, size: link),
         _tracker=SimpleNamespace(refuse_if_drained=lambda: None),

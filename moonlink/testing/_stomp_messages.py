@@ -6,13 +6,13 @@ from typing import Literal
 from moonlink._common.content import Headers, HeadersLike, Payload, header_pairs
 from moonlink._common.options import require_choice
 from moonlink._engine.lifecycle import Lifecycle
-from moonlink._engine.pacing import Pacer
 from moonlink._engine.parcel import Parcel
 from moonlink._engine.reports import Reports
+from moonlink._engine.tasks import Pacer
 from moonlink.stomp import Message, wire
 from moonlink.stomp._core.dialects import Dialect, DialectChoice
 from moonlink.stomp._core.message import AckMode, Origin
-from moonlink.stomp._core.receipts import Receipts
+from moonlink.stomp._core.parcels import Receipts
 from moonlink.stomp._core.sender import Sender, require_destination
 from moonlink.testing._answers import Answer, DeadEnd
 
@@ -47,7 +47,7 @@ def _sender(outbox: DeadEnd, dialect: Dialect) -> Sender:
         wire.Session(version="1.2", server="", send_interval=0, receive_interval=0),
         dialect,
         Lifecycle(0),
-        Pacer(outbox.home),
+        Pacer(outbox.thread_guard),
         lambda *_: str(next(numbers)),
         None,  # type: ignore[arg-type]  # Only a worker opens a side connection.
     )

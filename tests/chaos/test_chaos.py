@@ -6,7 +6,7 @@ from moonlink import Outcome
 from moonlink._engine.mailbox import Mailbox
 from moonlink._engine.parcel import Parcel
 from moonlink._engine.reports import Reports
-from moonlink.nats._core.routes import Routes
+from moonlink.nats._core.session import Routes
 from tools.chaos.brokers import Stomp, open_nats
 from tools.chaos.ledger import Ledger
 from tools.chaos.run import Run

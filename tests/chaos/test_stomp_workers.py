@@ -2,7 +2,7 @@
 
 import pytest
 
-from moonlink._workers.run import WorkerRun
+from moonlink._workers.worker import WorkerRun
 from moonlink.stomp._core.jobs import _Job
 from tools.chaos.books import JobBook
 from tools.chaos.brokers import Stomp

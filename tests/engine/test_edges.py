@@ -20,7 +20,18 @@ import trio
 from trio.testing import MockClock, wait_all_tasks_blocked
 
 import moonlink
-from moonlink import MoonlinkError, Outcome, SendBudget, State, Timeout, Tls, nats, stomp, testing
+from moonlink import (
+    Later,
+    MoonlinkError,
+    Outcome,
+    SendBudget,
+    State,
+    Timeout,
+    Tls,
+    nats,
+    stomp,
+    testing,
+)
 from tests import public_api
 from tests.nats.scripted import scripted
 from tests.stomp.scripted import Script
@@ -57,9 +68,10 @@ async def test_looking_at_a_failed_submit_does_not_silence_it(autojump_clock, lo
 
 async def test_statistics_count_the_open_batch_and_leave_it_open(autojump_clock):
     async with scripted() as (nc, _):
-        first = nc.publish_nowait("a", b"12345")
-        assert (nc.statistics().pending_sends, nc.statistics().pending_send_bytes) == (1, 16)
-        assert nc.publish_nowait("a") is first
+        nc.publish_nowait("a", b"12345")
+        last = nc.publish_nowait("a", b"12345")
+        assert (nc.statistics().pending_sends, nc.statistics().pending_send_bytes) == (2, 32)
+        assert nc.publish_nowait("a") is last
 
 
 @pytest.mark.parametrize("way", ["normally", "by an exception", "by a cancellation"])
@@ -254,7 +266,7 @@ def subclasses(cls):
 @pytest.mark.parametrize("clone", [lambda e: pickle.loads(pickle.dumps(e)), copy.deepcopy])
 def test_every_error_is_public_and_survives_pickling_and_copying(kind, clone):
     assert kind in CLASSES.values()
-    error = kind(404, "why", b"data") if kind is nats.ServiceError else kind("why")
+    error = kind(*{nats.ServiceError: (404, "why", b"data"), Later: (30,)}.get(kind, ("why",)))
     error.outcome = Outcome.WRITTEN
     error.add_note("a note")
     twin = clone(error)

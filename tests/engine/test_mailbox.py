@@ -11,13 +11,11 @@ from trio.testing import MockClock, wait_all_tasks_blocked
 
 from moonlink import Disconnected, MailboxLimits, SlowConsumer, SubscriptionClosed
 from moonlink._engine.drain import DrainTracker
-from moonlink._engine.home import Home
 from moonlink._engine.lifecycle import Lifecycle
-from moonlink._engine.mailbox import Mailbox
-from moonlink._engine.pacing import Pacer
-from moonlink._engine.patience import Patience
+from moonlink._engine.mailbox import Mailbox, SlowConsumerPolicy
 from moonlink._engine.reports import Reports
-from moonlink._engine.subscription import BaseInterest, BaseSubscription
+from moonlink._engine.subscription import BaseRegistration, BaseSubscription
+from moonlink._engine.tasks import Pacer, ThreadGuard
 
 
 @dataclass
@@ -27,7 +25,7 @@ class Letter:
     gap_before: bool = False
 
 
-class Unheard(BaseInterest):
+class Unheard(BaseRegistration):
     """A subscription that no broker knows."""
 
     def end(self, error=None):
@@ -46,13 +44,13 @@ class Box(BaseSubscription):
     def __init__(self, **limits):
         mailbox = Mailbox("orders", MailboxLimits(**limits), Reports())
         super().__init__(
-            SimpleNamespace(home=Home(), pacer=Pacer(Home())),
+            SimpleNamespace(thread_guard=ThreadGuard(), pacer=Pacer(ThreadGuard())),
             Unheard(DrainTracker(Lifecycle(5)), mailbox),
             None,
         )
         self._opened = True
         self._sent = 0
-        self._patience = Patience()
+        self._policy = SlowConsumerPolicy()
         self.end = mailbox.end
 
     async def _install(self):
@@ -66,7 +64,7 @@ class Box(BaseSubscription):
             self._sent += 1
             if not self._mailbox.put(letter):
                 for full in self._mailbox.put_when_full(letter):
-                    await self._patience.wait_for_room(full)
+                    await self._policy.wait_for_room(full)
         return trio.current_time() - started
 
     def unread(self):

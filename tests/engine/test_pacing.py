@@ -4,8 +4,8 @@ import pytest
 import trio
 from trio.testing import assert_checkpoints
 
-from moonlink._engine import pacing
-from moonlink._engine.home import Home
+from moonlink._engine import tasks
+from moonlink._engine.tasks import ThreadGuard
 
 
 class RealTime:
@@ -15,13 +15,13 @@ class RealTime:
 @pytest.fixture
 def real_time(monkeypatch):
     clock = RealTime()
-    monkeypatch.setattr(pacing, "clock", lambda: clock.now)
+    monkeypatch.setattr(tasks, "clock", lambda: clock.now)
     return clock
 
 
 @pytest.fixture
 def pacer(real_time):
-    pacer = pacing.Pacer(Home())
+    pacer = tasks.Pacer(ThreadGuard())
     pacer.begin_turn()
     return pacer
 

@@ -16,8 +16,7 @@ from trio.testing import (
 from moonlink._common.errors import ConnectFailed, TlsHandshakeFailed
 from moonlink._common.options import Tls
 from moonlink._net.addresses import Address
-from moonlink._net.carriers import SocketCarrier, StreamCarrier
-from moonlink._net.transport import Transport, tls_context
+from moonlink._net.transport import SocketCarrier, StreamCarrier, Transport, tls_context
 
 CA = trustme.CA()
 SERVER = CA.issue_cert("broker.test")

@@ -10,8 +10,7 @@ from wsproto.events import AcceptConnection, BytesMessage, Pong
 
 from moonlink._common.errors import ConnectFailed, ProtocolError
 from moonlink._net.addresses import Address
-from moonlink._net.carriers import StreamCarrier
-from moonlink._net.transport import Transport, require_websocket
+from moonlink._net.transport import StreamCarrier, Transport, require_websocket
 
 from .test_transport import receive_exactly, tls_pair
 

@@ -7,9 +7,9 @@ import pytest
 from moonlink import nats, stomp
 from moonlink._net.addresses import Address, parse_addresses
 from moonlink._net.websocket import Upgrade
+from moonlink.nats._core.auth import proof
 from moonlink.nats._core.connect import _SCHEMES
-from moonlink.nats._core.credentials import proof
-from moonlink.stomp._core.failover import unfold_failover
+from moonlink.stomp._core.connect import unfold_failover
 from moonlink.stomp._core.frame_log import log_sent
 from tools.fuzz.properties import require_linear_time
 from tools.fuzz.targets import TARGETS

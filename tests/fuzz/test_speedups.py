@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moonlink._engine.tickets import ParcelTicket
+from moonlink._engine.parcel import ParcelTicket
 from moonlink._speedups import twin
 from moonlink.nats._wire.decoder import Decoder, Msg
 from tools.fuzz import twins

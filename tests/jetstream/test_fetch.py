@@ -295,7 +295,7 @@ async def test_min_messages_returns_as_soon_as_it_has_them_with_what_else_is_rea
 
 
 async def test_min_messages_does_not_wait_for_what_max_ack_pending_holds_back(js, monkeypatch):
-    monkeypatch.setattr("moonlink.nats._jetstream.pull.GRACE", 600)
+    monkeypatch.setattr("moonlink.nats._jetstream.sources.GRACE", 600)
     consumer = await durable(js, max_ack_pending=2)
     await store(js, 5)
     assert sequences(await consumer.fetch(10, min_messages=1, timeout=600)) == [1, 2]

@@ -170,7 +170,7 @@ async def test_readers_share_a_group_and_a_second_one_without_is_refused(js):
 
 @newest_and_peer
 async def test_a_reader_that_nothing_protects_is_told_when_it_falls_behind(js, monkeypatch):
-    monkeypatch.setattr("moonlink.nats._jetstream.push._MOST_UNCONTROLLED", 10)
+    monkeypatch.setattr("moonlink.nats._jetstream.sources._MOST_UNCONTROLLED", 10)
     consumer = await pushing(js, ack_policy="none")
     async with consumer.consume() as messages:
         await store(js, 20)

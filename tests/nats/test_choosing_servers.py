@@ -20,7 +20,7 @@ from moonlink import (
     nats,
     stomp,
 )
-from moonlink._engine.search import Failures
+from moonlink._engine.dialer import Failures
 from moonlink._net.addresses import Address
 from moonlink.testing._memory import memory_connection
 from tests.nats.reconnecting import reconnecting, replace, take_down

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from moonlink import Outcome
-from moonlink._engine.write_sizer import WriteSizer
+from moonlink._engine.link import WriteSizer
 from tests.nats.scripted import scripted
 
 KIB = 2**10

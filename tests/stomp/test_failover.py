@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from moonlink import ConnectFailed, Reconnect, State, Tls, stomp
-from moonlink.stomp._core.failover import unfold_failover
+from moonlink.stomp._core.connect import unfold_failover
 from tests.stomp.brokers import LOGIN
 from tests.stomp.helpers import on
 

@@ -9,7 +9,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from moonlink import HeartbeatBackpressure, HeartbeatTimeout, Outcome, State
 from moonlink.stomp import Heartbeat
-from moonlink.stomp._core import receipts as _receipts
+from moonlink.stomp._core import parcels as _receipts
 from tests.stomp.scripted import nothing_is_scheduled
 
 Q = "/queue/a"

@@ -20,7 +20,7 @@ from moonlink import (
     Unconfirmed,
 )
 from moonlink._engine import reports as _reports
-from moonlink.stomp._core import receipts as _receipts
+from moonlink.stomp._core import parcels as _receipts
 from tests.stomp.scripted import nothing_is_scheduled
 
 Q = "/queue/a"

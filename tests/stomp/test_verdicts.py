@@ -19,7 +19,7 @@ from moonlink import (
     nats,
     testing,
 )
-from moonlink.nats._core.complaints import refuses_login
+from moonlink.nats._core.errors import refuses_login
 from tests.stomp.helpers import connect, on
 
 Q = "/queue/a"

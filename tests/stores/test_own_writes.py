@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from moonlink import MessageTooLarge, Outcome, PermissionDenied, nats
-from moonlink.nats._stores.kv import own_writes
+from moonlink.nats._stores.kv import writes
 from tests.deployments.places import cluster, documented_permissions, leaf, narrow
 from tests.jetstream.helpers import newest, newest_and_peer, not_on_peer
 
@@ -40,7 +40,7 @@ async def test_a_replica_that_lags_is_passed_by(nc, js, kv, monkeypatch):
 
 @newest_and_peer
 async def test_so_it_is_for_more_keys_than_are_remembered(js, kv, monkeypatch):
-    monkeypatch.setattr(own_writes, "_MOST_KEYS", 2)
+    monkeypatch.setattr(writes, "_MOST_KEYS", 2)
     lag(monkeypatch, js, None)
     for key in "abcde":
         await kv.put(key, key.encode())

@@ -6,14 +6,13 @@ from itertools import product
 from types import SimpleNamespace
 
 from moonlink.nats import ConsumerConfig, ConsumerInfo, JetStreamError
+from moonlink.nats._jetstream.consumer import AnyOrder
 from moonlink.nats._jetstream.inbox import ConsumerInbox, Request
 from moonlink.nats._jetstream.mapping import load
 from moonlink.nats._jetstream.ordered import StrictOrder
 from moonlink.nats._jetstream.prefetch import FixedPrefetch, PullByteBudget
-from moonlink.nats._jetstream.pull import Puller
-from moonlink.nats._jetstream.push import Pusher
 from moonlink.nats._jetstream.reader import Reader
-from moonlink.nats._jetstream.redelivery import AnyOrder
+from moonlink.nats._jetstream.sources import Puller, Pusher
 
 from .jetstream import ANSWER
 from .properties import only, parts, target, text_of
@@ -21,7 +20,11 @@ from .wires import nats_message
 
 CONSUMER = load(ANSWER, ConsumerInfo)
 CLIENT = SimpleNamespace(
-    _home=SimpleNamespace(now=float), _pacer=None, _sender=None, _tracker=None, _open_inbox=None
+    _thread_guard=SimpleNamespace(now=float),
+    _pacer=None,
+    _sender=None,
+    _tracker=None,
+    _open_inbox=None,
 )
 SOURCES = Puller, partial(Pusher, is_own=False)
 ORDERS = (

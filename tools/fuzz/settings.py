@@ -16,7 +16,7 @@ from moonlink.nats import Credentials
 from moonlink.nats._core.connect import _SCHEMES as NATS_SCHEMES
 from moonlink.nats._core.saved_context import _OPTION_FOR, _SavedContext
 from moonlink.stomp._core.connect import _SCHEMES as STOMP_SCHEMES
-from moonlink.stomp._core.failover import unfold_failover
+from moonlink.stomp._core.connect import unfold_failover
 
 from .properties import SECRET, only, parts, target, text_of
 

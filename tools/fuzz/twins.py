@@ -4,7 +4,7 @@ from unittest import mock
 
 from moonlink import ProtocolError
 from moonlink._common.content import snapshot
-from moonlink._engine.tickets import ParcelTicket
+from moonlink._engine.parcel import ParcelTicket
 from moonlink._speedups import twin
 from moonlink.nats._wire import decoder, encoder
 

@@ -5,18 +5,18 @@ from functools import partial
 
 from moonlink import ProtocolError
 from moonlink._net.addresses import Address
-from moonlink.nats._core import complaints as nats_complaints
+from moonlink.nats._core import errors as nats_parsing
 from moonlink.nats._core import frame_log as nats_log
-from moonlink.nats._core.credentials import proof
-from moonlink.nats._core.server_info import ServerInfo
+from moonlink.nats._core.auth import proof
+from moonlink.nats._core.protocol import ServerInfo
 from moonlink.nats._wire import decoder as nats_wire
 from moonlink.nats._wire import encoder as nats_encoder
 from moonlink.stomp import wire as stomp_wire
-from moonlink.stomp._core import complaints as stomp_complaints
+from moonlink.stomp._core import errors as stomp_parsing
 from moonlink.stomp._core import frame_log as stomp_log
 from moonlink.stomp._core.dialects import _BY_NAME as DIALECTS
-from moonlink.stomp._core.spelling import decode_text, encode_text
-from moonlink.stomp._wire.agreement import Session
+from moonlink.stomp._core.headers import decode_text, encode_text
+from moonlink.stomp._wire.encoder import Session
 
 from .properties import decode_however_split, only, parts, target, text_of
 from .settings import require_dialable
@@ -74,8 +74,8 @@ def nats_info(data):
 )
 def nats_errors(data):
     text = data.decode(errors="replace")
-    assert str(nats_complaints.understand(text).error) == text
-    nats_complaints.refuses_login(text)
+    assert str(nats_parsing.parse_err(text).error) == text
+    nats_parsing.refuses_login(text)
 
 
 def describe_stomp(frame):
@@ -115,10 +115,10 @@ def stomp_errors(data):
     label, body = parts(data, 2)
     frame = stomp_wire.Frame("ERROR", b"\nmessage:%b\n" % label, body)
     for dialect in DIALECTS.values():
-        error = stomp_complaints.error_of(frame, dialect)
+        error = stomp_parsing.error_of(frame, dialect)
         assert 0 < len(str(error)) <= 500
-    stomp_complaints._REQUESTER_GONE.match(str(error))
-    stomp_complaints.refusal_of(frame, gave_login=len(data) % 2, named_dialect=False)
+    stomp_parsing._REQUESTER_GONE.match(str(error))
+    stomp_parsing.refusal_of(frame, gave_login=len(data) % 2, named_dialect=False)
 
 
 @target(b"\xc0\x80", b"\xed\xa0\xbd", b"\xed\xb8\x80", "\0", "\ufeff", "\ufffe", "\U0001f600", "é")

@@ -5,18 +5,24 @@ from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 
 from ..._common.content import HeadersLike
-from ..._common.options import MailboxLimits, Reconnect, SendBudget, Tls, require_instance
-from ..._common.secrets import Provided, Secret
-from ..._engine.block import open_block
+from ..._common.options import (
+    MailboxLimits,
+    Provided,
+    Reconnect,
+    Secret,
+    SendBudget,
+    Tls,
+    require_instance,
+)
+from ..._engine.client import open_block
 from ..._engine.connection import Connection
 from ..._engine.dialer import Dialer
 from ..._engine.mailbox import DEFAULT_LIMITS
 from ..._net.addresses import Scheme, parse_addresses
 from ..._net.transport import Dial
-from .auth import Login
+from .auth import Credentials, Login
 from .client import Client
-from .credentials import Credentials
-from .handshake import Greeter
+from .handshake import Handshaker
 from .protocol import KeepAlive, NatsProtocol
 from .sender import Sender
 from .session import NatsSession
@@ -123,5 +129,7 @@ def connect(
     )
     sender = Sender(connection, utf8_headers=utf8_headers)
     keep_alive = KeepAlive(ping_interval, max_missed_pings)
-    greeter = Greeter(connection, session, sender, login, keep_alive, name=name, echo=echo)
-    return open_block(connection, greeter.shake_hands, Client(connection, session, sender, limits))
+    handshaker = Handshaker(connection, session, sender, login, keep_alive, name=name, echo=echo)
+    return open_block(
+        connection, handshaker.shake_hands, Client(connection, session, sender, limits)
+    )

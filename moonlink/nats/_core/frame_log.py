@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from ..._engine.frame_log import log_frame
+from ..._engine.link import log_frame
 from .._wire.decoder import Err, Event, Info, Msg
 
 

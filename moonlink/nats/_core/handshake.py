@@ -12,7 +12,7 @@ from ..._common.options import require_flag
 from ..._common.version import VERSION
 from ..._engine.connection import Connection
 from ..._engine.dialer import Dialer
-from ..._engine.frame_log import is_logged
+from ..._engine.link import is_logged
 from ..._engine.outbox import Outbox
 from ..._engine.timers import Timers
 from ..._net.addresses import Address
@@ -20,7 +20,7 @@ from ..._net.transport import Transport
 from .._wire.decoder import Err, Event, Info, Ping, Pong
 from .._wire.encoder import PING, PONG, encode_connect
 from .auth import Login
-from .complaints import refuses_login
+from .errors import refuses_login
 from .frame_log import log_received, log_sent
 from .message import MsgDecoder
 from .protocol import KeepAlive, NatsProtocol
@@ -30,7 +30,7 @@ from .session import NatsSession
 _MAX_NAME_BYTES = 1024
 
 
-class Greeter:
+class Handshaker:
     """Does the handshake of each of one client's links."""
 
     def __init__(

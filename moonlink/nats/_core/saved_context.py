@@ -14,10 +14,10 @@ from typing import Any
 
 from ..._common.blocks import async_block
 from ..._common.options import Tls
-from ..._net.disk import off_loop
+from ..._engine.tasks import off_loop
+from .auth import SEED, Credentials, UserKey
 from .client import Client
 from .connect import connect
-from .credentials import SEED, Credentials, UserKey
 
 _NAME = re.compile(r"[^/\\\0]+")
 _PATH = re.compile(r"[^\0\ud800-\udfff]{0,4096}")

@@ -10,30 +10,34 @@ from ..._engine.subscription import BaseSubscription
 from ..._workers.jobs import Jobs
 from ..._workers.options import Options
 from .._wire.encoder import encode_subject
-from .interest import Interest
 from .jobs import SubscriptionJobs
 from .message import Msg
 from .protocol import NatsProtocol
 from .requests import ReplyTicket
+from .session import Registration
 
 
 async def install(
-    connection: Connection[NatsProtocol], interest: Interest, timeout: float, *, drains: bool = True
+    connection: Connection[NatsProtocol],
+    registration: Registration,
+    timeout: float,
+    *,
+    drains: bool = True,
 ) -> None:
     """Return once the server has a subscription. ``drains`` says whether a drain ends it."""
     with trio.move_on_after(timeout):
         await trio.lowlevel.checkpoint_if_cancelled()
-        link = await connection.wait_for_room(1, len(interest.frames), control=True)
+        link = await connection.wait_for_room(1, len(registration.frames), control=True)
         if drains:
-            connection.tracker.refuse_if_draining(interest)
-        installation = interest.install(link.protocol.routes, charge=True)
+            connection.tracker.refuse_if_draining(registration)
+        installation = registration.install(link.protocol.routes, charge=True)
         if drains:
-            connection.tracker.enter(interest)
+            connection.tracker.enter(registration)
         await installation.attend()
-        if interest.refusal is not None:
-            raise restate(interest.refusal)
+        if registration.refusal is not None:
+            raise restate(registration.refusal)
         return
-    raise Timeout(f"no subscription to {interest.name!r} within {timeout:g} s")
+    raise Timeout(f"no subscription to {registration.name!r} within {timeout:g} s")
 
 
 class Subscription(BaseSubscription[Msg]):
@@ -45,16 +49,16 @@ class Subscription(BaseSubscription[Msg]):
     """
 
     __slots__ = ("_submit_request",)
-    _source: Interest
+    _source: Registration
 
     def __init__(
         self,
         connection: Connection[NatsProtocol],
-        interest: Interest,
+        registration: Registration,
         timeout: float | None,
         submit_request: Callable[..., Awaitable[ReplyTicket]],
     ) -> None:
-        super().__init__(connection, interest, timeout)
+        super().__init__(connection, registration, timeout)
         self._submit_request = submit_request
 
     @property

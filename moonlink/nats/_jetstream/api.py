@@ -59,7 +59,7 @@ class Api:
         self.submit_request = partial(Client.submit_request, nc)
         self.publish = partial(Client.publish, nc, tracked=False)
         self.publish_nowait = partial(Client.publish_nowait, nc, tracked=False)
-        self.require_home = nc._home.require
+        self.require_own_thread = nc._thread_guard.require
         self.reports = nc._connection.reports
         self.pull_budget = _pull_budgets.setdefault(nc, PullByteBudget())
         self.has_one_reply = None if self.is_imported else False
@@ -143,7 +143,7 @@ class Api:
 
     async def require_level(self, level: int, feature: str) -> None:
         """Refuse what an older JetStream would ignore, or leave unanswered."""
-        self.require_home()
+        self.require_own_thread()
         if self._level >= level:
             return
         server = self.nc.server_info

@@ -9,16 +9,21 @@ import trio
 
 from ..._common.blocks import async_block
 from ..._common.content import HeadersLike, Payload, snapshot
-from ..._common.errors import MessageTooLarge, MoonlinkError, NoResponders, restate
+from ..._common.errors import MessageTooLarge, MoonlinkError, NoResponders, Outcome, restate
 from ..._common.options import require_seconds
-from ..._common.outcome import Outcome
 from .._core.message import Msg
 from .._core.sender import require_payload_fits
 from .._wire.encoder import header_block, publish_head
 from .api import Api
 from .errors import JetStreamError, NotSupported
-from .publishing import BatchPublishOptions, PubAck, acknowledgement, no_stream, publish_headers
-from .tracing import traceable
+from .publishing import (
+    BatchPublishOptions,
+    PubAck,
+    acknowledgement,
+    no_stream,
+    publish_headers,
+    traceable,
+)
 
 _INCOMPLETE = 10176
 

@@ -9,7 +9,6 @@ from ..._common.content import HeadersLike, Payload, snapshot
 from ..._common.options import require_count, require_seconds
 from .batch import Batch, open_batch
 from .config import ConsumerConfig, DeliverPolicy, checked_name
-from .counters import add_to_counter
 from .errors import JetStreamError
 from .inbox import DEFAULT_BYTES, DEFAULT_HEARTBEAT
 from .management import Management
@@ -20,14 +19,15 @@ from .publisher import Publisher
 from .publishing import (
     PubAck,
     PublishOptions,
+    add_to_counter,
     pub_ack,
     publish_headers,
     require_ttl_kept,
+    schedule_headers,
     store_fields,
+    traceable,
 )
-from .schedules import schedule_headers
-from .stored_many import MOST_SUBJECTS, get_many
-from .tracing import traceable
+from .stored import MOST_SUBJECTS, get_many
 
 
 class Streams(Management):
@@ -66,7 +66,7 @@ class Streams(Management):
         After a cancellation, or an error with ``outcome_unknown``, the message may be stored: send
         it again under the same ``msg_id``.
         """
-        self._api.require_home()
+        self._api.require_own_thread()
         require_seconds("timeout", timeout)
         data = snapshot(data)
         fields = publish_headers(headers, options)

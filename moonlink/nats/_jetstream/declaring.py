@@ -180,7 +180,7 @@ async def _may_exceed_per_subject(js: Management, api: Api, found: StreamInfo, l
 
 async def _despite_rivals(api: Api, declare: Callable[[], Awaitable[_T]]) -> _T:
     """Look again if another has just created it, or what that one created has no leader yet."""
-    api.require_home()
+    api.require_own_thread()
     pauses, deadline = list(_PAUSES), trio.current_time() + api.timeout
     while pauses or trio.current_time() < deadline:
         try:

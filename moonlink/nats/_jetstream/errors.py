@@ -10,10 +10,10 @@ from ..._common.errors import (
     BudgetExceeded,
     Disconnected,
     MoonlinkError,
+    Outcome,
     SlowConsumer,
     Timeout,
 )
-from ..._common.outcome import Outcome
 
 
 class JetStreamError(BrokerError):

@@ -19,9 +19,9 @@ from ..._common.errors import (
     SubscriptionClosed,
     restate,
 )
-from ..._engine.tickets import Ticket
-from .._core.inbox import Inbox
+from ..._engine.parcel import Ticket
 from .._core.message import Msg
+from .._core.session import Inbox
 from .api import PARTING_WAIT, Api, endpoint
 from .errors import ConsumerNotFound, JetStreamError, is_transient
 from .info import ConsumerInfo
@@ -99,7 +99,7 @@ class ConsumerInbox:
         self._first_attempt = " "  # How the ack subject of a first delivery starts, once known.
         # All that readers use of the client's inner parts.
         nc = api.nc
-        self.now, self.pacer, self.sender = nc._home.now, nc._pacer, nc._sender
+        self.now, self.pacer, self.sender = nc._thread_guard.now, nc._pacer, nc._sender
         self.tracker = nc._tracker
         self._open_subscription = nc._open_inbox
 

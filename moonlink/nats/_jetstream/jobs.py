@@ -17,13 +17,12 @@ import trio
 
 from ..._common.errors import Disconnected, MoonlinkError, NoResponders, Timeout
 from ..._common.events import State
-from ..._engine.background import background_task
+from ..._engine.tasks import background_task
 from ..._workers import records
 from ..._workers.jobs import Job, JobChannel, Jobs
 from ..._workers.options import Options
 from .._core.jobs import is_servers
 from .._wire.encoder import header_block
-from .acks import AckQueue
 from .api import endpoint
 from .dead_letters import DeadLetterSubject, Listing
 from .errors import JetStreamError, NotFound, is_transient, understanding
@@ -33,6 +32,7 @@ from .job_store import STREAM, JobStore
 from .keyed import ConsumerLock, Gaps, require_fit_for_keys
 from .mapping import load, nanoseconds
 from .message import (
+    AckQueue,
     JetStreamMsg,
     Settlement,
     ack_tokens,
@@ -494,7 +494,10 @@ class _Job(Job[JetStreamMsg]):
         if not jobs.redelivers:
             return False
         try:
-            if jobs.home.now() - max(received_at(self._delivery), jobs.refreshed_at) > _FRESH:
+            if (
+                jobs.thread_guard.now() - max(received_at(self._delivery), jobs.refreshed_at)
+                > _FRESH
+            ):
                 await self._check_consumer()
             if jobs.is_keyed and not self.is_copy:
                 with suppress(MoonlinkError):

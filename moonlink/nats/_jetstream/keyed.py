@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, suppress
 import trio
 
 from ..._common.errors import MoonlinkError, NoResponders
-from ..._engine.background import background_task
+from ..._engine.tasks import background_task
 from .config import ConsumerConfig
 from .errors import is_transient
 from .job_store import JobStore

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import trio
 
-from ..._engine.waiting import Line
+from ..._engine.tasks import Line
 
 MAX_PREFETCH = 512
 

@@ -7,12 +7,11 @@ from typing import Self, Unpack
 import trio
 
 from ..._common.content import HeadersLike, Payload
-from ..._common.errors import MoonlinkError, restate
+from ..._common.errors import MoonlinkError, Outcome, restate
 from ..._common.options import require_count
-from ..._common.outcome import Outcome
 from ..._engine.handler import note_output, note_raised
-from ..._engine.tickets import Ticket
-from ..._engine.waiting import WaitList
+from ..._engine.parcel import Ticket
+from ..._engine.tasks import WaitList
 from .._core.requests import ReplyTicket
 from .api import PARTING_WAIT, Api
 from .errors import JetStreamError, PublishFailed
@@ -24,8 +23,8 @@ from .publishing import (
     publish_headers,
     read_ticket,
     require_ttl_kept,
+    traceable,
 )
-from .tracing import traceable
 
 
 class PublishTicket(Ticket):
@@ -128,7 +127,7 @@ class Publisher:
         """
         fields = publish_headers(headers, options)
         ttl = options.get("ttl")
-        self._api.require_home()
+        self._api.require_own_thread()
         if ttl is not None:
             await self._api.require_level(1, "a message's ttl")
         if len(self._open) + self._admitting >= self._window:
@@ -159,7 +158,7 @@ class Publisher:
         A failure raises `PublishFailed` in every `flush` under way, and then not again.
         Cancelling it changes nothing.
         """
-        self._api.require_home()
+        self._api.require_own_thread()
         known = self._last_report
         await trio.lowlevel.checkpoint()
         for ticket in reversed(list(self._open)):  # The last first, to be woken seldom.
@@ -207,7 +206,7 @@ class Publisher:
         return error
 
     async def __aenter__(self) -> Self:
-        self._api.require_home()
+        self._api.require_own_thread()
         await trio.lowlevel.checkpoint()
         self._entered = True
         return self

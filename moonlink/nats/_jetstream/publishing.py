@@ -1,18 +1,21 @@
 """Publishing into streams, with an acknowledgement for each message."""
 
+import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from datetime import datetime
+from decimal import Decimal
+from types import MethodType
+from typing import Any, TypedDict, TypeVar, cast
 
 import trio
 
 from ..._common.content import HeadersLike, header_pairs
-from ..._common.errors import Disconnected, MoonlinkError, NoResponders, restate
+from ..._common.errors import Disconnected, MoonlinkError, NoResponders, Outcome, restate
 from ..._common.options import require_seconds
-from ..._common.outcome import Outcome
 from .._core.client import Client
 from .._core.message import Msg
 from .._core.requests import ReplyTicket
@@ -20,7 +23,7 @@ from .api import Api, endpoint
 from .config import least_ttl, require_known_options
 from .errors import JetStreamError, JetStreamNotEnabled, reported_error
 from .info import StreamInfo
-from .mapping import Json, load
+from .mapping import Json, load, require_aware, timestamp
 
 _RETRY_PAUSE = 0.25
 _TRIES_BEFORE_LOOKUP = 3
@@ -318,3 +321,84 @@ _HEADERS: dict[str, tuple[str, Callable[[str, Any], str]]] = {
     "expected_last_subject_seq": ("Nats-Expected-Last-Subject-Sequence", _sequence),
     "expected_last_msg_id": ("Nats-Expected-Last-Msg-Id", header_text),
 }
+
+
+# Counters: subjects whose last message is a total, to which the server adds.
+
+
+async def add_to_counter(
+    api: Api, subject: str, by: int, headers: HeadersLike | None, timeout: float
+) -> int:
+    if isinstance(by, bool) or not isinstance(by, int):
+        raise TypeError(f"by must be an int, not {type(by).__name__}")
+    require_seconds("timeout", timeout)
+    # Through Decimal, since int refuses text of more than 4,300 digits.
+    fields = [("Nats-Incr", f"{Decimal(by):+f}")]
+    fields += publish_headers(headers, {}) or []
+    await api.require_level(2, "a counter")
+    ack = await store_fields(api, subject, b"", fields, timeout)
+    total = ack.get("val")
+    if not isinstance(total, str) or not total.removeprefix("-").isdecimal():
+        reason = "it was a duplicate" if ack.get("duplicate") else "it is no counter"
+        raise JetStreamError(
+            f"{ack['stream']!r} took an increment of {subject!r} and gave no total: {reason}",
+            outcome=Outcome.CONFIRMED,
+        )
+    return int(Decimal(total))
+
+
+# The headers that make a stored message a schedule.
+
+
+async def schedule_headers(
+    api: Api,
+    when: datetime | str | None,
+    target: str | None,
+    source: str | None,
+    ttl: float | None,
+    time_zone: str | None,
+) -> list[tuple[str, str]]:
+    """Check the options, and that the server knows them: an old one would just store them."""
+    if when is None or target is None:
+        raise ValueError("a scheduled message needs both schedule and schedule_target")
+    if isinstance(when, str):
+        pattern = header_text("schedule", when)
+    else:
+        require_aware("schedule", when)
+        pattern = f"@at {timestamp(when)}"
+    pairs = [
+        ("Nats-Schedule", pattern),
+        ("Nats-Schedule-Target", header_text("schedule_target", target)),
+    ]
+    if source is not None:
+        pairs.append(("Nats-Schedule-Source", header_text("schedule_source", source)))
+    if ttl is not None:
+        pairs.append(("Nats-Schedule-TTL", ttl_text("schedule_ttl", ttl)))
+    if time_zone is not None:
+        if pattern.startswith(("@at ", "@every ")):
+            raise ValueError("schedule_time_zone is only for a cron pattern")
+        pairs.append(("Nats-Schedule-Time-Zone", header_text("schedule_time_zone", time_zone)))
+    if source is None and pattern.startswith("@at "):
+        await api.require_level(2, "a scheduled message")
+    else:
+        await api.require_level(4, "a schedule that repeats or has a source")
+    return pairs
+
+
+# How JetStream's sending methods hand themselves over to `moonlink.otel`.
+
+
+_MethodT = TypeVar("_MethodT", bound=Callable[..., Awaitable[object]])
+
+
+def traceable(method: _MethodT) -> _MethodT:
+    """Give each call a span if the client is instrumented. Its owner must have an ``_api``."""
+
+    @functools.wraps(method)
+    async def call(self: Any, /, *args: object, **kwargs: object) -> object:
+        telemetry = self._api.reports.telemetry
+        if telemetry and (traced := telemetry.intercept(MethodType(call, self))):
+            return await traced(*args, **kwargs)
+        return await method(self, *args, **kwargs)
+
+    return cast(_MethodT, call)

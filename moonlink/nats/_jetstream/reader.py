@@ -23,15 +23,14 @@ from ..._common.errors import ClientClosed, MoonlinkError, SubscriptionClosed, U
 from ..._common.events import State
 from ..._common.options import require_count, require_seconds
 from ..._engine.drain import Drainable, Loop
-from ..._engine.waiting import WaitList
+from ..._engine.tasks import WaitList
 from .._core.message import Msg
 from .errors import is_transient
 from .inbox import ConsumerInbox, Ending, wait_on_exit
 from .info import ConsumerInfo
 from .message import JetStreamMsg, expect_answer, received_at
 from .prefetch import PacedPrefetch, Prefetch
-from .pull import Puller
-from .push import Pusher
+from .sources import Puller, Pusher
 
 _logger = logging.getLogger("moonlink")
 
@@ -143,7 +142,7 @@ class Reader(Drainable):
     # Opening and closing.
 
     async def open(self) -> None:
-        self.api.require_home()
+        self.api.require_own_thread()
         if self._is_used:
             raise RuntimeError(f"{self.noun} can be entered only once")
         self.tracker.refuse_if_draining(self)
@@ -188,7 +187,7 @@ class Reader(Drainable):
 
     async def leave(self) -> None:
         """This finishes even under cancellation, and then soon."""
-        self.api.require_home()
+        self.api.require_own_thread()
         self.stop_taking()
         was_open, self._is_open, self._is_used = self._is_open, False, True
         self._end_as_asked()
@@ -240,7 +239,7 @@ class Reader(Drainable):
         if order.needs_acks and self.pool is None:
             expect_answer(msg, self)
         if self.is_stopped:
-            self.renew_patience()
+            self.extend_grace()
         if not in_batch:
             if self._pace is not None:
                 self._pace.note_taken(1, now)
@@ -265,7 +264,7 @@ class Reader(Drainable):
             self._order.review(now)
 
     async def receive(self) -> JetStreamMsg:
-        self.api.require_home()
+        self.api.require_own_thread()
         await (checkpoint_if_cancelled if self.pacer.has_turn() else self.pacer.rest)()
         while (msg := self.take()) is None:
             await self._wait(1)
@@ -273,14 +272,14 @@ class Reader(Drainable):
         return msg
 
     async def receive_batch(self, most: int) -> list[JetStreamMsg]:
-        self.api.require_home()
+        self.api.require_own_thread()
         await (checkpoint_if_cancelled if self.pacer.has_turn() else self.pacer.rest)()
         while not (batch := self._take_batch(most)):
             await self._wait(most)
         return batch
 
     def receive_nowait(self) -> JetStreamMsg:
-        self.api.require_home()
+        self.api.require_own_thread()
         if (msg := self.take()) is not None:
             self.note_receiver()
             return msg
@@ -421,7 +420,7 @@ class MessageChannel(trio.abc.ReceiveChannel[JetStreamMsg]):
         return await self._reader.receive_batch(max_messages)
 
     def __aiter__(self) -> AsyncIterator[JetStreamMsg]:  # type: ignore[override]
-        self._reader.api.require_home()
+        self._reader.api.require_own_thread()
         return Loop(self._reader, self._next)
 
     async def _next(self) -> JetStreamMsg:
@@ -442,7 +441,7 @@ class MessageChannel(trio.abc.ReceiveChannel[JetStreamMsg]):
         it. This waits for the server for at most ``close_timeout``. If it is cancelled it still
         finishes, in about a second at most.
         """
-        self._reader.api.require_home()
+        self._reader.api.require_own_thread()
         await self._reader.serve_waiters()
         await self._reader.leave()
         await trio.lowlevel.checkpoint()

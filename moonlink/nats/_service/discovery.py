@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from ..._common.errors import NoResponders
 from .._core.client import Client
+from .._core.errors import ServiceError
 from .._core.message import Msg
-from .._core.service_errors import ServiceError
 from .._wire.encoder import encode_pub
 from .endpoints import checked_name
 from .reports import VERBS, ReportT, ServiceIdentity, ServiceInfo, ServiceStats, decode_report

@@ -11,11 +11,11 @@ from typing import Literal, TypeAlias, TypeVar
 from ..._common.content import Headers, HeadersLike, Payload, header_pairs
 from ..._common.options import MailboxLimits, require_choice, require_count, require_instance
 from ..._engine.mailbox import ROOMY_BYTES, ROOMY_MESSAGES
-from ..._engine.tickets import Ticket
+from ..._engine.parcel import Ticket
 from ..._workers.handlers import require_async
-from .._core.checks import checked_metadata
+from .._core.client import checked_metadata
+from .._core.errors import error_headers
 from .._core.message import Msg
-from .._core.service_errors import error_headers
 from .._wire.encoder import encode_sub
 from .reports import EndpointInfo, EndpointStats
 
@@ -99,7 +99,7 @@ _HandlerT = TypeVar("_HandlerT", bound=ServiceHandler)
 
 
 @dataclass(slots=True)
-class Tally:
+class EndpointCounts:
     requests: int = 0
     errors: int = 0
     last_error: str = ""
@@ -123,7 +123,7 @@ class Endpoint:
     limits: MailboxLimits | None = None
     metadata: dict[str, str] = field(default_factory=dict)
     own_stats: Callable[[], object] | None = None
-    tally: Tally = field(default_factory=Tally)
+    counts: EndpointCounts = field(default_factory=EndpointCounts)
 
     def info(self) -> EndpointInfo:
         return EndpointInfo(
@@ -134,16 +134,16 @@ class Endpoint:
         )
 
     def stats(self) -> EndpointStats:
-        tally = self.tally
+        counts = self.counts
         return EndpointStats(
             name=self.name,
             subject=self.subject,
             queue_group=self.queue or "",
-            num_requests=tally.requests,
-            num_errors=tally.errors,
-            last_error=tally.last_error,
-            processing_time=tally.seconds,
-            average_processing_time=tally.seconds / (tally.requests or 1),
+            num_requests=counts.requests,
+            num_errors=counts.errors,
+            last_error=counts.last_error,
+            processing_time=counts.seconds,
+            average_processing_time=counts.seconds / (counts.requests or 1),
             data=None if self.own_stats is None else self.own_stats(),
         )
 

@@ -2,9 +2,9 @@
 
 A key that is overwritten before its turn moves to the end of the stream, behind any number of
 other writes. So counting entries ends the first part too early, and waiting until none is pending
-never ends it while writers are faster than the reader. A watcher therefore takes a census on
+never ends it while writers are faster than the reader. A watcher therefore indexes the subjects on
 entry, at full speed and of headers only, and has caught up once it has seen each of those keys. A
-key that is not where the census had it has either moved or expired, and another census tells which.
+key that is not where the index had it has either moved or expired, and another index tells which.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -21,7 +21,7 @@ from ..._engine.drain import Drainable, Loop
 from .._jetstream.config import DeliverPolicy
 from .._jetstream.errors import is_transient
 from .._jetstream.message import JetStreamMsg
-from .shelf import Shelf
+from .buckets import BucketStream
 
 _PAUSE = 0.1
 
@@ -39,7 +39,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
 
     def __init__(
         self,
-        shelf: Shelf,
+        bucket_stream: BucketStream,
         subjects: list[str],
         parse: Callable[[JetStreamMsg], _T | None],
         *,
@@ -55,12 +55,12 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
             if updates_only:
                 raise ValueError("give either updates_only or from_revision")
         start: DeliverPolicy = "all" if include_history else "last_per_subject"
-        self._messages = shelf.reader(
+        self._messages = bucket_stream.reader(
             subjects, "new" if updates_only else from_revision or start, headers_only=headers_only
         )
         self._order = self._messages.order
         self._messages.reader.noun = "this watcher"
-        self._shelf = shelf
+        self._bucket_stream = bucket_stream
         self._subjects = subjects
         self._parse = parse
         self._updates_only = updates_only
@@ -121,7 +121,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
     async def _review(self) -> bool:
         """Find out where the missing keys are now. Return false in an outage."""
         try:
-            found = (await self._shelf.census(self._subjects, after=self._position)).last
+            found = (await self._bucket_stream.index(self._subjects, after=self._position)).last
         except MoonlinkError as error:
             if not is_transient(error):
                 raise
@@ -146,9 +146,9 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
 
     async def __aenter__(self) -> Self:
         if not self._updates_only:
-            census = await self._shelf.census(self._subjects, after=self._position)
-            self._owed = census.last
-            self._order.largest = 0 if self._headers_only else census.largest
+            index = await self._bucket_stream.index(self._subjects, after=self._position)
+            self._owed = index.last
+            self._order.largest = 0 if self._headers_only else index.largest
             self._review_at = max(self._owed.values(), default=0)
         await self._messages.__aenter__()
         self._is_entered = True

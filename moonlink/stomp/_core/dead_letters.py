@@ -18,7 +18,7 @@ from ..._workers.jobs import StoredLetter
 from .dialects import Dialect
 from .job_queues import JobQueues, Subscribe, canonical, is_queue, reads, restore
 from .message import Message
-from .prefetch import MAX_PREFETCH
+from .session import MAX_PREFETCH
 from .side_connection import existing_queue
 
 _SILENCE = 1.0

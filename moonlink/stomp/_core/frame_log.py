@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Literal
 
-from ..._engine.frame_log import HIDDEN, log_frame
+from ..._engine.link import HIDDEN, log_frame
 from .._wire.decoder import Decoder
 from .._wire.frame import Frame, Version
 

@@ -8,25 +8,23 @@ from functools import partial
 import trio
 
 from ..._common.content import HeadersLike
-from ..._common.errors import AuthenticationFailed, ConnectFailed, Disconnected
-from ..._common.outcome import Outcome
-from ..._common.secrets import Secret, reveal
+from ..._common.errors import AuthenticationFailed, ConnectFailed, Disconnected, Outcome
+from ..._common.options import Secret, reveal
 from ..._engine.connection import Connection
-from ..._engine.frame_log import is_logged
+from ..._engine.link import is_logged
 from ..._engine.outbox import Outbox
 from ..._engine.timers import Timers
 from ..._net.addresses import Address, UrlLogin
 from ..._net.transport import Dial, Transport
-from .._wire.agreement import Session as Agreement
 from .._wire.decoder import Decoder
+from .._wire.encoder import Session as Agreement
 from .._wire.encoder import encode
 from .._wire.frame import Frame
-from .complaints import refusal_of
 from .dialects import DialectChoice
+from .errors import refusal_of
 from .frame_log import log_received, log_sent
-from .heartbeat import Heartbeat, Pulse
-from .protocol import StompProtocol
-from .receipts import Receipts
+from .parcels import Receipts
+from .protocol import Heartbeat, HeartbeatMonitor, StompProtocol
 from .routes import Routes
 from .sender import Sender, custom_headers
 from .session import StompSession
@@ -108,7 +106,7 @@ class ConnectFrame:
         return encode("CONNECT", headers)
 
 
-class Greeter:
+class Handshaker:
     """Does the handshake of each of one client's links."""
 
     def __init__(
@@ -135,9 +133,9 @@ class Greeter:
     async def shake_hands(
         self, transport: Transport, address: Address, outbox: Outbox, timers: Timers
     ) -> StompProtocol:
-        for interest in list(self._session.live.values()):
-            if interest.bookmark.may_skip:
-                interest.bookmark.note_kind(await self._probe(address, interest.name))
+        for registration in list(self._session.live.values()):
+            if registration.position.may_skip:
+                registration.position.note_kind(await self._probe(address, registration.name))
         beats, decoder = self._heartbeat, self._new_decoder()
         agreed = await self._log_in(transport, address, decoder)
         dialect = self._hello.choice.given(agreed.server)
@@ -158,11 +156,11 @@ class Greeter:
             partial(self._open_side_connection, address),
             KnownQueues(partial(self._probe, address)) if dialect.confirms_missing_queues else None,
         )
-        pulse = Pulse(
+        heartbeats = HeartbeatMonitor(
             address, agreed, close_when_blocked, outbox, timers, lambda: transport.last_progress
         )
         routes = Routes(sender, timers, QueueQuestions(partial(self._probe, address), timers))
-        return StompProtocol(routes, decoder, pulse, self._session, self._reports)
+        return StompProtocol(routes, decoder, heartbeats, self._session, self._reports)
 
     async def _probe(self, address: Address, destination: str) -> Kind:
         async with await self._open_side_connection(address) as side:

@@ -25,13 +25,12 @@ from ..._workers import records
 from .._wire.encoder import escaped_lines
 from .._wire.frame import Frame
 from .dialects import Dialect
-from .forwarding import with_amqp_reply_address
-from .message import Message, replace_content
+from .headers import TEXT_MESSAGE, Pairs, routing
+from .message import Message, replace_content, with_amqp_reply_address
 from .parcels import Send
 from .protocol import StompProtocol
 from .sender import Sender
 from .side_connection import SideConnection, existing_queue
-from .spelling import TEXT_MESSAGE, Pairs, routing
 from .transaction import replace_message
 
 Subscribe: TypeAlias = Callable[..., BaseSubscription[Message]]

@@ -18,21 +18,19 @@ from typing import Any, cast
 
 import trio
 
-from ..._common.errors import Disconnected, MoonlinkError, PermissionDenied
+from ..._common.errors import Disconnected, MoonlinkError, Outcome, PermissionDenied
 from ..._common.events import State
-from ..._common.outcome import Outcome
-from ..._engine.background import background_task, finish_despite_cancellation, open_bare_nursery
 from ..._engine.connection import Connection
 from ..._engine.lifecycle import STATES
 from ..._engine.link import Link
 from ..._engine.parcel import GRACE
 from ..._engine.subscription import BaseSubscription
+from ..._engine.tasks import background_task, finish_despite_cancellation, open_bare_nursery
 from ..._workers import records
 from ..._workers.jobs import Job, JobChannel, Jobs, StoredLetter
 from ..._workers.options import Options
 from .dead_letters import list_dead_letters
 from .dialects import Dialect
-from .interest import Interest
 from .job_queues import (
     ALONE,
     STEPS,
@@ -47,9 +45,8 @@ from .job_queues import (
 )
 from .keyed import EXCLUSIVE_CONSUMER, RecordLog, require_fit_for_keys, take_lock
 from .message import Message, header_block
-from .prefetch import MAX_PREFETCH
 from .protocol import StompProtocol
-from .session import StompSession
+from .session import MAX_PREFETCH, Registration, StompSession
 
 _SECONDS_BETWEEN_TRIES = 30.0
 _LONGEST_HOLD = 25 * 60.0
@@ -78,35 +75,35 @@ class SubscriptionJobs(Jobs[Message]):
         self,
         connection: Connection[StompProtocol],
         subscription: BaseSubscription[Message],
-        interest: Interest,
+        registration: Registration,
         subscribe: Subscribe,
         options: Options,
     ) -> None:
         super().__init__(connection)
         self.dead_letter = options.dead_letter
-        self.source = interest
+        self.source = registration
         self.sent_back: OrderedDict[str, None] = OrderedDict()
         self._connection = connection
         self._subscription = subscription
         self._subscribe = subscribe
         self._options = options
-        dialect, durable = self.dialect, interest.durable_name(self.dialect)
+        dialect, durable = self.dialect, registration.durable_name(self.dialect)
         client_id = cast(StompSession, connection.session).client_id
         owner = client_id if durable and dialect.durables != "queue" else None
-        name = source_name(dialect, interest.name, [owner, durable, interest.selector])
+        name = source_name(dialect, registration.name, [owner, durable, registration.selector])
         self.queues = JobQueues(connection, name)
-        self._lasts = durable is not None or is_queue(dialect, interest.name)
+        self._lasts = durable is not None or is_queue(dialect, registration.name)
         self.will_unsubscribe = not subscription._opened
         self.log: RecordLog | None = None
         """With ``key``, under which jobs wait in place."""
         self._locked_link: Link[StompProtocol] | None = None
         # Each subscriber of a topic or a stream has all its messages, and in order.
-        if options.key is not None and self._lasts and not interest.bookmark.is_declared:
+        if options.key is not None and self._lasts and not registration.position.is_declared:
             self.log = RecordLog(self.queues, subscribe)
             self._subscription = self._subscribe_exclusively(
-                interest.name, **self._keyed_settings()
+                registration.name, **self._keyed_settings()
             )
-            self.source = cast(Interest, self._subscription._source)
+            self.source = cast(Registration, self._subscription._source)
         self.channel = JobChannel(self._subscription, self.source, partial(_Job, self, False))
         self._refusal: MoonlinkError | ValueError | None = None
         self._has_tried, self._is_wanted = trio.Event(), trio.Event()
@@ -132,7 +129,7 @@ class SubscriptionJobs(Jobs[Message]):
 
     def _subscribe_exclusively(self, *args: Any, **kwargs: Any) -> BaseSubscription[Message]:
         subscription = self._subscribe(*args, **kwargs)
-        cast(Interest, subscription._source).is_exclusive = True
+        cast(Registration, subscription._source).is_exclusive = True
         return subscription
 
     @asynccontextmanager

@@ -16,11 +16,11 @@ from ..._common.errors import MoonlinkError, PermissionDenied, Timeout
 from ..._engine.link import Link
 from ..._workers import records
 from .dialects import Dialect
+from .headers import Pairs
 from .job_queues import JobQueues, Subscribe
 from .message import Message
-from .prefetch import MAX_PREFETCH
 from .protocol import StompProtocol
-from .spelling import Pairs
+from .session import MAX_PREFETCH
 
 EXCLUSIVE_CONSUMER = ("activemq.exclusive", "true")
 

@@ -1,27 +1,148 @@
 """The STOMP protocol on one link: routing what arrives, and matching the broker's answers."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import trio
 
-from ..._common.errors import Disconnected, MoonlinkError, ProtocolError
+from ..._common.errors import (
+    Disconnected,
+    HeartbeatBackpressure,
+    HeartbeatTimeout,
+    MoonlinkError,
+    ProtocolError,
+)
 from ..._common.events import BrokerComplaint
-from ..._engine.frame_log import is_logged
+from ..._common.options import require_instance
+from ..._engine.link import is_logged
 from ..._engine.mailbox import Mailbox
+from ..._engine.outbox import Outbox
 from ..._engine.parcel import GRACE, Parcel
 from ..._engine.protocol import LinkProtocol
 from ..._engine.reports import Losses, Reports
+from ..._engine.timers import SECOND_LOOK, Timers
+from ..._net.addresses import Address
 from .._wire.decoder import Decoder
+from .._wire.encoder import Session as Agreement
 from .._wire.frame import SUBSCRIPTION, Frame
-from .complaints import error_of
+from .errors import error_of
 from .frame_log import log_received, log_sent
-from .heartbeat import Pulse
 from .message import Message
 from .parcels import NO_RECEIPTS_HINT, Marker
 from .requests import Replies
-from .resubscribing import refuse_route
-from .routes import Routes
+from .routes import Routes, refuse_route
 from .session import StompSession
+
+# Heart-beats in both directions, as timers of the link.
+
+
+# ActiveMQ's first beat comes after two intervals, and it drops a client that beats at 1.2.
+_INTERVALS_OF_SILENCE = 2.75
+_BEATS_PER_INTERVAL = 2
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Heartbeat:
+    """The heart-beat intervals to offer, in seconds. The broker may ask for longer ones."""
+
+    send: float = 10.0
+    """The longest that this client stays silent. Zero sends no heart-beats."""
+    receive: float = 10.0
+    """The same for the broker, whose link is dead after 2.75 silent intervals. Zero is never."""
+    close_when_blocked: bool = True
+    """Whether a socket that takes nothing for a whole ``send`` interval ends the link."""
+
+    def __post_init__(self) -> None:
+        for name, value in (("send", self.send), ("receive", self.receive)):
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            if not (is_number and 0 <= value < math.inf):
+                raise ValueError(f"{name} must be zero or more seconds, not {value!r}")
+        require_instance("close_when_blocked", self.close_when_blocked, bool)
+
+    def _offer(self) -> str:
+        return ",".join(
+            str(max(1, round(seconds * 1000)) if seconds else 0)
+            for seconds in (self.send, self.receive)
+        )
+
+
+class HeartbeatMonitor:
+    """Is told of what is heard and written, and keeps both sides to their intervals."""
+
+    def __init__(
+        self,
+        address: Address,
+        agreement: Agreement,
+        close_when_blocked: bool,
+        outbox: Outbox,
+        timers: Timers,
+        last_progress: Callable[[], float],
+    ) -> None:
+        self._address = address
+        self._send_interval = agreement.send_interval
+        self._silence = agreement.receive_interval * _INTERVALS_OF_SILENCE
+        self._close_when_blocked = close_when_blocked
+        self._outbox = outbox
+        self._timers = timers
+        self._last_progress = last_progress
+        self._last_heard = trio.current_time()
+        self._beat_owed = self._is_writing = False
+
+    def start(self) -> None:
+        self._beat()
+        if self._silence:
+            self._listen()
+
+    def stop_beating(self) -> None:
+        self._send_interval, self._beat_owed = 0.0, False
+
+    def note_heard(self) -> None:
+        self._last_heard = trio.current_time()
+
+    def begin_write(self) -> bytes:
+        """Return the beat, if one is owed. It ends the write, so it falls between whole frames."""
+        owed, self._beat_owed, self._is_writing = self._beat_owed, False, True
+        return b"\n" if owed else b""
+
+    def end_write(self) -> None:
+        self._is_writing = False
+
+    def _beat(self) -> None:
+        if not self._send_interval:
+            return
+        now, progress = trio.current_time(), self._last_progress()
+        pause = self._send_interval / _BEATS_PER_INTERVAL
+        if now < progress + pause:
+            self._timers.at(progress + pause, self._beat)
+            return
+        self._timers.at(now + pause, self._beat)
+        if not self._is_writing:
+            self._beat_owed = True
+            self._outbox.empty_write()
+        elif self._close_when_blocked and now >= progress + pause + pause:
+            self._timers.fail_if_still(
+                lambda: self._last_progress() == progress and self._is_writing,
+                HeartbeatBackpressure(
+                    f"a heart-beat is due, but {self._address} has taken no byte for "
+                    f"{self._send_interval:g} s; Heartbeat(close_when_blocked=False) would wait"
+                ),
+            )
+
+    def _listen(self) -> None:
+        heard = self._last_heard
+        if trio.current_time() < heard + self._silence:
+            self._timers.at(heard + self._silence, self._listen)
+            return
+        self._timers.after(2 * SECOND_LOOK, self._listen)
+        self._timers.fail_if_still(
+            lambda: self._last_heard == heard,
+            HeartbeatTimeout(f"{self._address} has been silent for {self._silence:g} s"),
+        )
+
+
+# The STOMP protocol on one link: routing what arrives, and matching the broker's answers.
+
 
 _LAST_WORDS_SECONDS = 2.0
 """An ERROR this shortly before the end of the connection is given as the reason for it."""
@@ -32,7 +153,7 @@ class StompProtocol(LinkProtocol):
         self,
         routes: Routes,
         decoder: Decoder,
-        pulse: Pulse,
+        heartbeats: HeartbeatMonitor,
         session: StompSession,
         reports: Reports,
     ) -> None:
@@ -42,19 +163,19 @@ class StompProtocol(LinkProtocol):
         super().__init__(self.replies.pending)
         self._receipts = sender.receipts
         self._decoder = decoder
-        self._pulse = pulse
+        self._heartbeats = heartbeats
         self._session = session
         self._reports = reports
         self._last_error: tuple[float, MoonlinkError] | None = None
         self._closed = trio.Event()
 
     def begin(self) -> None:
-        self._pulse.start()
+        self._heartbeats.start()
         self._session.restore(self.routes)
 
     def receive(self, data: bytes) -> Iterator[Mailbox[Message]]:
         routes, reports, find_subscription = self.routes.by_id, self._reports, SUBSCRIPTION.search
-        self._pulse.note_heard()
+        self._heartbeats.note_heard()
         frames = self._decoder.feed(data)
         for frame in log_received(self.sender.address, frames) if is_logged() else frames:
             if frame.command != "MESSAGE":
@@ -66,7 +187,7 @@ class StompProtocol(LinkProtocol):
             route = named and (routes.get(named[1]) or routes.get(named[1].replace(rb"\c", b":")))
             if route is None:
                 if named:
-                    self.routes.leftovers.note_late(frame.headers["subscription"], frame)
+                    self.routes.requeuer.note_late(frame.headers["subscription"], frame)
                 self.replies.deliver(frame)
                 continue
             message = Message(frame, route)
@@ -78,18 +199,18 @@ class StompProtocol(LinkProtocol):
                 route.unsettled[message] = None
             if not route.mailbox.put(message):
                 yield from route.put_when_full(message)
-                self._pulse.note_heard()  # It was not the broker that kept silent meanwhile.
+                self._heartbeats.note_heard()  # It was not the broker that kept silent meanwhile.
 
     def before_write(self, parcels: list[Parcel]) -> bytes:
         self._receipts.expect(parcels)
-        return self._pulse.begin_write()
+        return self._heartbeats.begin_write()
 
     def log_sent(self, data: bytes) -> None:
         log_sent(self.sender.address, data, self.sender.agreement.version)
 
     def after_write(self) -> None:
         self._receipts.note_written()
-        self._pulse.end_write()
+        self._heartbeats.end_write()
 
     def explain(self, cause: Disconnected, *, at_end_of_input: bool) -> Disconnected:
         if at_end_of_input:
@@ -120,9 +241,9 @@ class StompProtocol(LinkProtocol):
         self._session.detach(cause)
 
     async def round_trip(self) -> None:
-        sender, leftovers = self.sender, self.routes.leftovers
-        await leftovers.wait_until_returned()
-        queue = leftovers.empty_queue
+        sender, requeuer = self.sender, self.routes.requeuer
+        await requeuer.wait_until_returned()
+        queue = requeuer.empty_queue
         if queue is None or sender.dialect.unasked_receipts == "always" or sender.outbox.cause:
             await sender.round_trip()
             return
@@ -140,7 +261,7 @@ class StompProtocol(LinkProtocol):
         await self.routes.questions.answer_forever()  # STOMP cannot ask its clients to leave.
 
     async def goodbye(self) -> None:
-        self._pulse.stop_beating()
+        self._heartbeats.stop_beating()
         frame, receipt = self.sender.confirmed("DISCONNECT", ())
         if receipt is None:
             self._receipts.presume_read()

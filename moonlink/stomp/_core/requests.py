@@ -5,15 +5,14 @@ from functools import partial
 
 import trio
 
-from ..._common.errors import MoonlinkError, Timeout, restate
-from ..._common.outcome import Outcome
+from ..._common.errors import MoonlinkError, Outcome, Timeout, restate
 from ..._engine.parcel import OUT, QUEUED
 from .._wire.frame import Frame
 from .dialects import Dialect
+from .headers import Pairs
 from .message import Message, Origin
 from .parcels import Send, Subscribe
 from .sender import Sender
-from .spelling import Pairs
 
 MAX_LASTING_QUEUES = 10_000
 """How many private reply queues one link may make on a broker that cannot delete them."""

@@ -9,23 +9,27 @@ from dataclasses import dataclass, field
 import trio
 
 from ..._common.content import HeadersLike, Payload, header_pairs
-from ..._common.errors import Disconnected, MessageTooLarge, MoonlinkError, Timeout, restate
+from ..._common.errors import (
+    Disconnected,
+    MessageTooLarge,
+    MoonlinkError,
+    Outcome,
+    Timeout,
+    restate,
+)
 from ..._common.options import require_seconds
-from ..._common.outcome import Outcome
 from ..._engine.handler import note_output
-from ..._engine.home import away_from_home
 from ..._engine.lifecycle import Lifecycle
 from ..._engine.outbox import Outbox
-from ..._engine.pacing import Pacer
 from ..._engine.parcel import wait_until_settled
+from ..._engine.tasks import Pacer, wrong_thread_error
 from ..._net.addresses import Address
-from .._wire.agreement import Session as Agreement
+from .._wire.encoder import Session as Agreement
 from .._wire.encoder import encode, escaped_lines
 from .dialects import Dialect
-from .parcels import Command, Marker, Outbound, Send, SendTicket, Submission
-from .receipts import Receipts
+from .headers import TEXT_MESSAGE, Pairs, SendOptions, routing, send_headers
+from .parcels import Command, Marker, Outbound, Receipts, Send, SendTicket, Submission
 from .side_connection import KnownQueues, SideConnection
-from .spelling import TEXT_MESSAGE, Pairs, SendOptions, routing, spell
 
 MAX_CUSTOM_HEADERS = 126
 
@@ -43,7 +47,7 @@ def deadline_after(timeout: float) -> float:
     try:
         return trio.current_time() + timeout
     except RuntimeError:
-        raise away_from_home() from None
+        raise wrong_thread_error() from None
 
 
 def require_destination(destination: object) -> None:
@@ -112,9 +116,9 @@ class Sender:
 
     def count_free_transactions(self) -> int:
         """How many more the broker would let this connection begin."""
-        ledgers = self.receipts.transactions.values()
+        tx_states = self.receipts.transactions.values()
         most = self.dialect.most_transactions
-        return most if most == sys.maxsize else most - sum(len(each.begun) for each in ledgers)
+        return most if most == sys.maxsize else most - sum(len(each.begun) for each in tx_states)
 
     def new_receipt(self, wanted: bool | None = None) -> str | None:
         """Return a receipt's id if one is wanted. `None` wants one where the broker gives any."""
@@ -178,7 +182,7 @@ class Sender:
             elif _PERSISTENT not in custom and not self._declares_transient_queue(custom):
                 own += (_PERSISTENT,)
         if options or type(body) is not bytes:
-            spelt, body = spell(self.dialect, destination, body, custom, options)
+            spelt, body = send_headers(self.dialect, destination, body, custom, options)
             own += spelt
             is_text = options.get("text", False) and self.dialect.text is not None
         if self.dialect.routes_by_header:

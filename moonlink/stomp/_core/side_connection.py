@@ -12,20 +12,19 @@ from typing import Literal, Self, TypeAlias
 
 import trio
 
-from ..._common.errors import BrokerError, Disconnected, MoonlinkError
-from ..._common.outcome import Outcome
-from ..._engine.frame_log import is_logged
+from ..._common.errors import BrokerError, Disconnected, MoonlinkError, Outcome
+from ..._engine.link import is_logged
+from ..._engine.tasks import WaitList
 from ..._engine.timers import Timers
-from ..._engine.waiting import WaitList
 from ..._net.addresses import Address
 from ..._net.transport import Transport
 from .._wire.decoder import Decoder
 from .._wire.encoder import encode
 from .._wire.frame import Frame, Version
-from .complaints import error_of
 from .dialects import Dialect
+from .errors import error_of
 from .frame_log import log_received, log_sent
-from .spelling import Pairs
+from .headers import Pairs
 
 Kind: TypeAlias = Literal["stream", "queue", "missing", "locked", "unknown"]
 

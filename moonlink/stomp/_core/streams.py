@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from ..._common.content import Headers, HeadersLike
+from .headers import Pairs
 from .message import Message
 from .routes import Route
 from .side_connection import Kind, QueueQuestions
-from .spelling import Pairs
 
 OFFSET = "x-stream-offset"
 
@@ -36,7 +36,7 @@ def offset_of(message: Message) -> int | None:
     return None if found is None else int(found[1])
 
 
-class Bookmark:
+class StreamPosition:
     """Where a subscription is to start on its next link, if it turns out to read a stream."""
 
     def __init__(self, destination: str, headers: Pairs) -> None:

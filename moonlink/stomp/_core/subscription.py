@@ -4,20 +4,19 @@ import math
 
 import trio
 
-from ..._common.errors import Disconnected, MoonlinkError, Timeout, told
-from ..._common.outcome import Outcome
+from ..._common.errors import Disconnected, MoonlinkError, Outcome, Timeout, told
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
 from ..._workers.jobs import Jobs
 from ..._workers.options import Options
-from .interest import Interest
 from .job_queues import Subscribe
 from .jobs import SubscriptionJobs
 from .message import Message
 from .protocol import StompProtocol
 from .sender import require_destination
+from .session import Registration
 
-FIRST_RECEIPT_PATIENCE = 30.0
+FIRST_RECEIPT_TIMEOUT = 30.0
 """How long an entry with no timeout waits for an unknown broker that has never sent a receipt."""
 
 
@@ -29,16 +28,16 @@ class Subscription(BaseSubscription[Message]):
     """
 
     __slots__ = ("_subscribe",)
-    _source: Interest
+    _source: Registration
 
     def __init__(
         self,
         connection: Connection[StompProtocol],
-        interest: Interest,
+        registration: Registration,
         timeout: float | None,
         subscribe: Subscribe,
     ) -> None:
-        super().__init__(connection, interest, timeout)
+        super().__init__(connection, registration, timeout)
         self._subscribe = subscribe
 
     @property
@@ -61,7 +60,7 @@ class Subscription(BaseSubscription[Message]):
         if not delete_durable:
             await self.aclose()
             return
-        self._connection.home.require()
+        self._connection.thread_guard.require()
         self._source.require_deletable(self._connection.link.protocol.sender.dialect)
         self._mailbox.discard()
         try:
@@ -105,26 +104,26 @@ class Subscription(BaseSubscription[Message]):
         return SubscriptionJobs(self._connection, self, self._source, self._subscribe, options)
 
     async def _install(self) -> None:
-        connection, interest = self._connection, self._source
+        connection, registration = self._connection, self._source
         deadline = trio.current_time() + self._timeout
         latest = connection.link.protocol.sender
-        size = len(latest.encode("SUBSCRIBE", interest.headers_for(latest.dialect)[0]))
+        size = len(latest.encode("SUBSCRIBE", registration.headers_for(latest.dialect)[0]))
         await trio.lowlevel.checkpoint_if_cancelled()
         link = await connection.wait_for_room(1, size, deadline, control=True)
-        while link.protocol.routes.leftovers.is_busy:  # One that is ending may have this id.
+        while link.protocol.routes.requeuer.is_busy:  # One that is ending may have this id.
             with trio.move_on_at(deadline) as waiting:
-                await link.protocol.routes.leftovers.wait_until_returned()
+                await link.protocol.routes.requeuer.wait_until_returned()
             if waiting.cancelled_caught:
                 raise Timeout(
                     "the timeout ran out before the broker had ended an earlier subscription",
                     outcome=Outcome.NOT_SENT,
                 )
             link = await connection.wait_for_room(1, size, deadline, control=True)
-        connection.tracker.refuse_if_draining(interest)
+        connection.tracker.refuse_if_draining(registration)
         if self._timeout == math.inf and not link.protocol.sender.receipts.are_certain:
-            deadline = trio.current_time() + FIRST_RECEIPT_PATIENCE
-        installation = interest.install(link.protocol.routes, deadline, charge=True)
-        connection.tracker.enter(interest)
+            deadline = trio.current_time() + FIRST_RECEIPT_TIMEOUT
+        installation = registration.install(link.protocol.routes, deadline, charge=True)
+        connection.tracker.enter(registration)
         await installation.attend()
 
     def __repr__(self) -> str:

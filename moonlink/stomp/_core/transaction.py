@@ -16,16 +16,21 @@ from typing import Unpack
 import trio
 
 from ..._common.content import HeadersLike, Payload
-from ..._common.errors import BrokerError, ClientClosed, MoonlinkError, Timeout, restate, told
-from ..._common.outcome import Outcome
+from ..._common.errors import (
+    BrokerError,
+    ClientClosed,
+    MoonlinkError,
+    Outcome,
+    Timeout,
+    restate,
+    told,
+)
 from ..._engine.connection import Connection
-from .forwarding import forwarded
-from .message import Message
-from .parcels import Command, Send, SendTicket, Settlement
+from .headers import Pairs, SendOptions
+from .message import Message, forwarded
+from .parcels import TRANSACTION_PREFIX, Command, Send, SendTicket, Settlement, TransactionState
 from .protocol import StompProtocol
-from .receipts import TRANSACTION_PREFIX, Ledger
 from .sender import Sender, deadline_after
-from .spelling import Pairs, SendOptions
 
 _BEGIN_BYTES = 64  # No name of ours makes the frame longer.
 
@@ -47,8 +52,8 @@ class Transaction:
         self._acks_go_last = is_answered == "after commit"
         self._ack_header: Pairs = self._header
         self._unchecked: set[str] = set()  # Queues that may not exist.
-        self._ledger = Ledger(sender.dialect.most_transaction_frames)
-        self._begun = self._ledger.begun
+        self._tx_state = TransactionState(sender.dialect.most_transaction_frames)
+        self._begun = self._tx_state.begun
         self._begun.append(self._header)
         self._acknowledged: list[Message] = []
 
@@ -81,10 +86,10 @@ class Transaction:
             destination, body, headers, persistent, options, self._receipt, self._header
         )
         parcel = _Part(frame, None, deadline)
-        sender.outbox.home.require()
+        sender.outbox.thread_guard.require()
         await trio.lowlevel.checkpoint_if_cancelled()
         await sender.wait_for_room(parcel, deadline)
-        self._ledger.admit("SEND", 1)
+        self._tx_state.admit("SEND", 1)
         if sender.known_queues is not None and sender.known_queues.is_unchecked(destination):
             self._unchecked.add(destination)
         await self._put(parcel)
@@ -92,7 +97,7 @@ class Transaction:
 
     async def _put(self, parcel: _Part, *, charge: bool = True) -> None:
         if self._receipt:
-            self._ledger.count(+1)
+            self._tx_state.count(+1)
             parcel.on_settled(self._uncount_if_withdrawn)
         self._sender.outbox.put(parcel, charge=charge)
         await parcel.attend()
@@ -130,25 +135,25 @@ class Transaction:
                 "call message.ack() after the transaction's block"
             )
         deadline, origin = deadline_after(timeout), message._origin
-        self._sender.outbox.home.require()
+        self._sender.outbox.thread_guard.require()
         await trio.lowlevel.checkpoint()
         self._sender.require_accepting()
         origin.sender.require_accepting()
         if origin.sender is not self._sender:
             raise ValueError("the message was delivered to another client")
-        self._ledger.require_open()
+        self._tx_state.require_open()
         if self._acks_go_last and self._ack_header is self._header:
             _require_free_transaction(self._sender)
             self._ack_header = (("transaction", f"{self._name}acks"),)
             self._begun.append(self._ack_header)
             self._sender.post("BEGIN", self._ack_header)
         header = self._ack_header
-        _, covered = await origin.queue(message, "ACK", header, None, deadline, self._ledger)
+        _, covered = await origin.queue(message, "ACK", header, None, deadline, self._tx_state)
         self._acknowledged += covered
 
     def _uncount_if_withdrawn(self, part: _Part) -> None:
         if part.outcome is Outcome.NOT_SENT:
-            self._ledger.count(-1)
+            self._tx_state.count(-1)
 
     async def _commit(self, timeout: float) -> None:
         try:
@@ -160,8 +165,8 @@ class Transaction:
             if self._sender.dialect.transaction_receipts == "before commit":
                 await self._wait_for_answers(deadline, Outcome.NOT_SENT)
             self._sender.require_accepting()
-            if self._ledger.failure is not None:
-                raise told(self._ledger.failure)
+            if self._tx_state.failure is not None:
+                raise told(self._tx_state.failure)
             await self._send_commit(self._header, deadline)
             await self._confirm_sends(deadline)
             if self._ack_header in self._begun:
@@ -172,8 +177,8 @@ class Transaction:
     async def _confirm_sends(self, deadline: float) -> None:
         try:
             await self._wait_for_answers(deadline, Outcome.WRITTEN)
-            if self._ledger.failure is not None:
-                raise told(self._ledger.failure)
+            if self._tx_state.failure is not None:
+                raise told(self._tx_state.failure)
         except MoonlinkError as error:
             acks = ", and acknowledged nothing" if self._ack_header in self._begun else ""
             raise _in_part(error, f"may have delivered some of its sends{acks}") from error
@@ -210,12 +215,12 @@ class Transaction:
             self._acknowledged.clear()
 
     async def _wait_for_answers(self, deadline: float, outcome: Outcome) -> None:
-        ledger = self._ledger
+        tx_state = self._tx_state
         with trio.move_on_at(deadline):
-            while ledger.unanswered and ledger.failure is None:
+            while tx_state.unanswered and tx_state.failure is None:
                 if (cause := self._sender.outbox.cause) is not None:
                     raise restate(cause, outcome)
-                await ledger.changes.wait()
+                await tx_state.changes.wait()
             return
         raise Timeout(
             "the timeout ran out before the broker had answered the transaction's sends",
@@ -255,7 +260,7 @@ def _in_part(cause: MoonlinkError, story: str) -> MoonlinkError:
 async def open_transaction(
     connection: Connection[StompProtocol], timeout: float
 ) -> AsyncIterator[Transaction]:
-    connection.home.require()
+    connection.thread_guard.require()
     deadline = deadline_after(timeout)
     await trio.lowlevel.checkpoint()
     link = await connection.wait_for_room(1, _BEGIN_BYTES, deadline, control=True)
@@ -264,7 +269,7 @@ async def open_transaction(
     id = sender.new_id(TRANSACTION_PREFIX)
     transaction = Transaction(sender, id)
     link.outbox.put(Command(sender.encode("BEGIN", transaction._header), None))
-    sender.receipts.transactions[id] = transaction._ledger
+    sender.receipts.transactions[id] = transaction._tx_state
     try:
         try:
             yield transaction
@@ -272,7 +277,7 @@ async def open_transaction(
             transaction._abort()
             raise
         finally:
-            transaction._ledger.is_open = False
+            transaction._tx_state.is_open = False
         await transaction._commit(timeout)
     finally:
         del sender.receipts.transactions[id]

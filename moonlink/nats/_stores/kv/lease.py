@@ -22,12 +22,11 @@ import trio
 
 from ...._common.errors import MoonlinkError, NoResponders
 from ...._common.events import State
-from ...._engine.background import background_task
+from ...._engine.tasks import background_task
 from ..._core.client import Client
 from ..._jetstream.config import StreamConfig
 from ..._jetstream.errors import WrongLastSequence, is_transient
-from ..buckets import BucketStatus
-from ..shelf import is_full
+from ..buckets import BucketStatus, is_full
 from ..watcher import Watcher
 from .entries import OPERATION_HEADER, KeyOperation, KeyValueEntry, Write
 
@@ -187,8 +186,8 @@ class Claim:
                 else:
                     latest = await self._read_or(entry)
                 if latest == entry:
-                    patience = _PAUSE if self._ttl_in(entry) is not None else self._ttl
-                    look_at = max(look_at, trio.current_time() + patience)
+                    seconds = _PAUSE if self._ttl_in(entry) is not None else self._ttl
+                    look_at = max(look_at, trio.current_time() + seconds)
                 else:
                     entry, look_at = latest, self._free_at(latest, *opened)
 

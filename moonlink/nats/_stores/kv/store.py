@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 import trio
@@ -18,8 +18,7 @@ from ..._jetstream.context import Streams
 from ..._jetstream.errors import JetStreamError, WrongLastSequence
 from ..._jetstream.message import JetStreamMsg
 from ..._jetstream.publishing import store_fields
-from ..buckets import ROLLUP, BucketStatus
-from ..shelf import Shelf
+from ..buckets import ROLLUP, BucketStatus, BucketStream
 from ..watcher import Watcher
 from .entries import (
     OPERATION_HEADER,
@@ -33,9 +32,8 @@ from .entries import (
     operation_of,
 )
 from .lease import Claim, Lease, queues_of
-from .modifying import Modification, Modifier
-from .own_writes import own_writes
 from .view import Follower, KeyValueView
+from .writes import Modification, own_writes
 
 STREAM_PREFIX = "KV_"
 
@@ -78,7 +76,9 @@ class KeyValue:
         self._mirror = config.mirror
         self._keys_expire = bool(config.max_age or config.allow_msg_ttl)
         largest = config.max_msg_size if (config.max_msg_size or 0) > 0 else None
-        self._shelf = Shelf(js, config.name, is_direct=bool(config.allow_direct), largest=largest)
+        self._bucket_stream = BucketStream(
+            js, config.name, is_direct=bool(config.allow_direct), largest=largest
+        )
         self._least_ttl = js._api.least_ttls[config.name] = least_ttl(config)
         # A mirror holds its origin's subjects unless it transforms them. Writes go to the origin.
         origin = config.mirror or config
@@ -160,9 +160,9 @@ class KeyValue:
         if api.reports.telemetry:
             return await self._write(checked_key(key), value)
         # As `publish`, which has nothing to add to a plain put.
-        api.require_home()
+        api.require_own_thread()
         subject, value = self._write_prefix + checked_key(key), snapshot(value)
-        self._shelf.require_readable(self._prefix + key, len(value))
+        self._bucket_stream.require_readable(self._prefix + key, len(value))
         before = self._own_writes.at_most(self._write_prefix, key)
         revision = int((await store_fields(api, subject, value, None, api.timeout))["seq"])
         self._own_writes.note(self._write_prefix, key, revision, before)
@@ -174,7 +174,7 @@ class KeyValue:
         With ``ttl`` the value expires after so many seconds, rounded up. That needs a bucket with
         a ``marker_ttl``. If it is cancelled, it may have been stored all the same.
         """
-        self._js._api.require_home()
+        self._js._api.require_own_thread()
         key, value, revision = checked_key(key), snapshot(value), 0
         is_stale = False
         for pause in _PAUSES:
@@ -216,7 +216,11 @@ class KeyValue:
         return await self._write(key, value, revision=revision, ttl=ttl)
 
     async def modify(
-        self, key: str, function: Modifier, *, ttl: float | None = None
+        self,
+        key: str,
+        function: Callable[[bytes | None], Payload | Awaitable[Payload]],
+        *,
+        ttl: float | None = None,
     ) -> KeyValueEntry:
         """Set the key to ``function(value)``, and return the new entry.
 
@@ -345,7 +349,9 @@ class KeyValue:
 
         Safe to cancel.
         """
-        async with self._shelf.everything([self._prefix + existing_key(key)], "all") as messages:
+        async with self._bucket_stream.everything(
+            [self._prefix + existing_key(key)], "all"
+        ) as messages:
             return [self._entry(msg) async for msg in messages]
 
     async def keys(self, *patterns: str) -> list[str]:
@@ -356,7 +362,9 @@ class KeyValue:
         Safe to cancel.
         """
         subjects, start = self._subjects(patterns), len(self._prefix)
-        async with self._shelf.everything(subjects, "last_per_subject", headers_only=True) as found:
+        async with self._bucket_stream.everything(
+            subjects, "last_per_subject", headers_only=True
+        ) as found:
             last = {msg.subject[start:]: has_value(msg) async for msg in found}
         return sorted(key for key, is_there in last.items() if is_there)
 
@@ -385,7 +393,7 @@ class KeyValue:
             return None if ignore_deletes and entry.operation is not KeyOperation.PUT else entry
 
         return Watcher(
-            self._shelf,
+            self._bucket_stream,
             self._subjects(patterns),
             parse,
             updates_only=updates_only,
@@ -434,7 +442,9 @@ class KeyValue:
         self, key: str, revision: int | None, *, consistent: bool, or_fail: bool = False
     ) -> KeyValueEntry | None:
         subject = self._prefix + existing_key(key)
-        stored = await self._shelf.find(subject, revision, consistent=consistent, or_fail=or_fail)
+        stored = await self._bucket_stream.find(
+            subject, revision, consistent=consistent, or_fail=or_fail
+        )
         if stored is None:
             return None
         return KeyValueEntry(
@@ -463,7 +473,7 @@ class KeyValue:
                     f"{self._least_ttl:g}: lower that, or use a bucket with history=1"
                 )
         key, value = existing_key(key), snapshot(value)
-        self._shelf.require_readable(self._prefix + key, len(value))
+        self._bucket_stream.require_readable(self._prefix + key, len(value))
         before = self._own_writes.at_most(self._write_prefix, key)
         ack = await self._js.publish(
             self._write_prefix + key,

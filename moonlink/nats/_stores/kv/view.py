@@ -18,7 +18,7 @@ import trio
 
 from ...._common.errors import ClientClosed, MoonlinkError, restate
 from ...._common.events import State
-from ...._engine.background import background_task
+from ...._engine.tasks import background_task
 from ..._core.client import Client
 from ..._jetstream.errors import is_transient
 from ..buckets import BucketStatus

@@ -5,24 +5,33 @@ read just before, so of two writers at once each knows which chunks it has made 
 """
 
 import math
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 import trio
 
-from ...._common.errors import Disconnected, MoonlinkError
-from ...._common.outcome import Outcome
+from ...._common.errors import Disconnected, MoonlinkError, Outcome
 from ..._core.client import Client
 from ..._jetstream.api import endpoint
 from ..._jetstream.context import Streams
-from ..._jetstream.errors import JetStreamError, WrongLastSequence
+from ..._jetstream.errors import AlreadyExists, JetStreamError, WrongLastSequence
 from ..._jetstream.info import StreamInfo
 from ..._jetstream.mapping import load
-from ..buckets import ROLLUP, speaking_of, stream_name
-from ..shelf import Shelf, is_full
-from .errors import ChangeInDoubt, ObjectNotFound, ObjectReplaced
-from .records import ObjectInfo, decode_info, encode_info, encode_name, salvage_info
+from ..._jetstream.message import JetStreamMsg
+from ..buckets import ROLLUP, BucketStream, is_full, speaking_of, stream_name
+from ..watcher import Watcher
+from .records import (
+    ChangeInDoubt,
+    ObjectInfo,
+    ObjectNotFound,
+    ObjectReplaced,
+    decode_info,
+    encode_info,
+    encode_name,
+    salvage_info,
+)
 
 STREAM_PREFIX = "OBJ_"
 
@@ -35,7 +44,7 @@ class Index:
         self.js = js
         self.bucket = bucket
         self.stream = stream_name(STREAM_PREFIX, bucket)
-        self.shelf = Shelf(js, self.stream, is_direct=True, largest=None)
+        self.bucket_stream = BucketStream(js, self.stream, is_direct=True, largest=None)
         self.timeout = js._api.timeout
         self.all_records = f"$O.{bucket}.M.>"
         self.all_chunks = self.chunk_subject(">")
@@ -53,7 +62,7 @@ class Index:
 
     async def find(self, name: str) -> ObjectInfo | None:
         # Asked of the leader: a replica might name chunks that are gone.
-        stored = await self.shelf.find(self.record_subject(name), consistent=True)
+        stored = await self.bucket_stream.find(self.record_subject(name), consistent=True)
         info = None if stored is None else decode_info(stored.subject, stored.data, stored.time)
         return None if info is None or info.deleted else info
 
@@ -85,7 +94,7 @@ class Index:
             seq, earlier = await self._read(subject)
             info = successor(None if earlier is None or earlier.deleted else earlier)
             if not info.deleted:
-                self.shelf.require_readable(subject, len(encode_info(info)))
+                self.bucket_stream.require_readable(subject, len(encode_info(info)))
             await trio.lowlevel.checkpoint_if_cancelled()
             with trio.CancelScope(shield=True), suppress(WrongLastSequence):
                 try:
@@ -183,7 +192,7 @@ class Index:
     async def named_chunks(self) -> set[str]:
         """Return the subject of each object's chunks. Raise if any record cannot be read."""
         named = set()
-        async with self.shelf.everything([self.all_records], "last_per_subject") as records:
+        async with self.bucket_stream.everything([self.all_records], "last_per_subject") as records:
             async for msg in records:
                 info = decode_info(msg.subject, msg.data, msg.metadata.timestamp)
                 if not info.deleted:
@@ -191,14 +200,14 @@ class Index:
         return named
 
     async def discard_chunks(
-        self, info: ObjectInfo | None, patience: float = math.inf
+        self, info: ObjectInfo | None, seconds: float = math.inf
     ) -> str | None:
         """Remove a version's chunks, even under cancellation. If that fails, say what is left."""
         if info is None or not info.nuid or info.link is not None:
             return None
         subject = self.chunk_subject(info.nuid)
         try:
-            with trio.move_on_after(patience, shield=True) as waiting:
+            with trio.move_on_after(seconds, shield=True) as waiting:
                 if await self.is_shared(info):
                     return None
                 try:
@@ -210,7 +219,7 @@ class Index:
         return f"unused chunks may be left on {subject!r}" if waiting.cancelled_caught else None
 
     async def _read(self, subject: str) -> tuple[int, ObjectInfo | None]:
-        stored = await self.shelf.find(subject, consistent=True)
+        stored = await self.bucket_stream.find(subject, consistent=True)
         if stored is None:
             return 0, None
         return stored.seq, salvage_info(subject, stored.data, stored.time)
@@ -245,3 +254,96 @@ class Index:
             expected_last_subject_seq=seq,
             timeout=self.timeout,
         )
+
+
+# Moving an object's chunks to another name, which cannot be done in one write.
+#
+# The new name comes before the old one goes, so that the object has a name at every moment. A
+# rename that is cut short thus leaves two names with the same chunks. Each record points to the
+# other, so that deleting or overwriting one of them keeps the chunks.
+
+
+async def rename(index: Index, old: ObjectInfo, new: ObjectInfo) -> None:
+    def if_free(earlier: ObjectInfo | None) -> ObjectInfo:
+        if earlier is not None:
+            raise AlreadyExists(f"store {index.bucket!r} already has an object {new.name!r}")
+        return new
+
+    if await index.is_shared(old):
+        raise AlreadyExists(
+            f"an unfinished rename has left {old.name!r} of {index.bucket!r} with the second name "
+            f"{old.other_name!r}: delete one of them, which keeps the data"
+        )
+    if_free(await index.find(new.name))
+    new = replace(new, other_name=old.name)
+    try:
+        old = await index.note_rename(old, new.name)
+        await index.change(new.name, if_free)
+        with trio.CancelScope(shield=True):
+            await _retire_one(index, old, new)
+    except ChangeInDoubt as error:
+        raise ChangeInDoubt(
+            f"object {old.name!r} of {index.bucket!r} may have that name, {new.name!r} or both. If "
+            f"both, delete either one, or purge {index.record_subject(new.name)!r} from "
+            f"{index.stream!r}. The cause: {error}",
+            outcome=Outcome.UNKNOWN,
+        ) from error
+
+
+async def _retire_one(index: Index, old: ObjectInfo, new: ObjectInfo) -> None:
+    try:
+        await index.change(old.name, _vacating(old), keep_chunks=True)
+    except ChangeInDoubt:
+        raise
+    except MoonlinkError:
+        try:
+            await index.change(new.name, _vacating(new), keep_chunks=True)
+        except MoonlinkError as error:
+            raise ChangeInDoubt(str(error)) from error
+        # Whoever replaced the object meanwhile has kept its chunks for the new name's sake.
+        with suppress(MoonlinkError):
+            if index.chunk_subject(old.nuid) not in await index.named_chunks():
+                await index.discard_chunks(old)
+        raise
+
+
+def _vacating(info: ObjectInfo) -> Callable[[ObjectInfo | None], ObjectInfo]:
+    def deletion(earlier: ObjectInfo | None) -> ObjectInfo:
+        if earlier is None or encode_info(earlier) != encode_info(info):
+            raise ObjectReplaced(f"object {info.name!r} was changed while it was being renamed")
+        # With another nuid, or the next writer of this name would purge the chunks.
+        return replace(info, nuid=secrets.token_hex(11), deleted=True, size=0, chunks=0, digest="")
+
+    return deletion
+
+
+# Removing the chunks that no object names.
+
+
+async def reclaim(index: Index, older_than: float) -> int:
+    # The chunks come first, so that an upload which ends meanwhile is among the records.
+    idle, named = await _idle_chunks(index, older_than), await index.named_chunks()
+    removed = 0
+    for subject, last in idle.items():
+        # In a purge, a subject that another client spelt with a wildcard would match others.
+        if subject not in named and {"*", ">"}.isdisjoint(subject.split(".")):
+            removed += await index.js.purge_stream(
+                index.stream, subject=subject, before_seq=last + 1
+            )
+    return removed
+
+
+async def _idle_chunks(index: Index, older_than: float) -> dict[str, int]:
+    """Return the last sequence of each subject that has had no chunk for so long."""
+    idle: dict[str, int] = {}
+    watcher: Watcher[JetStreamMsg] = Watcher(
+        index.bucket_stream, [index.all_chunks], lambda msg: msg, headers_only=True
+    )
+    async with watcher:
+        async for msg in watcher.initial():
+            age = (watcher._opened_at() - msg.metadata.timestamp).total_seconds()
+            if age >= older_than:
+                idle[msg.subject] = msg.metadata.stream_seq
+            else:
+                idle.pop(msg.subject, None)
+    return idle

@@ -1,19 +1,27 @@
-"""Reading an object's chunks as a stream of bytes."""
+"""Reading an object, as a stream of bytes or into a file."""
 
 import hashlib
 import operator
+import os
+import re
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import BinaryIO, Self
 
 import trio
 
 from ...._common.errors import MoonlinkError, SubscriptionClosed, restate
 from ..._jetstream.errors import JetStreamError
 from ..._jetstream.ordered import OrderedReader
-from .errors import CorruptObject, ObjectReplaced
 from .index import Index
-from .records import ObjectInfo, format_digest
+from .records import CorruptObject, ObjectInfo, ObjectReplaced, format_digest
 from .upload import Progress
+
+# Reading an object's chunks as a stream of bytes.
+
 
 _WAIT_FOR_A_RECORD = 0.1  # Whoever deletes an object may remove its chunks first.
 
@@ -131,7 +139,7 @@ class ObjectReader(trio.abc.ReceiveStream):
         self._info = await self._resolve()
         if self._info.size:  # an empty object has no chunk to wait for
             index = self._index
-            self._chunks = index.shelf.reader([index.chunk_subject(self._info.nuid)], "all")
+            self._chunks = index.bucket_stream.reader([index.chunk_subject(self._info.nuid)], "all")
             self._chunks.reader.ends_by_itself = True
             await self._chunks.__aenter__()
         self._open = True
@@ -146,3 +154,62 @@ class ObjectReader(trio.abc.ReceiveStream):
         self._open = False
         if self._chunks is not None:
             await self._chunks.__aexit__(kind, error, traceback)
+
+
+# Writing a file that appears whole or not at all.
+#
+# It is written as a draft beside its destination, since only a rename within one file system is
+# atomic. Its writer keeps the draft locked, and a lock ends with its process. So a draft that is
+# not locked was left by a killed download, and the next one into that folder removes it.
+
+
+_DRAFT = re.compile(r"\.moonlink-[0-9a-f]{16}\.part")
+
+
+async def write_whole(path: trio.Path, pieces: trio.abc.ReceiveStream) -> None:
+    folder = Path(path.parent)
+    await trio.to_thread.run_sync(_remove_abandoned_drafts, folder)
+    file = trio.wrap_file(await trio.to_thread.run_sync(_open_draft, folder))
+    draft = trio.Path(file.name)
+    try:
+        with suppress(FileNotFoundError):  # A private file must stay private.
+            await trio.to_thread.run_sync(shutil.copymode, path, draft)
+        async for piece in pieces:
+            await file.write(piece)
+        await file.flush()
+        await trio.to_thread.run_sync(os.fsync, file.fileno())
+        await draft.replace(path)
+    except BaseException:
+        with trio.CancelScope(shield=True):
+            await draft.unlink(missing_ok=True)
+        raise
+    finally:
+        with trio.CancelScope(shield=True):
+            await file.aclose()
+
+
+def _open_draft(folder: Path) -> BinaryIO:
+    import fcntl  # Not every system has it, and only a download needs it.
+
+    while True:
+        draft = folder / f".moonlink-{secrets.token_hex(8)}.part"
+        file = draft.open("xb")
+        with suppress(OSError):  # Where nobody can lock, nobody removes drafts either.
+            fcntl.flock(file, fcntl.LOCK_EX)
+        if draft.exists():  # Before it was locked, it looked abandoned.
+            return file
+        file.close()
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    import fcntl
+
+    with suppress(PermissionError):  # A folder may take files and refuse to list them.
+        for name in filter(_DRAFT.fullmatch, os.listdir(folder)):
+            with suppress(OSError):  # It is locked, has just gone, or is another user's.
+                draft = os.open(folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+                try:
+                    fcntl.flock(draft, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    (folder / name).unlink()
+                finally:
+                    os.close(draft)

@@ -8,10 +8,33 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+import trio
+
 from ...._common.content import Headers
-from ..._jetstream.errors import JetStreamError
+from ..._jetstream.errors import JetStreamError, NotFound
 from ..._jetstream.mapping import dump, load
-from .errors import CorruptObject
+
+# What can go wrong with an object.
+
+
+class ObjectNotFound(NotFound):
+    """The store has no such object, or it is deleted."""
+
+
+class ObjectReplaced(JetStreamError, trio.BrokenResourceError):
+    """The object was overwritten or deleted while it was being read."""
+
+
+class CorruptObject(JetStreamError, trio.BrokenResourceError):
+    """What is stored does not match the object's digest, is incomplete, or cannot be read."""
+
+
+class ChangeInDoubt(JetStreamError):
+    """A record may or may not be stored, so the chunks of both versions have to stay."""
+
+
+# What is known about an object, and the JSON in which that is stored.
+
 
 # It ends a subject that gets purged, where a wildcard would take other objects' chunks along.
 _NUID = re.compile(r"[^\s.*>]*")

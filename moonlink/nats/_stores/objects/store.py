@@ -1,4 +1,4 @@
-"""An object store."""
+"""Object stores: using one, and creating, listing and deleting them."""
 
 from __future__ import annotations
 
@@ -9,28 +9,44 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import TypeVar, Unpack
 
 import trio
 
 from ...._common.content import Headers, HeadersLike
+from ...._common.errors import Outcome
 from ...._common.options import require_count, require_instance, require_seconds
-from ...._common.outcome import Outcome
-from ..._core.checks import checked_metadata
-from ..._jetstream.config import StreamConfig
+from ..._core.client import checked_metadata
+from ..._jetstream.config import StreamConfig, require_known_options
+from ..._jetstream.context import Streams
 from ..._jetstream.errors import AlreadyExists, JetStreamError
 from ..._jetstream.message import JetStreamMsg
-from ..buckets import BucketStatus
-from ..shelf import is_full
+from ..buckets import (
+    BucketOptions,
+    BucketStatus,
+    create_bucket,
+    ensure_bucket,
+    given_settings,
+    is_full,
+    speaking_of,
+    stream_name,
+    update_bucket,
+)
 from ..watcher import Watcher
-from .download import write_whole
-from .errors import CorruptObject, ObjectReplaced
-from .index import Index
-from .reader import ObjectReader
-from .reclaiming import reclaim
-from .records import ObjectInfo, ObjectLink, encode_name, salvage_info
-from .renaming import rename
+from .index import STREAM_PREFIX, Index, reclaim, rename
+from .reader import ObjectReader, write_whole
+from .records import (
+    CorruptObject,
+    ObjectInfo,
+    ObjectLink,
+    ObjectReplaced,
+    encode_name,
+    salvage_info,
+)
 from .upload import Chunker, ObjectSource, Progress, Upload
+
+# An object store.
+
 
 _CHUNK_SIZE = 128 * 1024
 _REREADS = 2
@@ -90,7 +106,7 @@ class ObjectStore:
             progress: A plain function that is given the number of bytes stored so far.
         """
         api = self._index.js._api
-        api.require_home()
+        api.require_own_thread()
         require_instance("description", description, str)
         if chunk_size is None:
             chunk_size = min(_CHUNK_SIZE, api.nc.max_payload)
@@ -220,7 +236,9 @@ class ObjectStore:
         Safe to cancel.
         """
         index = self._index
-        async with index.shelf.everything([index.all_records], "last_per_subject") as records:
+        async with index.bucket_stream.everything(
+            [index.all_records], "last_per_subject"
+        ) as records:
             latest = {info.name: info async for msg in records if (info := _info_in(msg))}
         return [latest[name] for name in sorted(latest) if not latest[name].deleted]
 
@@ -238,7 +256,7 @@ class ObjectStore:
             return None if ignore_deletes and info.deleted else info
 
         index = self._index
-        return Watcher(index.shelf, [index.all_records], parse, updates_only=updates_only)
+        return Watcher(index.bucket_stream, [index.all_records], parse, updates_only=updates_only)
 
     async def delete(self, name: str) -> None:
         """Remove an object, or a link itself, or raise `ObjectNotFound`.
@@ -324,3 +342,78 @@ async def _rereading(read: Callable[[], Awaitable[_T]]) -> _T:
 
 def _info_in(msg: JetStreamMsg) -> ObjectInfo:
     return salvage_info(msg.subject, msg.data, msg.metadata.timestamp)
+
+
+# Creating, opening, listing and deleting object stores.
+
+
+class ObjectStoreManagement(Streams):
+    """The part of `JetStream` that administers object stores."""
+
+    async def create_object_store(
+        self, bucket: str, **options: Unpack[BucketOptions]
+    ) -> ObjectStore:
+        """Create an object store with these `BucketOptions`, in the way of `create_key_value`.
+
+        If it is cancelled, the store may exist.
+        """
+        index = Index(self, bucket)
+        config = _settings("create_object_store", index, options)
+        await create_bucket(self, config, subjects=_subjects(index))
+        return ObjectStore(index)
+
+    async def ensure_object_store(
+        self, bucket: str, **options: Unpack[BucketOptions]
+    ) -> ObjectStore:
+        """Create an object store, or else change the settings given, as `ensure_stream` does.
+
+        A ``ttl`` or ``max_bytes`` below what the store holds is left to `update_object_store`. If
+        it is cancelled, it is carried out whole or not at all.
+        """
+        index = Index(self, bucket)
+        config = _settings("ensure_object_store", index, options)
+        await ensure_bucket(
+            self, self._api, config, "update_object_store", subjects=_subjects(index)
+        )
+        return ObjectStore(index)
+
+    async def update_object_store(
+        self, bucket: str, **options: Unpack[BucketOptions]
+    ) -> ObjectStore:
+        """Change the settings given, or raise `StreamNotFound`.
+
+        A lower ``ttl`` deletes the objects that are older. If it is cancelled, it is carried out
+        whole or not at all.
+        """
+        index = Index(self, bucket)
+        config = _settings("update_object_store", index, options)
+        with speaking_of("object store", bucket):
+            await update_bucket(self, config, subjects=_subjects(index))
+        return ObjectStore(index)
+
+    async def object_store(self, bucket: str) -> ObjectStore:
+        """Open an object store, or raise `StreamNotFound`. Safe to cancel."""
+        index = Index(self, bucket)
+        await index.require_store()
+        return ObjectStore(index)
+
+    async def list_object_stores(self) -> list[BucketStatus]:
+        """Return the status of every object store. Safe to cancel."""
+        streams = await self.list_streams(subject="$O.*.C.>")
+        return [
+            BucketStatus(each) for each in streams if each.config.name.startswith(STREAM_PREFIX)
+        ]
+
+    async def delete_object_store(self, bucket: str) -> None:
+        """Delete a store with all its objects. If it is cancelled, the store may be gone."""
+        with speaking_of("object store", bucket):
+            await self.delete_stream(stream_name(STREAM_PREFIX, bucket))
+
+
+def _settings(call: str, index: Index, options: BucketOptions) -> StreamConfig:
+    require_known_options(call, options, BucketOptions)
+    return given_settings(index.stream, options)
+
+
+def _subjects(index: Index) -> list[str]:
+    return [index.all_chunks, index.all_records]

@@ -15,12 +15,10 @@ from typing import Protocol, TypeAlias, cast
 import trio
 
 from ...._common.content import Payload
-from ...._common.errors import Timeout
-from ...._common.outcome import Outcome
+from ...._common.errors import Outcome, Timeout
 from ..._jetstream.publisher import Publisher, PublishTicket
-from .errors import ChangeInDoubt
 from .index import Index
-from .records import ObjectInfo, format_digest
+from .records import ChangeInDoubt, ObjectInfo, format_digest
 
 _WINDOW_BYTES = 2 * 2**20
 _WINDOW_CHUNKS = 64
@@ -159,12 +157,12 @@ class Upload:
         return info
 
     async def _take_back(self, error: BaseException) -> None:
-        patience = self._index.timeout / 4 if self._stall.cancelled_caught else math.inf
+        seconds = self._index.timeout / 4 if self._stall.cancelled_caught else math.inf
         has_chunks = self._has_stored or any(
             ticket.outcome not in (Outcome.REJECTED, Outcome.NOT_SENT)
             for ticket, _ in self._unconfirmed
         )
-        if has_chunks and (left := await self._index.discard_chunks(self._draft, patience)):
+        if has_chunks and (left := await self._index.discard_chunks(self._draft, seconds)):
             if isinstance(error, trio.Cancelled):  # which nobody gets to read
                 _logger.warning("storing object %r was cancelled, and %s", self._draft.name, left)
             else:
@@ -206,7 +204,7 @@ class Upload:
 
     async def _let_chunks_land(self) -> None:
         """After a failure, the purge would overtake chunks that are still on their way."""
-        patience = 0 if self._stall.cancelled_caught else self._index.timeout
-        with trio.move_on_after(patience, shield=True):
+        seconds = 0 if self._stall.cancelled_caught else self._index.timeout
+        with trio.move_on_after(seconds, shield=True):
             for ticket, _ in self._unconfirmed:
                 await ticket.wait()

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from ..._engine.tasks import WaitList
 from ..._engine.timers import Timers
-from ..._engine.waiting import WaitList
 from .._wire.frame import Frame
 from .message import Message
 from .parcels import Marker
@@ -40,7 +40,7 @@ class _Ending:
     late: list[Frame] = field(default_factory=list)
 
 
-class Leftovers:
+class Requeuer:
     """The subscriptions that are ending on one link, which take turns."""
 
     def __init__(self, sender: Sender, timers: Timers, is_read: Callable[[str], bool]) -> None:

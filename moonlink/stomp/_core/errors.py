@@ -7,9 +7,9 @@ from ..._common.errors import (
     BrokerError,
     ConnectFailed,
     MoonlinkError,
+    Outcome,
     PermissionDenied,
 )
-from ..._common.outcome import Outcome
 from .._wire.frame import Frame
 from .dialects import Dialect
 
