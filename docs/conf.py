@@ -9,6 +9,7 @@ import typing
 
 from docutils import nodes
 from sphinx.util import logging
+from sphinx.util.nodes import make_refnode
 
 import moonlink
 from moonlink._common.package import DEFINED_IN
@@ -64,22 +65,97 @@ BUILT_BY_USERS = {
 }
 
 
-def section(module):
-    lines = [f".. automodule:: {module.__name__}"]
-    # autodoc leaves out the constants and aliases that a module imports.
-    for name in module.__all__:
-        value = getattr(module, name)
-        if isinstance(value, bytes):
-            lines.append(f".. py:data:: {name}\n   :value: {value!r}")
-        elif typing.get_origin(value) is not None:
-            alias = re.sub(r"([a-z_]+\.)+", "", repr(value))
-            lines.append(f".. py:type:: {name}\n   :canonical: {alias}")
-    return f"## {module.__name__}\n\n```{{eval-rst}}\n" + "\n\n".join(lines) + "\n```\n"
+# In reference/*.md, this stands for the names that it lists, or with none for the module's summary.
+API_MARKER = re.compile(r"<!-- api (?P<module>[\w.]+)(?::(?P<names>[\w\s]+))?\s-->")
+
+# An inline code span that is a name or a call, such as `await nc.flush()`.
+CODE_NAME = re.compile(
+    r"(?:await |async with |with |raise |@)?(?P<name>[\w.]+)(?P<call>\(.*\))?(?: as \w+)?:?", re.S
+)
+# What the manual's variables stand for.
+VARIABLES = {
+    "client": "Client",
+    "cluster": "NatsCluster",
+    "consumer": "Consumer",
+    "js": "JetStream",
+    "kv": "KeyValue",
+    "nc": "nats.Client",
+    "service": "Service",
+    "store": "ObjectStore",
+    "sub": "Subscription",
+    "subscription": "Subscription",
+    "ticket": "Ticket",
+    "transaction": "Transaction",
+    "worker": "Worker",
+}
 
 
-def add_modules(app, page, source):
-    """Expand the marker in reference.md."""
-    source[0] = source[0].replace("<!-- modules -->", "\n".join(map(section, MODULES)))
+def directive(module, name):
+    value = PUBLIC[f"{module}.{name}"]
+    if typing.get_origin(value) is not None:
+        alias = re.sub(r"([a-z_]+\.)+", "", repr(value))
+        return f".. py:type:: {name}\n   :canonical: {alias}"
+    if isinstance(value, bytes):
+        return f".. py:data:: {name}\n   :value: {value!r}"
+    if inspect.isclass(value):
+        return f".. auto{'exception' if issubclass(value, Exception) else 'class'}:: {name}"
+    return f".. auto{'function' if callable(value) else 'data'}:: {name}"
+
+
+def expand(marker):
+    module, names = marker["module"], marker["names"]
+    if names is None:
+        lines = [f".. automodule:: {module}\n   :no-members:\n   :no-inherited-members:"]
+    else:
+        lines = [f".. currentmodule:: {module}", *(directive(module, n) for n in names.split())]
+    return "```{eval-rst}\n" + "\n\n".join(lines) + "\n```"
+
+
+def expand_markers(app, page, source):
+    source[0] = API_MARKER.sub(expand, source[0])
+
+
+def find_name(code, page, objects):
+    """Return the one entry of the reference that a code span means, if there is one."""
+    if not (match := CODE_NAME.fullmatch(code)):
+        return None
+    name = match["name"]
+    first, dot, rest = name.partition(".")
+    if dot:
+        name = f"{VARIABLES.get(first, first)}.{rest}"
+    elif name.islower() and not ("_" in name or match["call"]):
+        return None  # A plain word is more often an option or a command than a method.
+    found = [
+        full
+        for full, entry in objects.items()
+        if f".{full}".endswith(f".{name}")
+        and not entry.aliased
+        and (".wire" in full) == ("wire" in name.split("."))
+        and (dot or not name.islower() or entry.objtype in ("function", "method"))
+    ]
+    if len(found) > 1:  # Both protocols may have the name.
+        other = ".nats." if "stomp" in page else ".stomp."
+        found = [full for full in found if other not in full]
+    return objects[found[0]] if len(found) == 1 else None
+
+
+def may_link(literal, page):
+    if isinstance(literal.parent, nodes.reference | nodes.title):
+        return False
+    # The tables of that page have moonlink's names in the last column, and others' before it.
+    cell = literal.parent.parent
+    return page != "migrating" or not isinstance(cell, nodes.entry) or cell is cell.parent[-1]
+
+
+def link_names(app, document, page):
+    """Link each public name in the guides, so that their Markdown needs no links for that."""
+    if page.startswith("reference/"):
+        return
+    objects = app.env.get_domain("py").objects
+    for literal in list(document.findall(nodes.literal)):
+        if may_link(literal, page) and (entry := find_name(literal.astext(), page, objects)):
+            link = make_refnode(app.builder, page, entry.docname, entry.node_id, literal.deepcopy())
+            literal.parent.replace(literal, link)
 
 
 def is_generator(function):
@@ -109,8 +185,8 @@ def tidy_signature(app, what, name, thing, options, arguments, result):
 
 def name_private_types(text, member):
     """Replace type variables with what a user would call them."""
-    message = "~moonlink.stomp.Message" if ".stomp." in member else "~moonlink.nats.Msg"
-    text = re.sub(r"[~\w.]*\bMessageT\b", message, text)
+    messages = {"nats": "~moonlink.nats.Msg", "stomp": "~moonlink.stomp.Message"}
+    text = re.sub(r"[~\w.]*\bMessageT\b", messages.get(member.split(".")[1], "MessageT"), text)
     text = re.sub(r"[~\w.]*\bSendOptions\b", "~moonlink.stomp.SendOptions", text)
     text = re.sub(r"\[[~\w.]*\b_Parameters\]", "P", text)
     return re.sub(r"[~\w.]*\b_(\w*T)\b", r"\1", text)
@@ -138,7 +214,7 @@ def find_in_other_modules(app, environment, node, text):
             return python.resolve_xref(
                 environment, node["refdoc"], app.builder, "obj", name, node, text
             )
-    if variable := re.search(r"\._(\w*T)$", target):  # Overloads bypass tidy_signature.
+    if variable := re.search(r"\._?(\w*T)$", target):  # Overloads bypass tidy_signature.
         return nodes.Text(variable[1])
     if target.startswith("moonlink.") and "._" in target:
         logger.warning("%s is private", target, location=node)
@@ -160,7 +236,8 @@ def setup(app):
     app.connect("builder-inited", inherit_annotations)
     app.connect("doctree-read", drop_empty_bases)
     app.connect("env-check-consistency", require_every_export)
-    app.connect("source-read", add_modules)
+    app.connect("source-read", expand_markers)
+    app.connect("doctree-resolved", link_names)
     app.connect("autodoc-process-signature", tidy_signature)
     app.connect("autodoc-process-bases", hide_private_bases)
     app.connect("missing-reference", find_in_other_modules)

@@ -21,8 +21,15 @@ from tests.stomp import brokers
 from tests.support import port_of, real_nats_server
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
+
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
 
 FENCE = re.compile(r"^```(?P<language>.*)\n(?P<code>(?:.*\n)*?)```$", re.M)
 NATS_ADDRESS, STOMP_ADDRESS = "127.0.0.1:4222", "127.0.0.1:61613"
@@ -66,7 +73,7 @@ def programs():
     for page in PAGES:
         for number, code in enumerate(blocks_of(page), 1):
             marks = pytest.mark.xdist_group("activemq") if needs_real_stomp_broker(code) else ()
-            yield pytest.param(code, id=f"{page.name}-{number}", marks=marks)
+            yield pytest.param(code, id=f"{name_of(page)}-{number}", marks=marks)
 
 
 async def run(code, directory, barred_ports=DEFAULT_PORTS):
@@ -154,7 +161,22 @@ def test_relative_links_resolve(page):
 
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"^\| \[.*\]\(docs/(.*?)\)", PAGES[0].read_text(), re.M))
-    assert listed == {page.name for page in PAGES[1:]} - {"index.md", "reference.md"}
+    pages = [*DOCS.glob("*.md"), *DOCS.glob("*/index.md")]
+    assert listed == set(map(name_of, pages)) - {"index.md"}
+
+
+def test_the_reference_has_every_public_name_once():
+    text = "".join(page.read_text() for page in DOCS.glob("reference/*.md"))
+    markers = re.findall(r"<!-- api ([\w.]+):([\w\s]+)-->", text)
+    listed = [f"{module}.{name}" for module, names in markers for name in names.split()]
+    modules = [each.name for each in pkgutil.walk_packages(moonlink.__path__, "moonlink.")]
+    public = [
+        f"{module}.{name}"
+        for module in ["moonlink", *modules]
+        if "._" not in module
+        for name in pkgutil.resolve_name(module).__all__
+    ]
+    assert sorted(listed) == sorted(set(public) - set(modules))
 
 
 def rows_of_limits(width):
