@@ -77,6 +77,7 @@ VARIABLES = {
     "client": "Client",
     "cluster": "NatsCluster",
     "consumer": "Consumer",
+    "error": "MoonlinkError",
     "js": "JetStream",
     "kv": "KeyValue",
     "nc": "nats.Client",
@@ -97,9 +98,11 @@ def directive(module, name):
         return f".. py:type:: {name}\n   :canonical: {alias}"
     if isinstance(value, bytes):
         return f".. py:data:: {name}\n   :value: {value!r}"
+    if isinstance(value, bool):  # autodoc would show the docstring of bool.
+        return f".. py:data:: {name}\n   :type: bool"
     if inspect.isclass(value):
         return f".. auto{'exception' if issubclass(value, Exception) else 'class'}:: {name}"
-    return f".. auto{'function' if callable(value) else 'data'}:: {name}"
+    return f".. autofunction:: {name}"
 
 
 def expand(marker):
