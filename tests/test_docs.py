@@ -161,8 +161,8 @@ def test_relative_links_resolve(page):
 
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"^\| \[.*\]\(docs/(.*?)\)", PAGES[0].read_text(), re.M))
-    pages = [*DOCS.glob("*.md"), *DOCS.glob("*/index.md")]
-    assert listed == set(map(name_of, pages)) - {"index.md"}
+    pages = [*DOCS.glob("*.md"), *DOCS.glob("recipes/*.md")]
+    assert listed == {name_of(page) for page in pages if page.name != "index.md"}
 
 
 def test_the_reference_has_every_public_name_once():
