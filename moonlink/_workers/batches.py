@@ -17,7 +17,7 @@ import trio
 
 from .._common.errors import Later, MoonlinkError
 from .._engine.tasks import WaitList
-from .handlers import Refused
+from .handlers import nak_error
 from .jobs import Job, JobChannel, MessageT
 from .options import Activity, Options
 from .policy import Policy
@@ -131,9 +131,9 @@ class Batches(Generic[MessageT]):
                 self._nursery.start_soon(policy.see_through, job, step)
 
     async def _refuse(self, naks: dict[object, float | None], job: Job[MessageT]) -> bool:
-        error = Refused(naks[job.message])
+        error = nak_error()
         await self._policy.report([job], error)
-        return await self._policy.fail(error, random.random(), job)
+        return await self._policy.fail(error, random.random(), job, naks[job.message])
 
     def _fail(
         self,

@@ -6,7 +6,7 @@ from typing import Generic, Self
 import trio
 
 from .._engine.reports import Reports
-from .handlers import Refused, call_handler
+from .handlers import call_handler, nak_error
 from .jobs import MessageT, StoredLetter
 from .options import Activity, Options
 from .records import DEAD_PREFIX
@@ -88,5 +88,5 @@ class DeadLetters(Generic[MessageT]):
     async def call_handler(self, message: MessageT, attempt: int) -> None:
         with self._reports.serving_a_worker():
             runs = [(message, attempt)]
-            if naks := await call_handler(self._options, self._activity, self._reports, runs):
-                raise Refused(naks[message])
+            if await call_handler(self._options, self._activity, self._reports, runs):
+                raise nak_error()

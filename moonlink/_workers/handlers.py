@@ -88,12 +88,9 @@ class EarlyStop:
 _NO_SPAN = nullcontext()
 
 
-class Refused(MoonlinkError):
-    """What a run has failed with whose handler called ``nak`` or ``nack``."""
-
-    def __init__(self, delay: float | None) -> None:
-        super().__init__("the handler asked for the job to be delivered again")
-        self.delay = delay
+def nak_error() -> MoonlinkError:
+    """Return what a run has failed with whose handler called ``nak`` or ``nack``."""
+    return MoonlinkError("the handler asked for the job to be delivered again")
 
 
 async def call_handler(
@@ -104,7 +101,8 @@ async def call_handler(
     This raises what the handler does, and also if what it has sent is not confirmed.
     """
     messages = [message for message, _ in runs]
-    handler, argument = RunningHandler(reports, messages), options.argument(messages)
+    # A batch's handler may change the list that it is given.
+    handler, argument = RunningHandler(reports, tuple(messages)), options.argument(messages)
     activity.calls[handler] = runs, activity.clock()
     try:
         with _NO_SPAN if reports.telemetry is None else reports.telemetry.handling(argument):

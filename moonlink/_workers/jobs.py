@@ -15,7 +15,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import trio
 
 from .._common.content import Headers
-from .._common.errors import ClientClosed
+from .._common.errors import ClientClosed, Disconnected, MoonlinkError
 from .._common.events import State
 from .._engine.connection import Connection
 from .._engine.drain import Drainable
@@ -203,6 +203,11 @@ class Jobs(ABC, Generic[MessageT]):
 
     def warn(self, text: str) -> None:
         self.reports.log("Worker", logging.WARNING, text)
+
+    def warn_of_unread_retries(self, error: MoonlinkError) -> None:
+        """The worker goes on with new jobs, and looks for the waiting ones again later."""
+        if not isinstance(error, Disconnected | ClientClosed):
+            self.warn(f"the jobs that wait for a retry cannot be read just now: {error}")
 
 
 class _Channel(Protocol[_SuppliedT]):

@@ -24,16 +24,25 @@ import trio
 from .._common.content import printable
 from .._common.errors import Disconnected, Later, MoonlinkError, Reject, Timeout
 from .._engine.tasks import WaitList, background_task
-from .handlers import Refused, call_handler, rejection, tell
+from .handlers import call_handler, nak_error, rejection, tell
 from .jobs import Job, Jobs, MessageT
 from .options import Activity, Options
 from .pool import HandlerLimiter
 from .records import CRASHES_TO_RUN_ALONE, Memory, Record, now
 
-# Order within a key: of the jobs that a worker holds, only the first of each key may go on.
+_CRASHES_TO_GIVE_UP = CRASHES_TO_RUN_ALONE + 3
+_FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
+"""The wait after a dead letter could not be stored."""
+_PAUSE_AFTER_UNREADABLE = 30.0
+_PUT_BACK_SECONDS = 2.0
+_SECONDS_BEFORE_EXPIRY = 1.0
+_SECONDS_BETWEEN_REPORTS = 60.0
+_MAX_REASON_CHARACTERS = 1000
 
 
 class KeyOrder:
+    """Of the jobs that a worker holds, only the first of each key may go on."""
+
     def __init__(self) -> None:
         self._queues: dict[Hashable, list[Job[Any]]] = {}
         self._entries: dict[Job[Any], tuple[Hashable, WaitList]] = {}
@@ -68,19 +77,6 @@ class KeyOrder:
         self._is_open = False
         for _, turn in self._entries.values():
             turn.wake_all()
-
-
-# What becomes of each job, from its delivery until the worker lets go of it.
-
-
-_CRASHES_TO_GIVE_UP = CRASHES_TO_RUN_ALONE + 3
-_FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
-"""The wait after a dead letter could not be stored."""
-_PAUSE_AFTER_UNREADABLE = 30.0
-_PUT_BACK_SECONDS = 2.0
-_SECONDS_BEFORE_EXPIRY = 1.0
-_SECONDS_BETWEEN_REPORTS = 60.0
-_MAX_REASON_CHARACTERS = 1000
 
 
 class Holder(Protocol):
@@ -199,7 +195,9 @@ class Policy(Generic[MessageT]):
             with trio.CancelScope() as waiting:
                 async with background_task(end_on_stop, "moonlink.order"):
                     await job.wait_for_earlier_jobs()
-        return await self._keys.wait_for_turn(job) and not self._jobs.has_lost_lock
+        with trio.move_on_at(job.held_until):
+            return await self._keys.wait_for_turn(job) and not self._jobs.has_lost_lock
+        return False
 
     async def _resume(self, job: Job[MessageT]) -> bool:
         while job.id in self._by_id:  # Never two copies side by side.
@@ -241,9 +239,9 @@ class Policy(Generic[MessageT]):
         if failure is None and not naks:
             self._activity.done += 1
             return await self.finish(job)
-        failure = failure or Refused(naks[job.message])
+        failure = failure or nak_error()
         await self.report([job], failure)
-        return await self.fail(failure, random.random(), job)
+        return await self.fail(failure, random.random(), job, naks.get(job.message))
 
     async def acquire(self, places: int, deadline: float) -> bool:
         """Wait for so many of the handlers' places, and for a pause to end."""
@@ -292,7 +290,9 @@ class Policy(Generic[MessageT]):
             return None
         return self._options.delay_after(failures, redelivers=jobs.redelivers, jitter=jitter)
 
-    async def fail(self, error: Exception, jitter: float, job: Job[MessageT]) -> bool:
+    async def fail(
+        self, error: Exception, jitter: float, job: Job[MessageT], nak_delay: float | None = None
+    ) -> bool:
         """Jobs that fail together get one ``jitter``, from 0 to 1, so that they come back so."""
         # An error in the clean-up of a cancelled handler says nothing about the job.
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -308,7 +308,7 @@ class Policy(Generic[MessageT]):
             job.record = Record(failures=failures, reason=_reason_of(refusal or error), code=code)
             return True
         else:
-            delay = error.delay if isinstance(error, Refused) and error.delay is not None else delay
+            delay = delay if nak_delay is None else nak_delay
             self._activity.retried += 1
         self._activity.note_waiting(delay)
         job.record = Record(failures=failures, due=now() + delay)
@@ -436,6 +436,6 @@ def _postponement(error: BaseException) -> Later | None:
 
 
 def _reason_of(error: Exception) -> str:
-    is_own_words = isinstance(error, Reject | Refused)
+    is_own_words = isinstance(error, Reject) or type(error) is MoonlinkError
     text = str(error) if is_own_words else "".join(traceback.format_exception_only(error)).strip()
     return printable(text[:_MAX_REASON_CHARACTERS])

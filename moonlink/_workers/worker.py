@@ -24,12 +24,13 @@ from .policy import Policy
 from .pool import HandlerPool
 from .records import Memory
 
-# Starting and stopping the tasks that take a source's jobs, for one call of `Worker.serve`.
-#
-# With ``key`` there is one run for each time that the worker has the source to itself.
-
 
 class WorkerRun(Generic[MessageT]):
+    """Starts and stops the tasks that take a source's jobs, for one call of `Worker.serve`.
+
+    With ``key`` there is one run for each time that the worker has the source to itself.
+    """
+
     def __init__(
         self, options: Options, activity: Activity, memory: Memory, jobs: Jobs[MessageT]
     ) -> None:
@@ -62,6 +63,11 @@ class WorkerRun(Generic[MessageT]):
                 started()
         if self._failure is not None:
             raise self._failure
+        if jobs.has_lost_lock:
+            jobs.warn(
+                f"{name} lost the lock that key= needs, so its jobs were cut short and will run "
+                "again. The link was lost, or a handler kept the event loop from running"
+            )
         return (self._is_to_begin_again or jobs.has_lost_lock) and not self._is_asked_to_stop
 
     def stop(self, failure: Exception | None = None) -> None:
@@ -103,7 +109,7 @@ class WorkerRun(Generic[MessageT]):
         is_source = channel is jobs.channel
         size = jobs.most_held_by_key if options.key and is_source else options.most_running
         on_stop = self._note_stopped if is_source else lambda: None
-        on_end = self._note_end if is_source else lambda _: channel.source.stop()
+        on_end = self._note_end if is_source else partial(self._note_end_of_waiting, channel)
         if policy.stopped.is_set() or channel.source.is_stopped:
             channel.source.stop()
             on_stop()
@@ -130,6 +136,13 @@ class WorkerRun(Generic[MessageT]):
         self._policy.note_stopped()
         for channel in list(self._channels):
             channel.source.stop()
+
+    def _note_end_of_waiting(
+        self, channel: JobChannel[MessageT], error: MoonlinkError | None
+    ) -> None:
+        if error is not None:
+            self._jobs.warn_of_unread_retries(error)
+        channel.source.stop()
 
     def _note_end(self, error: MoonlinkError | None) -> None:
         # A link that is lost while it stops costs no more than one that is lost while it runs.

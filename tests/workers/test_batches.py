@@ -158,3 +158,17 @@ async def test_an_output_that_fails_fails_its_batch(rig):
                 await rig.put(*bodies(4))
                 await trio.sleep(5)
     assert numbers(await rig.own_dead_letters()) == [2]
+
+
+@on("jetstream-peer")
+async def test_a_handler_may_empty_the_list_that_it_is_given(rig):
+    async def handle(messages):
+        runs.append(message := messages.pop())
+        if len(runs) == 1:
+            await message.nak()
+
+    runs, worker = [], Worker(handle, batch=5, on_error=ignore)
+    await rig.put(b"0")
+    async with working(rig, worker):
+        await trio.sleep(100)
+    assert (worker.statistics().retried, worker.statistics().done) == (1, 1)

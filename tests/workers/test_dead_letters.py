@@ -163,3 +163,17 @@ async def test_core_nats_has_none_and_a_new_consumer_neither(rig):
         async with Worker(nothing).dead_letters(rig.nc.subscribe("a")):
             pass
     assert await nats.JetStream(rig.nc).stream_names() == ["S"]
+
+
+@on("activemq")
+async def test_a_listing_goes_on_past_the_brokers_page(rig):
+    worker = Worker(reject, on_error=ignore)
+    await rig.put(b"job")
+    async with working(rig, worker):
+        await eventually(lambda: worker.statistics().dead)
+    [letter] = await rig.own_dead_letters()
+    headers = {name: value for name, value in letter.headers.items() if "Moonlink" in name}
+    for _ in range(900):
+        await rig.client.submit(rig.own_place, b"job", headers=headers, timeout=60)
+    await rig.client.flush()
+    assert len(await listed(rig, worker, rig.client)) == 900

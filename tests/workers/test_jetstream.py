@@ -15,8 +15,18 @@ from moonlink import NoResponders, PermissionDenied, Reject, State, Worker, nats
 from moonlink.nats._jetstream import job_store
 from tests.jetstream.helpers import durable, newest, newest_and_peer, reaches, store
 from tests.jetstream.peer import PEER, connect_to
+from tests.stomp.helpers import on
 from tests.support import eventually, real_nats_cluster, real_nats_server
-from tests.workers.rigs import JOBS, QUICKLY, fail, ignore, nothing, reject, stored
+from tests.workers.rigs import (
+    JOBS,
+    QUICKLY,
+    fail,
+    ignore,
+    nothing,
+    reject,
+    stored,
+    until_deployed_again,
+)
 
 
 @pytest.mark.parametrize("outage", [False, True])
@@ -629,3 +639,23 @@ async def test_a_worker_takes_over_the_waiting_jobs_of_one_that_has_gone(js, ser
         await trio.sleep(61)
         await second.stop()
     assert second.statistics().done == 1
+
+
+@on("jetstream-peer")
+async def test_a_job_whose_last_delivery_came_during_a_stall_survives_a_deploy(rig):
+    async def handle(message):
+        runs.append(message.data)
+        if len(runs) == 1:
+            await trio.sleep(0.1)
+            rig.proxy.pause()
+            await trio.sleep(4)
+            rig.proxy.resume()
+            await trio.sleep_forever()
+
+    runs, config = [], nats.ConsumerConfig(durable_name="c", max_deliver=2, ack_wait=3)
+    await rig.js.update_consumer("S", config)
+    await rig.put(b"job")
+    for _ in range(2):
+        async with until_deployed_again(rig, Worker(handle)):
+            await trio.sleep(40)
+    assert runs == [b"job", b"job"]

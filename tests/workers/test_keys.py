@@ -14,7 +14,6 @@ from tests.workers.rigs import (
     STOMP,
     ignore,
     nothing,
-    sleep_until,
     until_deployed_again,
     working,
 )
@@ -207,21 +206,79 @@ async def test_a_drain_ends_a_standby(rig):
                 await client.drain()
 
 
-@on("rabbitmq-peer")
-@pytest.mark.slow
-async def test_a_quorum_queue_never_drops_a_job_that_waits_in_place(rig):
-    async def handle(message):
-        if message.data == b"a0":
-            raise KeyError
+@on("rabbitmq-peer", "rabbitmq")
+@pytest.mark.parametrize("exists", [True, False])
+async def test_a_quorum_queue_is_refused_as_it_would_drop_jobs_that_wait(rig, exists):
+    quorum, queue = {"x-queue-type": "quorum"}, f"{rig.origin}-quorum"
+    if exists:
+        await rig.client.send(queue, b"a0", headers=quorum, receipt=True)
+    with pytest.raises(ValueError, match="quorum queue"):
+        await Worker(nothing, key=key).serve(rig.client.subscribe(queue, headers=quorum))
 
-    await rig.put(b"a0", b"a1", headers={"x-queue-type": "quorum"})
-    worker = Worker(handle, key=key, retry=[86400], on_error=ignore)
+
+@on("rabbitmq-peer")
+async def test_jobs_that_wait_for_their_turn_never_meet_the_consumer_timeout(rig):
+    async def handle(message):
+        await trio.sleep(240)
+        done.append(message.data)
+
+    done, worker = [], Worker(handle, key=key)
+    await rig.put(*jobs(b"a", 20))
     async with rig.connect(heartbeat=None) as client, trio.open_nursery() as nursery:
-        await nursery.start(worker.serve, client.subscribe(f"/amq{rig.origin}"))
-        await sleep_until(lambda: worker.statistics().done, 8 * 3600)
+        await nursery.start(worker.serve, client.subscribe(rig.origin))
+        await trio.sleep(21 * 240)
         await worker.stop()
-        assert client.statistics().reconnects == 0
-    assert [letter.data for letter in await rig.own_dead_letters()] == [b"a0"]
+        assert (done, client.statistics().reconnects) == (jobs(b"a", 20), 0)
+
+
+@on("jetstream-peer")
+async def test_a_lock_that_a_blocking_handler_has_let_expire_is_logged(rig, caplog):
+    async def handle(message):
+        if not runs:
+            runs.append("blocked")
+            trio.lowlevel.current_clock().jump(28)
+            await trio.sleep(1)
+        runs.append("done")
+
+    runs = []
+    await rig.put(b"a0")
+    async with working(rig, Worker(handle, key=key)):
+        await trio.sleep(100)
+    assert runs == ["blocked", "done"]
+    assert "lost the lock" in caplog.text
+
+
+@on("jetstream-peer")
+async def test_a_job_whose_ack_was_not_answered_does_not_pass_for_a_lost_one(rig):
+    async def dial(*args):
+        async def receive_some(max_bytes=None):
+            while (data := await receive(max_bytes)) and is_deaf:
+                pass
+            return data
+
+        stream = await rig.proxy.dial(*args)
+        receive, stream.receive_some = stream.receive_some, receive_some
+        return stream
+
+    async def handle(message):
+        runs.append(message.data)
+        await trio.sleep(1.1)
+
+    runs, is_deaf, worker = [], False, Worker(handle, key=key)
+    async with nats.connect(dial=dial) as client, trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, await rig.source(client))
+        await rig.put(b"a0")
+        await trio.sleep(1.05)
+        is_deaf = True
+        await rig.put(b"b0")
+        await trio.sleep(1.1)
+        assert (await rig.consumer.info()).num_ack_pending == 1
+        rig.proxy.cut()
+        is_deaf = False
+        await rig.put(b"b1")
+        await trio.sleep(100)
+        await worker.stop()
+    assert runs == [b"a0", b"b0", b"b1"]
 
 
 @on("jetstream-peer")

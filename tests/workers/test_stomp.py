@@ -301,3 +301,16 @@ async def test_a_broker_that_hides_its_name_keeps_jobs_too(rig):
     async with rig.connect(dialect="unknown") as client:
         await serve_until(worker, client.subscribe(rig.origin), lambda: worker.statistics().dead)
     assert len(await rig.own_dead_letters()) == 1
+
+
+@on("artemis-peer")
+async def test_a_queue_that_only_a_header_declares_keeps_a_failing_job(rig):
+    worker = Worker(fail, on_error=ignore)
+    async with trio.open_nursery() as nursery:
+        source = rig.client.subscribe("orders", headers={"subscription-type": "ANYCAST"})
+        await nursery.start(worker.serve, source)
+        await rig.client.send("orders", b"job", headers={"destination-type": "ANYCAST"})
+        await trio.sleep(300)
+        await worker.stop()
+    assert worker.statistics().retried > 3
+    assert worker.statistics().dead == 0

@@ -132,7 +132,12 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
     async def _has_all_pending(self) -> bool:
         path = endpoint("CONSUMER.INFO", self.info.stream_name, self.info.name)
         info = load(await self.api.call(path), ConsumerInfo)
-        held = [job for job in self.held.values() if not (job.is_copy or job.is_settled)]
+        # The server may have a finished job's ack, and then that job would pass for a lost one.
+        held = [
+            job
+            for job in self.held.values()
+            if not (job.is_copy or job.is_settled or job.is_finished)
+        ]
         return (
             sum(job.position <= info.delivered.stream_seq for job in held) >= info.num_ack_pending
         )
@@ -185,12 +190,15 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 # Another worker may have set jobs aside, and then have gone.
                 if info := self._waiting or await self.store.find_consumer():
                     self._waiting = info
-                    try:
-                        messages, reader = self._open_reader(info)
-                        async with messages:
-                            await serve(JobChannel(messages, reader, partial(_Job, self, True)))
-                    finally:
-                        self._waiting, self._has_waiting = None, trio.Event()
+            if self._waiting is not None:
+                try:
+                    messages, reader = self._open_reader(self._waiting)
+                    async with messages:
+                        await serve(JobChannel(messages, reader, partial(_Job, self, True)))
+                except MoonlinkError as error:
+                    self.warn_of_unread_retries(error)
+                finally:
+                    self._waiting, self._has_waiting = None, trio.Event()
             with trio.move_on_after(_SECONDS_BETWEEN_LOOKS):
                 await self._has_waiting.wait()
 
@@ -285,6 +293,8 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
 class _Job(Job[JetStreamMsg]):
     """A delivery from the source, or of a copy from the workers' stream."""
 
+    deliveries = "1"
+    """As an ack subject gives it. A stall may have brought more since this one."""
     _original: str | None = None
     """The ack subject of a copy's original, while it is known to be the same consumer's."""
     _is_original_pending = False
@@ -306,7 +316,8 @@ class _Job(Job[JetStreamMsg]):
         if not jobs.redelivers:
             return
         self._name = self if is_copy else self.id
-        self.is_duplicate = jobs.held.setdefault(self._name, self) is not self
+        held = jobs.held.setdefault(self._name, self)
+        self.is_duplicate, held.deliveries = held is not self, deliveries
         jobs.is_busy.set()
         if is_copy or deliveries != "1" or jobs.max_attempts == 1:
             self.is_repeat, self.must_move = bool(seq), not is_copy
@@ -415,8 +426,7 @@ class _Job(Job[JetStreamMsg]):
 
     @property
     def _is_last_delivery(self) -> bool:
-        deliveries = self._delivery.metadata.num_delivered
-        return not self.is_copy and deliveries >= self._jobs.max_attempts
+        return not self.is_copy and int(self.deliveries or 1) >= self._jobs.max_attempts
 
     async def _require_whole(self) -> None:
         if self._jobs.info.config.headers_only:
@@ -536,6 +546,9 @@ class _Job(Job[JetStreamMsg]):
             await self.finish()
             return
         if self._is_last_delivery:
+            with trio.move_on_after(2 * _FRESH), suppress(MoonlinkError, ValueError):
+                if await self.set_aside():
+                    return
             jobs.warn(
                 f"{self.message!r} was cut short on its last delivery, and stays in its stream"
             )

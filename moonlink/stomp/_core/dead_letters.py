@@ -22,6 +22,8 @@ from .session import MAX_PREFETCH
 from .side_connection import existing_queue
 
 _SILENCE = 1.0
+_HALF_A_PAGE = 100
+"""ActiveMQ hands out 200 messages, and more only after a send, an ack or a new subscription."""
 _UNLISTABLE = {
     "quorum": "a quorum queue counts each listing as a delivery, and drops a message at its limit",
     "stream": "nothing can be deleted from a stream",
@@ -40,12 +42,7 @@ async def list_dead_letters(
             # With a place of the user's own, a worker may never have been allowed to use its own.
             with suppress(*([PermissionDenied] if place != places[-1] else [])):
                 if (destination := await _to_subscribe(dialect, queues, place)) is not None:
-                    began_at, letters = (
-                        trio.current_time(),
-                        subscribe(destination, prefetch=MAX_PREFETCH),
-                    )
-                    await stack.enter_async_context(letters)
-                    found += await _read_all(letters, trio.current_time() - began_at)
+                    found += await _read_all(dialect, partial(subscribe, destination), stack)
         yield _Listing(_letters_among(found, dialect, queues, source))
 
 
@@ -62,14 +59,22 @@ async def _to_subscribe(dialect: Dialect, queues: JobQueues, place: str) -> str 
     return None if kind == "missing" else existing_queue(name)
 
 
-async def _read_all(messages: trio.abc.ReceiveChannel[Message], round_trip: float) -> list[Message]:
-    found, began_at, silence = [], records.now(), _SILENCE + 2 * round_trip
-    with trio.move_on_after(silence) as waiting:
-        while True:
-            found.append(await messages.receive())
-            if _stored_at(found[-1]) <= began_at:  # Or a failing worker could keep it going.
-                waiting.relative_deadline = silence
-    return found
+async def _read_all(dialect: Dialect, subscribe: Subscribe, stack: AsyncExitStack) -> list[Message]:
+    """The letters are held for as long as ``stack`` lasts."""
+    asked_at = trio.current_time()
+    letters = await stack.enter_async_context(subscribe(prefetch=MAX_PREFETCH))
+    silence = _SILENCE + 2 * (trio.current_time() - asked_at)
+    found, began_at, deadline = [], records.now(), trio.current_time() + silence
+    while True:
+        with trio.move_on_at(deadline) as waiting:
+            found.append(await letters.receive())
+        if waiting.cancelled_caught:
+            return found
+        if dialect.name == "activemq" and len(found) % _HALF_A_PAGE == 0:
+            async with subscribe(selector="1 = 0"):
+                pass
+        if _stored_at(found[-1]) <= began_at:  # Or a failing worker could keep it going.
+            deadline = trio.current_time() + silence
 
 
 def _stored_at(letter: Message) -> float:

@@ -70,6 +70,14 @@ _WHAT_TO_ALLOW = (
 )
 
 
+def _may_be_queue(dialect: Dialect, source: Registration) -> bool:
+    """On Artemis and on an unknown broker, a name alone does not say."""
+    if dialect.is_known and not dialect.routes_by_header:
+        return is_queue(dialect, source.name)
+    default = "MULTICAST" if source.name.startswith("/topic/") else "ANYCAST"
+    return bool(dict(source.settings["headers"]).get("subscription-type", default) == "ANYCAST")
+
+
 class SubscriptionJobs(Jobs[Message]):
     def __init__(
         self,
@@ -92,14 +100,15 @@ class SubscriptionJobs(Jobs[Message]):
         owner = client_id if durable and dialect.durables != "queue" else None
         name = source_name(dialect, registration.name, [owner, durable, registration.selector])
         self.queues = JobQueues(connection, name)
-        self._lasts = durable is not None or is_queue(dialect, registration.name)
+        self._lasts = durable is not None or _may_be_queue(dialect, registration)
         self.will_unsubscribe = not subscription._opened
         self.log: RecordLog | None = None
         """With ``key``, under which jobs wait in place."""
         self._locked_link: Link[StompProtocol] | None = None
+        self._is_queue_new = False
         # Each subscriber of a topic or a stream has all its messages, and in order.
         if options.key is not None and self._lasts and not registration.position.is_declared:
-            self.log = RecordLog(self.queues, subscribe)
+            self.log = RecordLog(self.queues, subscribe, self.warn)
             self._subscription = self._subscribe_exclusively(
                 registration.name, **self._keyed_settings()
             )
@@ -148,9 +157,9 @@ class SubscriptionJobs(Jobs[Message]):
             await self.stand_by(0)
             link = self._connection.link
             if self.dialect.locks == "exclusive queue":
-                await self._require_no_stream()
+                await self._require_classic_queue()
                 subscribe = self._subscribe_exclusively
-                link = await take_lock(self.queues, subscribe, stack, self.stand_by, on_standby)
+                link = await take_lock(self.queues, subscribe, stack, self, on_standby)
             self._locked_link = link
             try:
                 with trio.CancelScope() as block:
@@ -160,11 +169,18 @@ class SubscriptionJobs(Jobs[Message]):
                 if not self.has_lost_lock:
                     raise
 
-    async def _require_no_stream(self) -> None:
-        """Each run would begin at its end, and skip what came in between."""
+    async def _require_classic_queue(self) -> None:
         name = canonical(self.dialect, self.source.name)[0].removeprefix("/queue/")
-        if self.source.name.startswith("/amq/") and await self.queues.describe(name) == "stream":
+        kind = await self.queues.describe(self.source.durable_name(self.dialect) or name)
+        self._is_queue_new = kind == "missing"
+        if kind == "stream":  # Each run would begin at its end, and skip what came in between.
             raise ValueError("with key=, a stream's subscription needs an x-stream-offset header")
+        if kind == "quorum":
+            raise ValueError(
+                "key= cannot be used on a quorum queue, which counts each restart as a delivery "
+                "of every job that waits for its turn, and drops those at its limit: "
+                "use a classic queue"
+            )
 
     def dead_letters(self) -> AbstractAsyncContextManager[AsyncIterator[StoredLetter[Message]]]:
         named = self.dead_letter or None
@@ -181,6 +197,8 @@ class SubscriptionJobs(Jobs[Message]):
             await self.queues.is_known_to_keep(self.dead_letter)
         try:
             async with self._subscription._entered():
+                if self._is_queue_new:  # Subscribing has made it, of the broker's default kind.
+                    await self._require_classic_queue()
                 yield
         finally:
             await self.queues.aclose()

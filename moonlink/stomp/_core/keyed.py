@@ -6,15 +6,17 @@ lock, on the very link that has the jobs, so that the broker frees both together
 """
 
 import json
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+import math
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 
 import trio
 
 from ..._common.content import Headers
-from ..._common.errors import MoonlinkError, PermissionDenied, Timeout
+from ..._common.errors import MoonlinkError, PermissionDenied
 from ..._engine.link import Link
 from ..._workers import records
+from ..._workers.jobs import Jobs
 from .dialects import Dialect
 from .headers import Pairs
 from .job_queues import JobQueues, Subscribe
@@ -51,12 +53,12 @@ async def take_lock(
     queues: JobQueues,
     subscribe: Subscribe,
     stack: AsyncExitStack,
-    stand_by: Callable[[float], Awaitable[None]],
+    jobs: Jobs[Message],
     on_standby: Callable[[], None],
 ) -> Link[StompProtocol]:
     """Return the link that has RabbitMQ's lock, for as long as ``stack`` lasts."""
     while True:
-        await stand_by(0)
+        await jobs.stand_by(0)
         link = queues.link
         try:
             if await _try_lock(queues, subscribe, stack):
@@ -67,10 +69,11 @@ async def take_lock(
                 "write and read queues whose names begin with 'moonlink.', and to read amq.topic."
             )
             raise
-        except MoonlinkError:
-            pass  # Another worker is trying just now, or the link is down.
+        except MoonlinkError as error:
+            if not str(error).startswith("resource_locked"):  # Another worker is trying just now.
+                jobs.warn(f"the worker cannot take the lock that key= needs: {error}")
         on_standby()
-        await stand_by(_SECONDS_BETWEEN_TRIES)
+        await jobs.stand_by(_SECONDS_BETWEEN_TRIES)
     await trio.sleep(_SECONDS_TO_REQUEUE)
     return link
 
@@ -102,14 +105,17 @@ class RecordLog:
     Each message is a JSON object from job ids to the headers of their records, or to ``null``.
     """
 
-    def __init__(self, queues: JobQueues, subscribe: Subscribe) -> None:
+    def __init__(
+        self, queues: JobQueues, subscribe: Subscribe, warn: Callable[[str], None]
+    ) -> None:
+        self._warn = warn
         self._queues = queues
         self._subscribe = subscribe
         self._destination = queues.waiting("records")
         self._records: dict[str, records.Pairs] = {}
         self._unwritten: dict[str, records.Pairs | None] = {}
         self._entries: int | None = None  # Until it has been read.
-        self._is_usable = True
+        self._usable_at = -math.inf
         self._turn = trio.Lock()
 
     async def get(self, id: str) -> records.Record | None:
@@ -128,17 +134,24 @@ class RecordLog:
             self._apply(changes)
             if changes and self._entries is not None:
                 self._entries += 1
-                with suppress(MoonlinkError):
+                try:
                     await self._append(changes)
+                except MoonlinkError as error:
+                    self._warn_of(error)
 
     async def _rewrite_if_due(self) -> None:
         is_due = self._entries is None or self._entries > _ENTRIES_BEFORE_REWRITING
-        if is_due and self._is_usable:
+        if is_due and self._usable_at <= trio.current_time():
             try:
                 with trio.fail_after(_SECONDS_TO_READ):
                     await self._rewrite()
             except (MoonlinkError, trio.TooSlowError, ValueError) as error:
-                self._is_usable, self._entries = isinstance(error, Timeout), None
+                pause = math.inf if isinstance(error, PermissionDenied) else _SECONDS_TO_READ
+                self._usable_at, self._entries = trio.current_time() + pause, None
+                self._warn_of(error)
+
+    def _warn_of(self, error: Exception) -> None:
+        self._warn(f"{self._destination} failed, so a restart may forget counts: {error!r}")
 
     async def _rewrite(self) -> None:
         queues, end = self._queues, records.new_id()
