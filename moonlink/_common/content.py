@@ -102,7 +102,7 @@ def header_pairs(fields: HeadersLike | None) -> tuple[tuple[str, str], ...]:
     if fields is None:
         return ()
     if isinstance(fields, Headers):
-        return fields._pairs
+        return fields._pairs  # noqa: SLF001
     pairs = tuple(fields.items() if isinstance(fields, dict | Mapping) else fields)
     for pair in pairs:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -119,8 +119,7 @@ def header_pairs(fields: HeadersLike | None) -> tuple[tuple[str, str], ...]:
 def parsed_headers(pairs: tuple[tuple[str, str], ...], malformed: bool = False) -> Headers:
     """Wrap pairs that a decoder made, without paying to check them again."""
     headers = Headers.__new__(Headers)
-    headers._pairs = pairs
-    headers._malformed = malformed
+    headers._pairs, headers._malformed = pairs, malformed  # noqa: SLF001
     return headers
 
 

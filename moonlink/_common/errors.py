@@ -81,9 +81,14 @@ def restate(error: _ErrorT, outcome: Outcome | None = None) -> _ErrorT:
     return twin
 
 
+def when_told(error: MoonlinkError, call_off: Callable[[], object]) -> None:
+    """Have `told` call this, for the error and for the copies that are made of it from now on."""
+    error._reminders += (call_off,)  # noqa: SLF001
+
+
 def told(error: _ErrorT) -> _ErrorT:
     """Return an error that a call is about to raise, and that no flush or exit need then repeat."""
-    for call_off in error._reminders:
+    for call_off in error._reminders:  # noqa: SLF001
         call_off()
     return error
 

@@ -4,8 +4,8 @@ import inspect
 import os
 import ssl
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from typing import Literal, Self, TypeAlias, TypeVar
+from dataclasses import dataclass, fields, replace
+from typing import Literal, TypeAlias, TypeVar
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:
@@ -52,13 +52,6 @@ class SendBudget:
             require_count("max_bytes", self.max_bytes)
         require_choice("when_full", self.when_full, "wait", "reject")
 
-    def _or(self, default: "SendBudget") -> Self:
-        return replace(
-            self,
-            max_items=self.max_items or default.max_items,
-            max_bytes=self.max_bytes or default.max_bytes,
-        )
-
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class MailboxLimits:
@@ -83,13 +76,17 @@ class MailboxLimits:
         if self.on_overflow is not None:
             require_choice("on_overflow", self.on_overflow, "close", "drop_oldest", "drop_newest")
 
-    def _or(self, default: "MailboxLimits") -> Self:
-        return replace(
-            self,
-            max_messages=self.max_messages or default.max_messages,
-            max_bytes=self.max_bytes or default.max_bytes,
-            on_overflow=self.on_overflow or default.on_overflow,
-        )
+    def _or(self, default: "MailboxLimits") -> "MailboxLimits":
+        return with_defaults(self, default)
+
+
+_LimitsT = TypeVar("_LimitsT", SendBudget, MailboxLimits)
+
+
+def with_defaults(given: _LimitsT, default: _LimitsT) -> _LimitsT:
+    """Fill in the fields that were left out."""
+    left_out = [field.name for field in fields(given) if getattr(given, field.name) is None]
+    return replace(given, **{name: getattr(default, name) for name in left_out})
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -333,3 +333,7 @@ class BaseClient(Generic[ProtocolT]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.state.name} {self._connection.link.address}>"
+
+
+def connection_of(client: BaseClient[Any]) -> Connection[Any]:
+    return client._connection  # noqa: SLF001

@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 
 import trio
 
-from .._common.errors import MoonlinkError, Outcome, Unconfirmed, restate
+from .._common.errors import MoonlinkError, Outcome, Unconfirmed, restate, when_told
 from .._common.events import Event, LinkRestored, MessagesDropped
 
 # The one hook that `moonlink.otel` has in a client: ``reports.telemetry``, mostly `None`.
@@ -130,7 +130,7 @@ class Reports:
             failures.excuse(error, count)
             count = 0
 
-        error._reminders += (excuse,)
+        when_told(error, excuse)
 
     def refused(self, error: MoonlinkError, *, is_shared: bool = False) -> Callable[[], object]:
         """Make the next flush raise this, unless a call does first. Return what calls that off."""
@@ -140,7 +140,7 @@ class Reports:
         # Beyond the limit one stands for all the rest, and cannot be called off.
         refusals.setdefault(key if len(refusals) < _REFUSALS_KEPT else None, error)
         call_off = partial(refusals.pop, key, None)
-        error._reminders += (call_off,)
+        when_told(error, call_off)
         return call_off
 
     def raise_once(self, failures: Failures, *, is_flush: bool = False) -> None:

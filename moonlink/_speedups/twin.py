@@ -93,7 +93,7 @@ class Frames(Generic[TicketT]):
         if head is not self._key:
             self._key = head
             ticket: Any = _new(self._ticket_type)  # Its __init__ would cost twice as much.
-            ticket._parcel, ticket._key, self._ticket = self._parcel, head, ticket
+            ticket._parcel, ticket._key, self._ticket = self._parcel, head, ticket  # noqa: SLF001
         return self._ticket
 
     @enable_ki_protection
@@ -130,7 +130,7 @@ class Frames(Generic[TicketT]):
         if head is not self._key:
             self._key = head
             ticket: Any = _new(self._ticket_type)
-            ticket._parcel, ticket._key, self._ticket = self._parcel, head, ticket
+            ticket._parcel, ticket._key, self._ticket = self._parcel, head, ticket  # noqa: SLF001
         return self._ticket
 
     def close(self) -> tuple[list[bytes], list[bytes]]:

@@ -1,6 +1,6 @@
 """The way in to JetStream and to the stores that are built on it."""
 
-from ._core.client import Client, require_client
+from ._core.client import Client, internals_of, require_client
 from ._jetstream.api import Api
 from ._jetstream.declaring import Declaring
 from ._stores.kv.management import KeyValueManagement
@@ -25,5 +25,5 @@ class JetStream(KeyValueManagement, ObjectStoreManagement, Declaring):
     ) -> None:
         require_client(nc)
         if domain is None and api_prefix is None:
-            domain, api_prefix = nc._jetstream_route
-        self._api = Api(nc, domain, api_prefix, timeout)
+            domain, api_prefix = internals_of(nc).jetstream_route
+        super().__init__(Api(nc, domain, api_prefix, timeout))

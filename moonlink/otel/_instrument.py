@@ -11,7 +11,7 @@ from opentelemetry import metrics
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from .._engine.client import BaseClient
+from .._engine.client import BaseClient, connection_of
 from ._consumer import handling, handling_batch, storing
 from ._metrics import metrics_of
 from ._producer import is_sending, traced
@@ -81,7 +81,7 @@ def instrument(
         raise TypeError(f"instrument takes a NATS or STOMP client, not {type(client).__name__}")
     meters = metrics_of(meter_provider or metrics.get_meter_provider())
     meters.watch(client, describer.system_of(client))
-    client._connection.reports.telemetry = _Telemetry(tracer_provider, meters)
+    connection_of(client).reports.telemetry = _Telemetry(tracer_provider, meters)
     for function in describer.SENDS:
         if getattr(type(client), function.__name__, None) is function:
             setattr(client, function.__name__, traced(MethodType(function, client)))

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from opentelemetry.metrics import CallbackOptions, Counter, Histogram, MeterProvider, Observation
 
 from .._common.events import State
-from .._engine.client import BaseClient
+from .._engine.client import BaseClient, connection_of
 from ._spans import SCHEMA, Facts, error_type
 
 _Attributes: TypeAlias = dict[str, str | int]
@@ -26,7 +26,7 @@ _OBSERVED: dict[str, tuple[str, bool, Callable[[_Client], int]]] = {
     "moonlink.reconnects": ("{link}", True, lambda c: c.statistics().reconnects),
     "moonlink.budget.messages": ("{message}", False, lambda c: c.statistics().pending_sends),
     "moonlink.budget.bytes": ("By", False, lambda c: c.statistics().pending_send_bytes),
-    "moonlink.mailbox.messages": ("{message}", False, lambda c: c._tracker.backlog()),
+    "moonlink.mailbox.messages": ("{message}", False, lambda c: connection_of(c).tracker.backlog()),
 }
 
 _numbers = itertools.count(1)
@@ -78,7 +78,7 @@ class Metrics:
     def _observe_consumed(self, _: CallbackOptions) -> list[Observation]:
         operation = {"messaging.operation.name": "receive", "messaging.operation.type": "receive"}
         return [
-            Observation(client._connection.reports.messages_consumed, names | operation)
+            Observation(connection_of(client).reports.messages_consumed, names | operation)
             for client, names in self._watched()
         ]
 

@@ -9,7 +9,13 @@ from .._common.content import Headers
 from .._common.errors import MoonlinkError, Outcome
 from .._engine.reports import Reports
 from ..nats import Batch, Client, JetStream, JetStreamMsg, Msg, Publisher, ServiceRequest, StoredMsg
+from ..nats._core.client import internals_of
+from ..nats._core.message import sender_of
 from ..nats._core.sender import Sender
+from ..nats._jetstream.api import api_of
+from ..nats._jetstream.context import Streams
+from ..nats._jetstream.message import raw_message
+from ..nats._service.endpoints import exchange_of
 from ._spans import Facts
 
 _STORE = re.compile(r"\$(KV|O)\.[^.]+\.")
@@ -74,10 +80,14 @@ def system_of(client: Client) -> str:
 
 def _sender_of(owner: object) -> Sender | None:
     match owner:
-        case Client() | Msg():
-            return owner._sender
-        case JetStream() | Publisher() | Batch():
-            return owner._api.nc._sender
-        case ServiceRequest() | JetStreamMsg():
-            return owner._msg._sender
+        case Client():
+            return internals_of(owner).sender
+        case Streams() | Publisher() | Batch():
+            return api_of(owner).sender
+        case Msg():
+            return sender_of(owner)
+        case JetStreamMsg():
+            return sender_of(raw_message(owner))
+        case ServiceRequest():
+            return sender_of(exchange_of(owner).msg)
     return None

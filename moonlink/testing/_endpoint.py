@@ -3,8 +3,8 @@
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import Self
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
+from typing import Self, TypeVar
 
 import trio
 from trio_util import AsyncValue
@@ -61,7 +61,7 @@ class Line:
 
 
 class Endpoint(ABC):
-    """Accepts connections inside its ``_running()`` block, and has the four fault switches."""
+    """Accepts connections inside a `running` block, and has the four fault switches."""
 
     _nursery: trio.Nursery
 
@@ -179,3 +179,10 @@ class Endpoint(ABC):
         finally:
             line.cut()
             self._lines.remove(line)
+
+
+_EndpointT = TypeVar("_EndpointT", bound=Endpoint)
+
+
+def running(endpoint: _EndpointT) -> AbstractAsyncContextManager[_EndpointT]:
+    return endpoint._running()  # noqa: SLF001

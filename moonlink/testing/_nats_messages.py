@@ -3,16 +3,14 @@
 import json
 import time
 from collections.abc import Callable
-from functools import partial
-from types import SimpleNamespace
-from typing import cast
 
 from moonlink._common.content import Headers, HeadersLike, Payload, snapshot
 from moonlink._common.options import require_count, require_flag, require_seconds
 from moonlink._engine.parcel import Parcel, ParcelTicket, Ticket
 from moonlink._engine.reports import Reports
 from moonlink._engine.tasks import Pacer
-from moonlink.nats import Client, JetStreamMsg, Msg, ServiceError, ServiceRequest
+from moonlink.nats import JetStreamMsg, Msg, ServiceError, ServiceRequest
+from moonlink.nats._core.message import new_message
 from moonlink.nats._core.sender import NO_BATCH, Sender, require_payload_fits
 from moonlink.nats._wire.encoder import encode_subject, header_block, publish_head
 from moonlink.testing._answers import Answer, DeadEnd
@@ -46,29 +44,17 @@ class _Recorder(Sender):
     ) -> Msg:
         publish_head(subject, reply)  # What no client could publish is refused.
         block, body = header_block(headers, utf8=True), snapshot(data)
-        message = Msg(subject, "1", reply, block, body, len(block) + len(body))
-        message._sender, message.gap_before = self, False
-        return message
+        return new_message(self, subject, reply, block, body, sid="1")
 
 
-def _confirming_client(recorder: _Recorder) -> Client:
-    """As much of a client as `Client.request` uses, which is how an ack gets confirmed."""
+class _RecordedAcks:
+    def __init__(self, recorder: _Recorder) -> None:
+        self.sender: Sender = recorder
 
-    def new_request(subject: str, data: bytes, headers: None, timeout: float) -> SimpleNamespace:
+    async def confirm_ack(self, ack_subject: str, timeout: float) -> None:
         require_seconds("timeout", timeout)
-        attend = partial(recorder.send, b"", b"", data)
-        return SimpleNamespace(size=len(data), attend=attend, take_reply=lambda: None)
-
-    link = SimpleNamespace(
-        protocol=SimpleNamespace(replies=SimpleNamespace(send=lambda request: None))
-    )
-    client = SimpleNamespace(
-        _thread_guard=recorder.outbox.thread_guard,
-        _new_request=new_request,
-        _connection=SimpleNamespace(link_with_room=lambda items, size: link),
-        _tracker=SimpleNamespace(refuse_if_drained=lambda: None),
-    )
-    return cast(Client, client)
+        await self.sender.pacer.rest()
+        await self.sender.send(b"", b"", b"+ACK")
 
 
 def _read_reply(sent: Msg) -> Answer:
@@ -152,4 +138,4 @@ def jetstream_message(
     reply = f"$JS.ACK.{stream}.{consumer}.{numbers}"
     recorder = _Recorder(_read_acknowledgement, utf8_headers=False)
     message = recorder.deliver(subject, data, headers, reply)
-    return JetStreamMsg(_confirming_client(recorder), message, reply, 0), recorder.answers
+    return JetStreamMsg(_RecordedAcks(recorder), message, reply, 0), recorder.answers

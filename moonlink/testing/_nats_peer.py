@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from moonlink._common.options import require_count, require_instance, require_seconds
+from moonlink.testing._endpoint import running
 from moonlink.testing._nats_parser import (
     Connect,
     Operation,
@@ -294,6 +295,6 @@ async def nats_peer(
     closes the port and every connection.
     """
     require_instance("jetstream", jetstream, bool)
-    async with NatsPeer(max_payload=max_payload, buffer_size=buffer_size)._running() as peer:
-        with peer._running_jetstream() if jetstream else nullcontext():
+    async with running(NatsPeer(max_payload=max_payload, buffer_size=buffer_size)) as peer:
+        with peer._running_jetstream() if jetstream else nullcontext():  # noqa: SLF001
             yield peer

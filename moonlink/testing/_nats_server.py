@@ -252,7 +252,8 @@ async def prepared_server(
         try:
             yield server
         finally:
-            await server._reap()
+            with trio.CancelScope(shield=True):
+                await server.kill()
 
 
 @asynccontextmanager

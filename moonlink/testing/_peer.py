@@ -2,7 +2,7 @@
 
 A broker subclasses `Peer`, sets ``_scheme``, writes ``_serve``, and is opened with::
 
-    async with SomePeer(buffer_size=buffer_size)._running() as peer:
+    async with running(SomePeer(buffer_size=buffer_size)) as peer:
         yield peer
 """
 
@@ -51,11 +51,11 @@ class Connection:
             self._backlog += data
             self._wake_writer.unpark()
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         self._finished = True
         self._wake_writer.unpark()
 
-    async def _write(self) -> None:
+    async def write(self) -> None:
         # After a failed write, what the client sent before it left is still read.
         with suppress(trio.BrokenResourceError):
             while self._backlog or not self._finished:
@@ -64,7 +64,7 @@ class Connection:
                     await self._line.send_all(data)
                 else:
                     await self._wake_writer.park()
-        self._finish()
+        self.finish()
 
 
 class Peer(Endpoint):
@@ -101,6 +101,6 @@ class Peer(Endpoint):
     async def _handle(self, line: Line) -> None:
         connection = Connection(line)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(connection._write)
+            nursery.start_soon(connection.write)
             await self._serve(connection)
-            connection._finish()
+            connection.finish()

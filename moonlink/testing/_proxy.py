@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from moonlink.testing._endpoint import Endpoint, Line
+from moonlink.testing._endpoint import Endpoint, Line, running
 
 
 class FaultProxy(Endpoint):
@@ -67,5 +67,5 @@ async def fault_proxy(url: str) -> AsyncIterator[FaultProxy]:
     Bytes pass unread, so TLS and WebSocket work through it. Leaving the block, also by
     cancellation, closes the port and every connection.
     """
-    async with FaultProxy(url)._running() as proxy:
+    async with running(FaultProxy(url)) as proxy:
         yield proxy

@@ -5,6 +5,7 @@ import trio
 from opentelemetry.trace import SpanKind, StatusCode
 
 from moonlink import MessageTooLarge, NoResponders, Outcome, Timeout, nats, otel, testing
+from moonlink.nats._jetstream.api import api_of
 
 
 async def test_a_publish_and_its_processing_make_one_trace(spans, nc, sub):
@@ -203,6 +204,6 @@ async def test_jetstream_carries_the_context_in_the_users_messages_alone(spans, 
 @pytest.mark.parametrize("reply", ["short", "nine.tokens.that.are.not.the.right.kind.either"])
 async def test_a_stray_message_in_a_consumer_is_processed_all_the_same(spans, nc, sub, reply):
     await nc.publish("a.b", reply=reply)
-    with otel.process(nats.JetStreamMsg(nc, await sub.receive(), reply, 0)):
+    with otel.process(nats.JetStreamMsg(api_of(nats.JetStream(nc)), await sub.receive(), reply, 0)):
         pass
     assert spans.all("messaging.consumer.group.name") == [None]

@@ -19,13 +19,7 @@ from .properties import only, parts, target, text_of
 from .wires import nats_message
 
 CONSUMER = load(ANSWER, ConsumerInfo)
-CLIENT = SimpleNamespace(
-    _thread_guard=SimpleNamespace(now=float),
-    _pacer=None,
-    _sender=None,
-    _tracker=None,
-    _open_inbox=None,
-)
+CONNECTION = SimpleNamespace(thread_guard=SimpleNamespace(now=float), pacer=None, tracker=None)
 SOURCES = Puller, partial(Pusher, is_own=False)
 ORDERS = (
     partial(AnyOrder, stranded=deque()),
@@ -42,7 +36,9 @@ ORDERS = (
 def deliveries(data):
     reply, status = parts(data, 2)
     message = nats_message(b"NATS/1.0 %b\r\n\r\n" % status, reply=text_of(reply) or None)
-    api = SimpleNamespace(nc=CLIENT, pull_budget=PullByteBudget(), has_one_reply=False)
+    api = SimpleNamespace(
+        connection=CONNECTION, sender=None, pull_budget=PullByteBudget(), has_one_reply=False
+    )
     for source, order in product(SOURCES, ORDERS):
         inbox = ConsumerInbox(api, max_messages=9, max_bytes=2**20, heartbeat=1)
         inbox.info = CONSUMER

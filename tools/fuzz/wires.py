@@ -8,7 +8,7 @@ from moonlink._net.addresses import Address
 from moonlink.nats._core import errors as nats_parsing
 from moonlink.nats._core import frame_log as nats_log
 from moonlink.nats._core.auth import proof
-from moonlink.nats._core.protocol import ServerInfo
+from moonlink.nats._core.protocol import ServerInfo, updated_info
 from moonlink.nats._wire import decoder as nats_wire
 from moonlink.nats._wire import encoder as nats_encoder
 from moonlink.stomp import wire as stomp_wire
@@ -57,7 +57,7 @@ def nats_headers(data):
 def nats_info(data):
     with only(ProtocolError):
         for info in nats_wire.Decoder().feed(b"INFO {%b}\r\n" % data.replace(b"\n", b" ")):
-            ServerInfo()._updated(info.fields)
+            updated_info(ServerInfo(), info.fields)
             if isinstance(nonce := info.fields.get("nonce"), str):
                 with suppress(StopIteration):
                     proof(lambda _: bytes(64), nonce).send(None)

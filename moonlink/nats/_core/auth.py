@@ -59,18 +59,8 @@ class Credentials:
         """
         if not isinstance(text, str | bytes):
             raise ValueError(f"text must be a str or bytes, not {type(text).__name__}")
-        return cls._parse("the text of the credentials", text)
-
-    @classmethod
-    def _parse(cls, source: str, contents: str | bytes) -> Self:
-        text = contents if isinstance(contents, str) else contents.decode("utf-8-sig", "replace")
-        jwt, seed = _block("NATS USER JWT", text), _block("USER NKEY SEED", text)
-        if not jwt or not (seed or _is_bearer(jwt)):
-            title = "USER NKEY SEED" if jwt else "NATS USER JWT"
-            raise ValueError(f"{source} has no {title} block; it must be a .creds file, in UTF-8")
-        if not _JWT.fullmatch(jwt):
-            raise ValueError(f"{source} has a NATS USER JWT block that holds no JWT")
-        return cls(jwt, sign=UserKey(f"the seed in {source}", seed).sign if seed else None)
+        jwt, sign = _parse_creds("the text of the credentials", text)
+        return cls(jwt, sign=sign)
 
     def __repr__(self) -> str:
         return f"<Credentials {'of a bearer' if self._sign is None else 'that sign'}>"
@@ -121,13 +111,26 @@ async def proof(
     return {"sig": base64.urlsafe_b64encode(signature).rstrip(b"=").decode()}
 
 
+def _parse_creds(source: str, contents: str | bytes) -> tuple[str, Callable[[bytes], bytes] | None]:
+    """Return the JWT, and what signs with the seed."""
+    text = contents if isinstance(contents, str) else contents.decode("utf-8-sig", "replace")
+    jwt, seed = _block("NATS USER JWT", text), _block("USER NKEY SEED", text)
+    if not jwt or not (seed or _is_bearer(jwt)):
+        title = "USER NKEY SEED" if jwt else "NATS USER JWT"
+        raise ValueError(f"{source} has no {title} block; it must be a .creds file, in UTF-8")
+    if not _JWT.fullmatch(jwt):
+        raise ValueError(f"{source} has a NATS USER JWT block that holds no JWT")
+    return (jwt, UserKey(f"the seed in {source}", seed).sign if seed else None)
+
+
 def read_credentials(path: Path) -> Credentials:
     """Read a ``.creds`` file. This blocks."""
     try:
         contents = path.read_bytes()
     except OSError as error:
         raise ValueError(f"credentials '{path}' cannot be read: {error.strerror}") from error
-    return Credentials._parse(f"credentials '{path}'", contents)
+    jwt, sign = _parse_creds(f"credentials '{path}'", contents)
+    return Credentials(jwt, sign=sign)
 
 
 def require_nkeys(option: str) -> None:

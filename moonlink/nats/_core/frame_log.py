@@ -12,7 +12,7 @@ def log_received(server: object, events: Iterator[Event]) -> Iterator[Event]:
         if isinstance(event, Msg):
             words = event.subject, event.sid, event.reply, event.size, event.status
             line = " ".join(str(word) for word in words if word is not None)
-            command = "HMSG" if event._block else "MSG"
+            command = "HMSG" if event.header_block else "MSG"
             log_frame("from", server, f"{command} {line}", event.headers.items())
         elif isinstance(event, Info):
             log_frame("from", server, "INFO", event.fields.items())

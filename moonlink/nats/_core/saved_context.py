@@ -16,7 +16,7 @@ from ..._common.blocks import async_block
 from ..._common.options import Tls
 from ..._engine.tasks import off_loop
 from .auth import SEED, Credentials, UserKey
-from .client import Client
+from .client import Client, internals_of
 from .connect import connect
 
 _NAME = re.compile(r"[^/\\\0]+")
@@ -84,7 +84,7 @@ async def connect_context(name: str | None = None, **overrides: object) -> Async
     context = await off_loop(partial(_SavedContext, overrides=overrides), name)
     options: dict[str, Any] = context.options | overrides
     async with connect(**options) as client:
-        client._jetstream_route = context.jetstream_route
+        internals_of(client).jetstream_route = context.jetstream_route
         yield client
 
 

@@ -2,14 +2,15 @@
 
 import json
 import re
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from ..._common.errors import NoResponders, PermissionDenied
 from ..._common.options import require_seconds
-from .._core.client import Client
+from .._core.client import Client, internals_of
 from .._core.message import Msg
 from .._core.requests import ReplyTicket
 from .config import checked_name
@@ -53,14 +54,16 @@ class Api:
         self.is_default = self.prefix == "$JS.API"
         self.is_imported = domain is None and not self.is_default
         self.nc = nc
+        self.internals = internals = internals_of(nc)
+        self.connection, self.sender = internals.connection, internals.sender
         self.timeout = timeout
         # JetStream's own traffic goes past whatever tracing has put on the instance.
         self.request = partial(Client.request, nc)
         self.submit_request = partial(Client.submit_request, nc)
         self.publish = partial(Client.publish, nc, tracked=False)
         self.publish_nowait = partial(Client.publish_nowait, nc, tracked=False)
-        self.require_own_thread = nc._thread_guard.require
-        self.reports = nc._connection.reports
+        self.require_own_thread = self.connection.thread_guard.require
+        self.reports = self.connection.reports
         self.pull_budget = _pull_budgets.setdefault(nc, PullByteBudget())
         self.has_one_reply = None if self.is_imported else False
         """Whether an export lets only one reply through for each request. Pulls find that out."""
@@ -97,6 +100,9 @@ class Api:
             raise self._not_enabled() from error
         return _parse(path, reply)
 
+    def confirm_ack(self, ack_subject: str, timeout: float) -> Awaitable[object]:
+        return self.request(ack_subject, b"+ACK", timeout=timeout)
+
     async def submit(self, path: str, /, **fields: Any) -> ReplyTicket:
         """Start a call whose answer must still be readable after a cancellation."""
         return await self.submit_request(
@@ -105,7 +111,7 @@ class Api:
 
     def submit_nowait(self, path: str) -> ReplyTicket:
         """The same for a call with no fields, but raise in place of waiting for room."""
-        return self.nc._submit_request_nowait(f"{self.prefix}.{path}", self.timeout)
+        return self.internals.submit_request_nowait(f"{self.prefix}.{path}", self.timeout)
 
     def answer(self, path: str, ticket: ReplyTicket) -> Json:
         """Return the result of a submitted call that is done."""
@@ -163,6 +169,15 @@ class Api:
         return JetStreamNotEnabled(
             f"nothing answers under {self.prefix}: JetStream is not enabled there", code=503
         )
+
+
+class _HasApi(Protocol):
+    _api: Api
+
+
+def api_of(owner: _HasApi) -> Api:
+    """Return that of a `JetStream`, or of an object that one has made."""
+    return owner._api  # noqa: SLF001
 
 
 def _parse(path: str, reply: Msg) -> Json:

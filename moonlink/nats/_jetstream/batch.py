@@ -34,8 +34,8 @@ class _Message(NamedTuple):
     fields: list[tuple[str, str]]
 
 
-class Batch:
-    """Messages for one stream that are stored together, made by `JetStream.batch`."""
+class _Staging:
+    """One batch, as its stream holds it until the commit."""
 
     def __init__(self, api: Api, timeout: float, *, holds_back: bool) -> None:
         self._api = api
@@ -50,31 +50,11 @@ class Batch:
         """Set for as long as the server may be holding the batch open."""
         self._is_open = True
         self._failure: MoonlinkError | None = None
-        self._ack: PubAck | None = None
+        self.ack: PubAck | None = None
 
-    @property
-    def ack(self) -> PubAck | None:
-        """The acknowledgement of the last message. `None` until committed, and if it was empty."""
-        return self._ack
-
-    @traceable
-    async def publish(
-        self,
-        subject: str,
-        data: Payload = b"",
-        *,
-        headers: HeadersLike | None = None,
-        **options: Unpack[BatchPublishOptions],
-    ) -> None:
-        """Add a message. Its `BatchPublishOptions` count at the commit.
-
-        Only the first message may have ``expected_last_seq``. A bad argument or `MessageTooLarge`
-        leaves the batch as it was. After any other error, or a cancellation, nothing of the batch
-        is stored, and its block raises too.
-        """
-        fields = publish_headers(headers, options, BatchPublishOptions)
+    async def add(self, message: _Message) -> None:
         try:
-            await self._add(_Message(subject, snapshot(data), fields or []))
+            await self._add(message)
         except trio.Cancelled:
             self._failure = self._failure or JetStreamError(
                 "the batch was not stored: a publish was cancelled", outcome=Outcome.NOT_SENT
@@ -93,10 +73,10 @@ class Batch:
             self._latest = message
 
     def _require_sendable(self, message: _Message) -> None:
-        nc, own = self._api.nc, [*self._numbered(self._staged + 2), ("Nats-Batch-Commit", "1")]
+        api, own = self._api, [*self._numbered(self._staged + 2), ("Nats-Batch-Commit", "1")]
         publish_head(message.subject)
-        size = len(header_block(own + message.fields, nc._sender.utf8_headers)) + len(message.data)
-        require_payload_fits(nc._connection.link.outbox, size)
+        size = len(header_block(own + message.fields, api.sender.utf8_headers)) + len(message.data)
+        require_payload_fits(api.connection.link.outbox, size)
 
     async def _stage(self, message: _Message) -> None:
         if not self._staged:
@@ -122,7 +102,7 @@ class Batch:
             raise
         self._staged += 1
 
-    async def _commit(self) -> None:
+    async def commit(self) -> None:
         async with self._turn:
             self._is_open = False
             self._raise_if_failed()
@@ -131,11 +111,11 @@ class Batch:
             if not self._holds_back:
                 last = _Message(last.subject, b"", [])
             commit = ("Nats-Batch-Commit", "1" if self._holds_back else "eob")
-            self._ack = self._read(last, await self._send(last, commit))
+            self.ack = self._read(last, await self._send(last, commit))
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._is_open = False
-        if self._ack is None and self._first_subject is not None:
+        if self.ack is None and self._first_subject is not None:
             # A stream has few places for open batches. A gap in the numbers frees this one now.
             with suppress(MoonlinkError):  # Failing that, the server's own timer does.
                 gap = self._numbered(self._staged + 3)
@@ -172,6 +152,37 @@ class Batch:
             raise
 
 
+class Batch:
+    """Messages for one stream that are stored together, made by `JetStream.batch`."""
+
+    def __init__(self, api: Api, staging: _Staging) -> None:
+        self._api = api
+        self._staging = staging
+
+    @property
+    def ack(self) -> PubAck | None:
+        """The acknowledgement of the last message. `None` until committed, and if it was empty."""
+        return self._staging.ack
+
+    @traceable
+    async def publish(
+        self,
+        subject: str,
+        data: Payload = b"",
+        *,
+        headers: HeadersLike | None = None,
+        **options: Unpack[BatchPublishOptions],
+    ) -> None:
+        """Add a message. Its `BatchPublishOptions` count at the commit.
+
+        Only the first message may have ``expected_last_seq``. A bad argument or `MessageTooLarge`
+        leaves the batch as it was. After any other error, or a cancellation, nothing of the batch
+        is stored, and its block raises too.
+        """
+        fields = publish_headers(headers, options, BatchPublishOptions)
+        await self._staging.add(_Message(subject, snapshot(data), fields or []))
+
+
 @async_block
 async def open_batch(api: Api, timeout: float) -> AsyncIterator[Batch]:
     require_seconds("timeout", timeout)
@@ -182,9 +193,9 @@ async def open_batch(api: Api, timeout: float) -> AsyncIterator[Batch]:
         holds_back = True
     else:
         holds_back = False
-    batch = Batch(api, timeout, holds_back=holds_back)
+    staging = _Staging(api, timeout, holds_back=holds_back)
     try:
-        yield batch
-        await batch._commit()
+        yield Batch(api, staging)
+        await staging.commit()
     finally:
-        batch._close()
+        staging.close()

@@ -405,7 +405,7 @@ class Consumer:
             )
 
         def open_reader(info: ConsumerInfo) -> tuple[MessageChannel, Reader]:
-            consumer = self if info is self._info else Consumer(self._api, info)
+            consumer: Consumer = self if info is self._info else Consumer(self._api, info)
             return consumer._workers_reader(options.most_running)
 
         return ConsumerJobs(self._info, open_reader, options)

@@ -188,9 +188,7 @@ class Listing:
             f"$JS.ACK.{self._source.stream_name}.{self._source.name}.{(count_in(runs) or 0) + 1}"
             f".{count_in(seq) or 0}.0.{stored_at or nanoseconds(stored.time.timestamp())}.0"
         )
-        message = from_dead_letter(
-            self._api.nc, ack_subject, records.origin_of(headers), block, data
-        )
+        message = from_dead_letter(self._api, ack_subject, records.origin_of(headers), block, data)
         seqs_to_delete = [stored.seq, *(part.seq for part in parts)]
         return StoredLetter(headers, message, partial(self._delete, place, seqs_to_delete))
 

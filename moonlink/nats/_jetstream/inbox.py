@@ -97,11 +97,9 @@ class ConsumerInbox:
         self._close_at = math.inf
         self._by_sequence: dict[str, JetStreamMsg] = {}  # Filled once a message comes again.
         self._first_attempt = " "  # How the ack subject of a first delivery starts, once known.
-        # All that readers use of the client's inner parts.
-        nc = api.nc
-        self.now, self.pacer, self.sender = nc._thread_guard.now, nc._pacer, nc._sender
-        self.tracker = nc._tracker
-        self._open_subscription = nc._open_inbox
+        connection = api.connection
+        self.now, self.pacer = connection.thread_guard.now, connection.pacer
+        self.sender, self.tracker = api.sender, connection.tracker
 
     # The consumer.
 
@@ -147,7 +145,7 @@ class ConsumerInbox:
         size = len(names) if names.isascii() else len(names.encode(errors="surrogateescape"))
         size += msg.size - uncounted
         self.bytes_since_request += size
-        return JetStreamMsg(self.api.nc, msg, reply, size, self.heard_at, self.progress)
+        return JetStreamMsg(self.api, msg, reply, size, self.heard_at, self.progress)
 
     def append(self, msg: JetStreamMsg) -> None:
         self.unread.append(msg)
@@ -192,7 +190,7 @@ class ConsumerInbox:
         drains: bool = False,
     ) -> None:
         """With no subject it takes a fresh one, which no earlier pull can reach."""
-        self.subscription = await self._open_subscription(
+        self.subscription = await self.api.internals.open_inbox(
             self.absorb, timeout, drains=drains, subject=subject, queue=queue
         )
         self.subscription.on_end = lambda: self.api.pull_budget.release(self)

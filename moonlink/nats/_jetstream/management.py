@@ -132,7 +132,8 @@ _NEW_IN = {
 class Management:
     """The part of `JetStream` that administers it."""
 
-    _api: Api
+    def __init__(self, api: Api) -> None:
+        self._api = api
 
     async def api_request(
         self, path: str, body: dict[str, object] | None = None
@@ -304,7 +305,8 @@ class Management:
         # The server's own default is "none", under which a crash loses messages.
         fields = {"name": name, "ack_policy": "explicit"} | dump(config)
         try:
-            return await self._put_consumer(stream, name, config, fields, "create")
+            info = await self._put_consumer(stream, name, config, fields, "create")
+            return Consumer(self._api, info)
         except AlreadyExists as error:
             raise AlreadyExists(
                 f"consumer {name!r} of {stream!r} exists, and its configuration differs: "
@@ -342,22 +344,22 @@ class Management:
         # It is sent twice. The server answers the first update after a restart with the old
         # settings, and gives a consumer that becomes durable an ephemeral's threshold once more.
         await self._put_consumer(stream, name, ConsumerConfig(), fields, "update")
-        consumer = await self._put_consumer(stream, name, config, fields, "update")
+        info = await self._put_consumer(stream, name, config, fields, "update")
         # The server takes no notice of a pause in an update.
         if until is not None:
             await self.pause_consumer(stream, name, until=until)
-        elif "pause_until" in reset and consumer._info.config.pause_until is not None:
+        elif "pause_until" in reset and info.config.pause_until is not None:
             await self.resume_consumer(stream, name)
         else:
-            return consumer
+            return Consumer(self._api, info)
         return await self.consumer(stream, name)
 
     async def _put_consumer(
         self, stream: str, name: str, config: ConsumerConfig, fields: Json, action: str
-    ) -> Consumer:
+    ) -> ConsumerInfo:
         path = self._api.creation_endpoint(stream, name, fields.get("filter_subject"))
         reply = await self._api.call(path, stream_name=stream, config=fields, action=action)
-        return Consumer(self._api, _checked_echo(config, reply, ConsumerInfo, f"consumer {name!r}"))
+        return _checked_echo(config, reply, ConsumerInfo, f"consumer {name!r}")
 
     async def consumer(self, stream: str, name: str) -> Consumer:
         """Open an existing consumer, or raise `ConsumerNotFound`. Safe to cancel."""

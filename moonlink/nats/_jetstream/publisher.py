@@ -185,7 +185,7 @@ class Publisher:
     def _retire(self) -> None:
         """Forget the oldest finished tickets, keeping only a count of the failures."""
         tickets = self._open
-        while tickets and (verdict := tickets[0]._read()) is not None:
+        while tickets and (verdict := tickets[0]._read()) is not None:  # noqa: SLF001
             ticket = tickets.popleft()
             if not isinstance(verdict, dict):
                 self._failures[ticket.outcome] += 1
@@ -226,7 +226,7 @@ class Publisher:
             with trio.move_on_after(PARTING_WAIT, shield=True):
                 await self._settle()
             while self._open:
-                self._open.pop()._request.cancel()
+                self._open.pop()._request.cancel()  # noqa: SLF001
 
     async def _settle(self) -> None:
         while self._open or self._admitting:

@@ -7,6 +7,7 @@ from datetime import datetime
 from ..._common.content import Headers
 from ..._common.errors import NoResponders, Timeout
 from ..._common.options import MailboxLimits, require_count
+from .._core.client import open_survey
 from .._wire.decoder import Msg
 from .api import Api, encode, endpoint
 from .errors import JetStreamError, MessageNotFound, understanding
@@ -57,7 +58,7 @@ async def why_unanswered(api: Api, stream: str, path: str) -> JetStreamError:
 
 def direct_message(path: str, reply: Msg, also_added: tuple[str, ...] = ()) -> StoredMsg:
     # Most messages have no headers of their own, and one match is cheaper than parsing.
-    if not also_added and (usual := _ONLY_THE_SERVERS.fullmatch(reply._block)):
+    if not also_added and (usual := _ONLY_THE_SERVERS.fullmatch(reply.header_block)):
         subject, seq, time = usual.groups()
         try:
             return StoredMsg(
@@ -118,7 +119,8 @@ async def get_many(
     turn = object()
     try:
         await api.pull_budget.reserve_one(turn, max_bytes, api.timeout)
-        async with api.nc._survey(
+        async with open_survey(
+            api.nc,
             f"{api.prefix}.{path}",
             encode(query | {"batch": max_messages, "max_bytes": max_bytes}),
             timeout=api.timeout,

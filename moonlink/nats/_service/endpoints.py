@@ -9,13 +9,19 @@ from types import EllipsisType
 from typing import Literal, TypeAlias, TypeVar
 
 from ..._common.content import Headers, HeadersLike, Payload, header_pairs
-from ..._common.options import MailboxLimits, require_choice, require_count, require_instance
+from ..._common.options import (
+    MailboxLimits,
+    require_choice,
+    require_count,
+    require_instance,
+    with_defaults,
+)
 from ..._engine.mailbox import ROOMY_BYTES, ROOMY_MESSAGES
 from ..._engine.parcel import Ticket
 from ..._workers.handlers import require_async
 from .._core.client import checked_metadata
 from .._core.errors import error_headers
-from .._core.message import Msg
+from .._core.message import Msg, sender_of
 from .._wire.encoder import encode_sub
 from .reports import EndpointInfo, EndpointStats
 
@@ -37,10 +43,19 @@ def require_subscribable(subject: str, queue: str | None = None) -> None:
     encode_sub(subject, 0, queue=queue)
 
 
+@dataclass(slots=True)
+class Exchange:
+    """A request, and what its handler has done about it."""
+
+    msg: Msg
+    is_answered: bool = False
+    error: str | None = None
+
+
 class ServiceRequest:
     """A request, as an endpoint's handler gets it."""
 
-    __slots__ = ("_answered", "_error", "_msg", "data", "subject")
+    __slots__ = ("_exchange", "data", "subject")
 
     subject: str
     """The subject that it was sent to, with the endpoint's wildcards filled in."""
@@ -50,24 +65,22 @@ class ServiceRequest:
     def __init__(self, msg: Msg) -> None:
         self.subject = msg.subject
         self.data = msg.data
-        self._msg = msg
-        self._answered = False
-        self._error: str | None = None
+        self._exchange = Exchange(msg)
 
     @property
     def headers(self) -> Headers:
         """The headers, which are empty if there were none."""
-        return self._msg.headers
+        return self._exchange.msg.headers
 
     @property
     def reply(self) -> str | None:
         """Where the answer goes. `None` if the sender merely published, and wants none."""
-        return self._msg.reply
+        return self._exchange.msg.reply
 
     async def respond(self, data: Payload = b"", *, headers: HeadersLike | None = None) -> Ticket:
         """Answer, and return once that is admitted. If it is cancelled, nothing was sent."""
-        ticket = await self._msg.respond(data, headers=headers)
-        self._answered = True
+        ticket = await self._exchange.msg.respond(data, headers=headers)
+        self._exchange.is_answered = True
         return ticket
 
     async def respond_error(
@@ -84,14 +97,18 @@ class ServiceRequest:
         sent as a backslash escape; with ``utf8_headers=True`` only control characters are. If it
         is cancelled, nothing was sent.
         """
-        utf8 = self._msg._sender.utf8_headers
+        utf8 = sender_of(self._exchange.msg).utf8_headers
         fields = [*error_headers(code, description, utf8=utf8), *header_pairs(headers)]
         ticket = await self.respond(data, headers=fields)
-        self._error = f"{code}:{description}"
+        self._exchange.error = f"{code}:{description}"
         return ticket
 
     def __repr__(self) -> str:
         return f"<ServiceRequest {self.subject!r}, {len(self.data)} bytes>"
+
+
+def exchange_of(request: ServiceRequest) -> Exchange:
+    return request._exchange  # noqa: SLF001
 
 
 ServiceHandler: TypeAlias = Callable[[ServiceRequest], Awaitable[object]]
@@ -201,7 +218,7 @@ class ServiceGroup:
         if stats is not None and not callable(stats):
             raise ValueError(f"stats must be a function, not {stats!r}")
         if limits is not None:
-            limits = limits._or(_SHED_LOAD)
+            limits = with_defaults(limits, _SHED_LOAD)
         if overload == "reject":
             limits = replace(limits or MailboxLimits(), on_overflow="drop_newest")
         fixed_metadata = checked_metadata(metadata)

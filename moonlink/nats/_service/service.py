@@ -17,13 +17,15 @@ import trio
 from ..._common.errors import Disconnected, MoonlinkError, Reject, SubscriptionClosed
 from ..._common.events import State
 from ..._common.options import MailboxLimits, require_instance
+from ..._engine.client import connection_of
 from ..._engine.drain import Drainable, Work, enclosing_work
 from ..._engine.handler import RunningHandler, running_handler
+from ..._engine.subscription import registration_of
 from ..._workers.handlers import EarlyStop, rejection, run_handler, tell
 from ..._workers.pool import HandlerPool
 from .._core.client import Client, checked_metadata, require_client
 from .._core.errors import error_headers
-from .._core.message import Msg
+from .._core.message import Msg, sender_of
 from .._core.sender import Sender
 from .._core.subscription import Subscription
 from .._wire.encoder import answer_head, header_block
@@ -34,6 +36,7 @@ from .endpoints import (
     ServiceGroup,
     ServiceRequest,
     checked_name,
+    exchange_of,
 )
 from .reports import ServiceIdentity, ServiceInfo, ServiceStats, encode_report
 
@@ -55,6 +58,7 @@ class Serving:
     def __init__(self, nc: Client, on_error: ErrorHook) -> None:
         self.finished = trio.Event()
         self._nc = nc
+        self._connection = connection_of(nc)
         self._on_error = on_error
         self._nursery: trio.Nursery | None = None
         self._work: Work | None = None
@@ -69,8 +73,8 @@ class Serving:
         endpoints: Callable[[], list[Endpoint]],
         task_status: trio.TaskStatus[None],
     ) -> None:
-        self._nc._lifecycle.raise_if_ending()
-        with self._nc._tracker.serving("a service") as self._work:
+        self._connection.lifecycle.raise_if_ending()
+        with self._connection.tracker.serving("a service") as self._work:
             self._context = contextvars.copy_context()
             async with trio.open_nursery() as self._nursery:
                 for endpoint in endpoints():
@@ -82,7 +86,7 @@ class Serving:
             raise self._failure
 
     def require_own_thread(self) -> None:
-        self._nc._thread_guard.require()
+        self._connection.thread_guard.require()
 
     def add(self, endpoint: Endpoint) -> None:
         if self._nursery is not None and not self._stopping:
@@ -127,14 +131,14 @@ class Serving:
             requests = self._nc.subscribe(
                 endpoint.subject, queue=endpoint.queue, limits=endpoint.limits
             )
-            requests._mailbox.on_drop(partial(self._turn_away, endpoint))
+            registration_of(requests).mailbox.on_drop(partial(self._turn_away, endpoint))
             return requests
 
         try:
             async with AsyncExitStack() as stack:
                 if (requests := await self._enter(stack, subscribe)) is None:
                     raise SubscriptionClosed
-                self._sources.append(source := requests._source)
+                self._sources.append(source := registration_of(requests))
                 if self._stopping:
                     self.stop()
                 task_status.started()
@@ -156,16 +160,17 @@ class Serving:
 
     async def _handle(self, endpoint: Endpoint, message: Msg) -> None:
         request = ServiceRequest(message)
+        exchange = exchange_of(request)
         began = trio.current_time()
         try:
-            reports = message._sender.reports
+            reports = self._connection.reports
             token = running_handler.set(handler := RunningHandler(reports, (request,)))
             try:
                 result = await run_handler(endpoint.handler, request, reports)
             finally:
                 running_handler.reset(token)
                 handler.messages = ()
-            if result is not None and not request._answered and request.reply is not None:
+            if result is not None and not exchange.is_answered and request.reply is not None:
                 raise TypeError(
                     f"the handler returned {type(result).__name__} and did not answer: "
                     "use 'await request.respond(...)'"
@@ -180,7 +185,7 @@ class Serving:
             endpoint.counts.count(trio.current_time() - began, "{}:{}".format(*_INTERNAL_ERROR))
             await self._report(request, error)
         else:
-            endpoint.counts.count(trio.current_time() - began, request._error)
+            endpoint.counts.count(trio.current_time() - began, exchange.error)
 
     def _turn_away(self, endpoint: Endpoint, message: Msg) -> None:
         # The reader calls this and cannot wait, but under overload the send budget is often full.
@@ -189,7 +194,7 @@ class Serving:
         if message.reply is not None and len(owed) < _MAX_REFUSALS_OWED:
             if not owed:
                 assert self._nursery is not None
-                self._nursery.start_soon(self._send_refusals, message._sender)
+                self._nursery.start_soon(self._send_refusals, sender_of(message))
             owed.append(message.reply)
 
     async def _send_refusals(self, sender: Sender) -> None:
@@ -208,7 +213,7 @@ class Serving:
 
 
 async def _answer_with_error(request: ServiceRequest, code: int, description: str) -> None:
-    if not request._answered:
+    if not exchange_of(request).is_answered:
         with suppress(ValueError, MoonlinkError):  # There may be no reply subject, or no link.
             await request.respond_error(code, description)
 
@@ -308,7 +313,7 @@ class Service(ServiceGroup):
         for good, the requests already received are handled, but cannot be answered.
         """
         require_client(nc)
-        nc._thread_guard.require()
+        connection_of(nc).thread_guard.require()
         if self._serving is not None:
             raise RuntimeError(f"{self!r} is being served already")
         serving = self._serving = Serving(nc, self._on_error)

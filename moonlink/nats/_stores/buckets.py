@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 
 from ..._common.errors import MessageTooLarge, MoonlinkError, Outcome, PermissionDenied
 from ..._common.options import require_count, require_seconds
-from .._jetstream.api import Api, endpoint
+from .._jetstream.api import Api, api_of, endpoint
 from .._jetstream.config import DeliverPolicy, Placement, StreamConfig
 from .._jetstream.context import Streams
 from .._jetstream.declaring import change_stream, declare_stream
@@ -17,7 +17,7 @@ from .._jetstream.errors import AlreadyExists, JetStreamError, MessageNotFound, 
 from .._jetstream.info import StreamInfo
 from .._jetstream.mapping import differing_fields, users_metadata
 from .._jetstream.message import JetStreamMsg, StoredMsg, count_in
-from .._jetstream.ordered import OrderedReader
+from .._jetstream.ordered import OrderedReader, reader_of
 
 ROLLUP = "Nats-Rollup", "sub"
 """The header with which a message replaces all earlier ones on its subject."""
@@ -220,13 +220,14 @@ class SubjectIndex:
 class BucketStream:
     def __init__(self, js: Streams, stream: str, *, is_direct: bool, largest: int | None) -> None:
         self.js = js
+        self._api = api_of(js)
         self.stream = stream
         self._is_direct = is_direct
         self._largest = largest
 
     def require_readable(self, subject: str, size: int) -> None:
         """Refuse to write what a direct get would return in a reply over ``max_payload``."""
-        limit = self.js._api.nc.max_payload
+        limit = self._api.nc.max_payload
         room = limit - _ROOM_FOR_HEADERS - len(self.stream) - len(subject.encode(errors="replace"))
         if size > max(room, 0):
             raise MessageTooLarge(
@@ -238,14 +239,15 @@ class BucketStream:
     def reader(
         self, subjects: list[str], start: DeliverPolicy | int, *, headers_only: bool = False
     ) -> OrderedReader:
-        return self.js.ordered(
+        messages = self.js.ordered(
             self.stream,
             filter_subjects=subjects,
             deliver_policy=None if isinstance(start, int) else start,
             opt_start_seq=start if isinstance(start, int) else None,
             headers_only=headers_only,
             max_messages=_HEADERS_AHEAD if headers_only else 1024,
-        )._ordered
+        )
+        return reader_of(messages)
 
     @asynccontextmanager
     async def everything(
@@ -278,7 +280,7 @@ class BucketStream:
         of asking for that. Any replica may give the other kind, which ``or_fail`` rules out.
         """
         if consistent or not self._is_direct:
-            api, path = self.js._api, endpoint("STREAM.MSG.GET", self.stream)
+            api, path = self._api, endpoint("STREAM.MSG.GET", self.stream)
             fits = self._largest is not None and self._largest * 4 // 3 + 8192 < api.nc.max_payload
             if (fits or not api.is_remote) and not api.is_denied(path):
                 with suppress(PermissionDenied):

@@ -100,10 +100,6 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
     def __aiter__(self) -> AsyncIterator[_T]:  # type: ignore[override]
         return Loop(self._messages.reader, self.__anext__)
 
-    def _opened_at(self) -> datetime:
-        """By the server's clock."""
-        return self._order.first.created
-
     async def _next_initial(self) -> _T:
         while self._owed or not self._is_entered:
             msg = None
@@ -175,3 +171,8 @@ class _Initial(AsyncIterator[_T]):
 
     async def __anext__(self) -> _T:
         return await self._step()
+
+
+def opened_at(watcher: Watcher[_T]) -> datetime:
+    """By the server's clock."""
+    return watcher._order.first.created  # noqa: SLF001

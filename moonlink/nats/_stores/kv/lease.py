@@ -27,8 +27,9 @@ from ..._core.client import Client
 from ..._jetstream.config import StreamConfig
 from ..._jetstream.errors import WrongLastSequence, is_transient
 from ..buckets import BucketStatus, is_full
-from ..watcher import Watcher
+from ..watcher import Watcher, opened_at
 from .entries import OPERATION_HEADER, KeyOperation, KeyValueEntry, Write
+from .writes import Find
 
 _SAFE_SHARE = 0.9
 _RENEWALS_PER_TTL = 3
@@ -55,9 +56,6 @@ class Lease:
 class Bucket(Protocol):
     async def status(self) -> BucketStatus: ...
     def watch(self, *patterns: str) -> Watcher[KeyValueEntry]: ...
-    async def _find(
-        self, key: str, revision: None, *, consistent: bool
-    ) -> KeyValueEntry | None: ...
 
 
 def _require_safe(config: StreamConfig, ttl: float) -> None:
@@ -118,10 +116,18 @@ class Claim:
     """One attempt to get a key and keep it."""
 
     def __init__(
-        self, nc: Client, bucket: Bucket, write: Write, queues: Queues, key: str, ttl: float
+        self,
+        nc: Client,
+        bucket: Bucket,
+        find: Find,
+        write: Write,
+        queues: Queues,
+        key: str,
+        ttl: float,
     ) -> None:
         self._nc = nc
         self._bucket = bucket
+        self._find_entry = find
         self._write_entry = write
         self._queues = queues
         self._key = key
@@ -173,7 +179,7 @@ class Claim:
         if self._ttl_in(last := await self._read_or(None)) == 0 and await self._take(last):
             return
         async with self._bucket.watch(self._key) as changes:
-            opened = changes._opened_at(), trio.current_time()
+            opened = opened_at(changes), trio.current_time()
             entry, look_at = last, self._free_at(last, *opened)
             while True:
                 with trio.move_on_at(look_at) as waiting:
@@ -240,7 +246,7 @@ class Claim:
 
     async def _read_or(self, known: KeyValueEntry | None) -> KeyValueEntry | None:
         try:
-            return await self._bucket._find(self._key, None, consistent=True)
+            return await self._find_entry(self._key, None, consistent=True)
         except MoonlinkError as error:
             self._raise_unless_passing(error)
             return known
@@ -280,7 +286,7 @@ class Claim:
 
     async def _is_still_ours(self) -> bool:
         """An earlier write may have been stored, though its answer never came."""
-        entry = await self._bucket._find(self._key, None, consistent=True)
+        entry = await self._find_entry(self._key, None, consistent=True)
         if entry is None or entry.value != self._value:
             return False
         self._revision = entry.revision

@@ -1,6 +1,5 @@
 """A key-value bucket."""
 
-import copy
 import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -12,14 +11,14 @@ from ...._common.blocks import async_block
 from ...._common.content import HeadersLike, Payload, snapshot
 from ...._common.errors import PermissionDenied
 from ...._common.options import require_count, require_seconds
-from ..._jetstream.api import Api
+from ..._jetstream.api import Api, api_of
 from ..._jetstream.config import StreamConfig, least_ttl
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import JetStreamError, WrongLastSequence
 from ..._jetstream.message import JetStreamMsg
 from ..._jetstream.publishing import store_fields
 from ..buckets import ROLLUP, BucketStatus, BucketStream
-from ..watcher import Watcher
+from ..watcher import Watcher, opened_at
 from .entries import (
     OPERATION_HEADER,
     KeyExists,
@@ -72,6 +71,7 @@ class KeyValue:
 
     def __init__(self, js: Streams, config: StreamConfig) -> None:
         self._js = js
+        self._api = api_of(js)
         self._stream = config.name
         self._mirror = config.mirror
         self._keys_expire = bool(config.max_age or config.allow_msg_ttl)
@@ -79,15 +79,15 @@ class KeyValue:
         self._bucket_stream = BucketStream(
             js, config.name, is_direct=bool(config.allow_direct), largest=largest
         )
-        self._least_ttl = js._api.least_ttls[config.name] = least_ttl(config)
+        self._least_ttl = self._api.least_ttls[config.name] = least_ttl(config)
         # A mirror holds its origin's subjects unless it transforms them. Writes go to the origin.
         origin = config.mirror or config
         theirs = f"$KV.{origin.name.removeprefix(STREAM_PREFIX)}."
         self._prefix = _transformed_prefix(config) or theirs
         external = config.mirror and config.mirror.external
-        api = external.api if external else js._api.prefix
+        api = external.api if external else self._api.prefix
         self._write_prefix = theirs if api == "$JS.API" else f"{api}.{theirs}"
-        self._own_writes = own_writes(js._api.nc)
+        self._own_writes = own_writes(self._api.nc)
 
     @property
     def bucket(self) -> str:
@@ -126,7 +126,8 @@ class KeyValue:
         return entry if entry is not None and entry.operation is KeyOperation.PUT else None
 
     async def _ask_leader(self, key: str, revision: int | None) -> KeyValueEntry | None:
-        return await (await self._origin())._find(key, revision, consistent=True, or_fail=True)
+        origin: KeyValue = await self._origin()
+        return await origin._find(key, revision, consistent=True, or_fail=True)
 
     async def _find_written(
         self, key: str, revision: int | None, written: int
@@ -156,7 +157,7 @@ class KeyValue:
 
         If it is cancelled, it may have been stored all the same.
         """
-        api = self._js._api
+        api = self._api
         if api.reports.telemetry:
             return await self._write(checked_key(key), value)
         # As `publish`, which has nothing to add to a plain put.
@@ -174,7 +175,7 @@ class KeyValue:
         With ``ttl`` the value expires after so many seconds, rounded up. That needs a bucket with
         a ``marker_ttl``. If it is cancelled, it may have been stored all the same.
         """
-        self._js._api.require_own_thread()
+        self._api.require_own_thread()
         key, value, revision = checked_key(key), snapshot(value), 0
         is_stale = False
         for pause in _PAUSES:
@@ -235,7 +236,8 @@ class KeyValue:
         """
         if not callable(function):
             raise TypeError(f"function must be callable, not {type(function).__name__}")
-        key, origin = checked_key(key), await self._origin()
+        key = checked_key(key)
+        origin: KeyValue = await self._origin()
         return await origin._modification(key, ttl).run(function)
 
     def _modification(self, key: str, ttl: float | None) -> Modification:
@@ -246,7 +248,7 @@ class KeyValue:
             write=self._write,
             history=self.history,
             keys_expire=self._keys_expire or ttl is not None,
-            timeout=self._js._api.timeout,
+            timeout=self._api.timeout,
         )
 
     async def delete(self, key: str, *, revision: int | None = None) -> int:
@@ -279,7 +281,7 @@ class KeyValue:
         """
         if isinstance(older_than, bool) or older_than != 0:
             require_seconds("older_than", older_than)
-        origin = await self._origin()
+        origin: KeyValue = await self._origin()
         count = await origin._purge_deletes(older_than)
         # A purge does not reach a mirror.
         return count if origin is self else max(count, await self._purge_deletes(older_than))
@@ -288,7 +290,7 @@ class KeyValue:
         markers: dict[str, int] = {}
         async with self.watch(keys_only=True) as watcher:
             async for entry in watcher.initial():
-                age = (watcher._opened_at() - entry.created).total_seconds()
+                age = (opened_at(watcher) - entry.created).total_seconds()
                 # In a purge, a key that another client spelt with a wildcard would match others.
                 is_literal = {"*", ">"}.isdisjoint(entry.key.split("."))
                 if (
@@ -323,9 +325,9 @@ class KeyValue:
         if math.isinf(ttl):
             raise ValueError("ttl must be finite, or a dead holder would keep the key for ever")
         checked_key(key)
-        nc = self._js._api.nc
+        nc = self._api.nc
         queues = queues_of(nc, self._write_prefix)
-        async with Claim(nc, self, self._write, queues, key, ttl).hold() as lease:
+        async with Claim(nc, self, self._find, self._write, queues, key, ttl).hold() as lease:
             yield lease
 
     @async_block
@@ -341,7 +343,7 @@ class KeyValue:
         Leaving, also by cancellation, removes its consumer from the server.
         """
         self._subjects(patterns)
-        async with Follower(self._js._api.nc, self, patterns).open() as view:
+        async with Follower(self._api.nc, self, patterns).open() as view:
             yield view
 
     async def history(self, key: str) -> list[KeyValueEntry]:
@@ -406,10 +408,9 @@ class KeyValue:
         """Return the bucket that takes this one's writes."""
         if self._mirror is None:
             return self
-        js, api = self._js, self._js._api
+        js, api = self._js, self._api
         if self._mirror.external is not None:
-            js = copy.copy(js)
-            js._api = Api(api.nc, None, self._mirror.external.api, api.timeout)
+            js = Streams(Api(api.nc, None, self._mirror.external.api, api.timeout))
         config = (await js.stream_info(self._mirror.name)).config
         if config.mirror is not None:
             raise JetStreamError(
@@ -481,7 +482,7 @@ class KeyValue:
             headers=headers,
             ttl=ttl,
             expected_last_subject_seq=revision,
-            timeout=self._js._api.timeout,
+            timeout=self._api.timeout,
         )
         self._own_writes.note(self._write_prefix, key, ack.seq, before)
         return ack.seq

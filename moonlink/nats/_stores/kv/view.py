@@ -22,7 +22,7 @@ from ...._engine.tasks import background_task
 from ..._core.client import Client
 from ..._jetstream.errors import is_transient
 from ..buckets import BucketStatus
-from ..watcher import Watcher
+from ..watcher import Watcher, opened_at
 from .entries import KeyOperation, KeyValueEntry
 
 _REVIEW_INTERVAL = 30.0
@@ -157,7 +157,7 @@ class Follower:
     # Expiry.
 
     def _set_clock(self, watcher: Watcher[KeyValueEntry]) -> None:
-        self._clock_offset = trio.current_time() - watcher._opened_at().timestamp()
+        self._clock_offset = trio.current_time() - opened_at(watcher).timestamp()
 
     def _schedule_expiry(self, entry: KeyValueEntry) -> None:
         if len(self._expiries) > 2 * len(self._entries):

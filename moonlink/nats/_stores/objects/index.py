@@ -14,14 +14,14 @@ import trio
 
 from ...._common.errors import Disconnected, MoonlinkError, Outcome
 from ..._core.client import Client
-from ..._jetstream.api import endpoint
+from ..._jetstream.api import api_of, endpoint
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import AlreadyExists, JetStreamError, WrongLastSequence
 from ..._jetstream.info import StreamInfo
 from ..._jetstream.mapping import load
 from ..._jetstream.message import JetStreamMsg
 from ..buckets import ROLLUP, BucketStream, is_full, speaking_of, stream_name
-from ..watcher import Watcher
+from ..watcher import Watcher, opened_at
 from .records import (
     ChangeInDoubt,
     ObjectInfo,
@@ -42,10 +42,11 @@ _HEAD_START = 0.25
 class Index:
     def __init__(self, js: Streams, bucket: str) -> None:
         self.js = js
+        self.api = api_of(js)
         self.bucket = bucket
         self.stream = stream_name(STREAM_PREFIX, bucket)
         self.bucket_stream = BucketStream(js, self.stream, is_direct=True, largest=None)
-        self.timeout = js._api.timeout
+        self.timeout = self.api.timeout
         self.all_records = f"$O.{bucket}.M.>"
         self.all_chunks = self.chunk_subject(">")
         self._write_prefix: str | None = None
@@ -135,7 +136,7 @@ class Index:
         Another account's store may be imported under the API's prefix, or as it is. A message that
         every stream refuses finds out.
         """
-        api = self.js._api
+        api = self.api
         if self._write_prefix is None and api.is_imported:
             prefixed, plain = [
                 await Client.submit_request(
@@ -163,7 +164,7 @@ class Index:
     async def require_chunks(self, info: ObjectInfo) -> None:
         """Raise if `reclaim`, or a limit of the store, has removed any during the upload."""
         subject, path = self.chunk_subject(info.nuid), endpoint("STREAM.INFO", self.stream)
-        reply = await self.js._api.call_if_permitted(path, subjects_filter=subject)
+        reply = await self.api.call_if_permitted(path, subjects_filter=subject)
         if reply and load(reply, StreamInfo).state.subjects.get(subject, 0) < info.chunks:
             raise JetStreamError(
                 f"object {info.name!r} of {self.bucket!r} is not stored: some of its chunks were "
@@ -341,7 +342,7 @@ async def _idle_chunks(index: Index, older_than: float) -> dict[str, int]:
     )
     async with watcher:
         async for msg in watcher.initial():
-            age = (watcher._opened_at() - msg.metadata.timestamp).total_seconds()
+            age = (opened_at(watcher) - msg.metadata.timestamp).total_seconds()
             if age >= older_than:
                 idle[msg.subject] = msg.metadata.stream_seq
             else:

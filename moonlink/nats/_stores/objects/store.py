@@ -105,7 +105,7 @@ class ObjectStore:
             chunk_size: By default 128 KiB, or the server's ``max_payload`` if that is less.
             progress: A plain function that is given the number of bytes stored so far.
         """
-        api = self._index.js._api
+        api = self._index.api
         api.require_own_thread()
         require_instance("description", description, str)
         if chunk_size is None:
