@@ -11,6 +11,7 @@ from tests.stomp.helpers import on
 from tests.support import eventually
 from tests.workers.rigs import (
     JETSTREAM,
+    QUICKLY,
     STOMP,
     ignore,
     nothing,
@@ -262,19 +263,20 @@ async def test_a_job_whose_ack_was_not_answered_does_not_pass_for_a_lost_one(rig
 
     async def handle(message):
         runs.append(message.data)
-        await trio.sleep(1.1)
+        await trio.sleep(0.2)
 
     runs, is_deaf, worker = [], False, Worker(handle, key=key)
-    async with nats.connect(dial=dial) as client, trio.open_nursery() as nursery:
+    async with nats.connect(dial=dial, reconnect=QUICKLY) as client, trio.open_nursery() as nursery:
         await nursery.start(worker.serve, await rig.source(client))
         await rig.put(b"a0")
-        await trio.sleep(1.05)
+        await trio.sleep(0.1)
         is_deaf = True
         await rig.put(b"b0")
-        await trio.sleep(1.1)
+        await trio.sleep(0.2)
         assert (await rig.consumer.info()).num_ack_pending == 1
         rig.proxy.cut()
         is_deaf = False
+        await trio.sleep(0.1)
         await rig.put(b"b1")
         await trio.sleep(100)
         await worker.stop()

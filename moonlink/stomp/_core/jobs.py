@@ -91,6 +91,8 @@ class SubscriptionJobs(Jobs[Message]):
         self.dead_letter = options.dead_letter
         self.source = registration
         self.sent_back: OrderedDict[str, None] = OrderedDict()
+        self.moves: set[trio.Event] = set()
+        """One for each job that is being copied, and whose ACK has yet to follow."""
         self._connection = connection
         self._subscription = subscription
         self._subscribe = subscribe
@@ -208,6 +210,18 @@ class SubscriptionJobs(Jobs[Message]):
                 trio.move_on_after(self._connection.lifecycle.close_timeout),
                 suppress(MoonlinkError),
             ):
+                await self._connection.link.protocol.round_trip()
+
+    async def flush_acks(self) -> None:
+        """Call this before a run that may kill the process.
+
+        A copy can arrive before its original is acknowledged. If that came back too, with its
+        lower count, the job would never be given up.
+        """
+        for is_moved in list(self.moves):
+            await is_moved.wait()
+        with trio.move_on_after(_SECONDS_TO_FINISH_A_MOVE), suppress(MoonlinkError):
+            if self._connection.link.outbox.accepting:
                 await self._connection.link.protocol.round_trip()
 
     def require_elsewhere(self, destination: str) -> None:
@@ -339,6 +353,8 @@ class _Job(Job[Message]):
         if self._log is not None:
             self._is_counted_as_crash = record.crashes > self.record.crashes
             await self._log.put(self.id, record)
+        elif record.crashes > self.record.crashes > 0:
+            await self._jobs.flush_acks()
 
     async def set_aside(self, *more: tuple[str, str]) -> bool:
         jobs, record, now = self._jobs, self.record, records.now()
@@ -426,7 +442,12 @@ class _Job(Job[Message]):
         """A deploy that came between the copy and the ACK would leave the job there twice."""
         await trio.lowlevel.checkpoint_if_cancelled()
         move = partial(self._store_and_ack, destinations, copies)
-        await finish_despite_cancellation(move, _SECONDS_TO_FINISH_A_MOVE)
+        self._jobs.moves.add(is_moved := trio.Event())
+        try:
+            await finish_despite_cancellation(move, _SECONDS_TO_FINISH_A_MOVE)
+        finally:
+            self._jobs.moves.remove(is_moved)
+            is_moved.set()
 
     async def _store_and_ack(self, destinations: list[str], copies: list[records.Copy]) -> None:
         jobs = self._jobs
