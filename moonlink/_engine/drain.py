@@ -72,7 +72,7 @@ class Loop(AsyncIterator[_T]):
 
     def __init__(self, source: Drainable, step: Callable[[], Awaitable[_T]]) -> None:
         self._source, self._step, self._work = source, step, Work(source)
-        source.loops.add(self._work)
+        source.loops[self._work] = None
 
     def __anext__(self) -> Awaitable[_T]:
         return self._step()  # No coroutine, whose frame a traceback could keep, and this with it.
@@ -122,8 +122,9 @@ class Drainable(ABC):
         """Whether it brings the answers to one call, or a set number of messages."""
         self.is_stopped = self.has_left = False
         self.pool: Pool | None = None
-        self.loops: set[Work] = set()
-        self.receivers: set[Task | None] = set()
+        # Dicts serve as sets here, since an empty one takes less than a third of the memory.
+        self.loops: dict[Work, None] = {}
+        self.receivers: dict[Task | None, None] = {}
         """The tasks that have received and have not seen the end. `None` stands for many more."""
         self.unanswered = 0
         """How many messages it has handed out that still await a reply or an acknowledgement."""
@@ -173,7 +174,7 @@ class Drainable(ABC):
     def note_receiver(self) -> None:
         """The calling task has taken a message with ``receive``."""
         if self.pool is None:
-            self.receivers.add(current_task() if len(self.receivers) < _MOST_RECEIVERS else None)
+            self.receivers[current_task() if len(self.receivers) < _MOST_RECEIVERS else None] = None
 
     def note_answered(self) -> None:
         self.unanswered = max(self.unanswered - 1, 0)
@@ -200,19 +201,19 @@ class Drainable(ABC):
         """The garbage collector may call this, in any thread."""
         if not loop.is_over:
             loop.is_over = True
-            self.loops.discard(loop)
-            self.receivers.discard(loop.task)
+            self.loops.pop(loop, None)
+            self.receivers.pop(loop.task, None)
             self.tracker.call_soon(self.note_progress)
 
     def note_progress(self) -> None:
         self.tracker.note_progress(self)
 
     def _forget(self, task: Task) -> list[Work]:
-        self.receivers.discard(task)
+        self.receivers.pop(task, None)
         loops = [loop for loop in list(self.loops) if loop.task is task]
         for loop in loops:
             loop.is_over = True
-            self.loops.discard(loop)
+            self.loops.pop(loop, None)
         return loops
 
 
@@ -395,7 +396,7 @@ class DrainTracker:
             yield f"a reader of {name}", grace_until if source.pool is None else math.inf
         if source.unanswered:
             yield f"the answers to {source.unanswered} message(s) from {name}", grace_until
-        if source.receivers.difference(drain.task for drain in drains):
+        if set(source.receivers).difference(drain.task for drain in drains):
             yield f"a task that has received from {name}", grace_until
 
     def _require_reader(self, source: Drainable, drain: _Drain) -> None:
@@ -443,7 +444,7 @@ def _waits_for_exit(source: Drainable, drains: list[_Drain]) -> bool:
 
 
 def _readers(source: Drainable) -> set[Task | None]:
-    return source.receivers | {loop.task for loop in list(source.loops)}
+    return {*source.receivers, *(loop.task for loop in list(source.loops))}
 
 
 def _is_left_to(source: Drainable, drains: list[_Drain]) -> bool:
