@@ -14,16 +14,19 @@ import trio
 from .._common.errors import MoonlinkError, Outcome, Unconfirmed, restate, when_told
 from .._common.events import Event, LinkRestored, MessagesDropped
 
-# The one hook that `moonlink.otel` has in a client: ``reports.telemetry``, mostly `None`.
-#
-# A client's own sending methods are replaced on the instance, which costs other clients nothing.
-# Handlers, and the sending methods of objects that a client makes, ask here.
-
-
 _MethodT = TypeVar("_MethodT", bound=Callable[..., object])
 
 
 class Telemetry(Protocol):
+    """The one hook that `moonlink.otel` has in a client: ``reports.telemetry``, mostly `None`.
+
+    What runs a handler asks here, and so does each sending method before it does anything else.
+
+    The exception is the client's own sending methods, which `otel.instrument` replaces on the
+    instance. They are the hottest path, so an untraced client does not even ask. That also lets
+    the library send its own traffic with no span, by calling them on the class.
+    """
+
     def intercept(self, method: _MethodT) -> _MethodT | None:
         """Return what to call in place of this bound method, or `None` if it has a span already."""
 

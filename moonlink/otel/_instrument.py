@@ -82,6 +82,7 @@ def instrument(
     meters = metrics_of(meter_provider or metrics.get_meter_provider())
     meters.watch(client, describer.system_of(client))
     connection_of(client).reports.telemetry = _Telemetry(tracer_provider, meters)
+    # These do not ask the hook, for the reasons that `Telemetry` gives.
     for function in describer.SENDS:
         if getattr(type(client), function.__name__, None) is function:
             setattr(client, function.__name__, traced(MethodType(function, client)))

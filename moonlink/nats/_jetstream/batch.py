@@ -22,7 +22,6 @@ from .publishing import (
     acknowledgement,
     no_stream,
     publish_headers,
-    traceable,
 )
 
 _INCOMPLETE = 10176
@@ -164,7 +163,6 @@ class Batch:
         """The acknowledgement of the last message. `None` until committed, and if it was empty."""
         return self._staging.ack
 
-    @traceable
     async def publish(
         self,
         subject: str,
@@ -179,8 +177,12 @@ class Batch:
         leaves the batch as it was. After any other error, or a cancellation, nothing of the batch
         is stored, and its block raises too.
         """
+        if (telemetry := self._api.reports.telemetry) and (
+            traced := telemetry.intercept(self.publish)
+        ):
+            return await traced(subject, data, headers=headers, **options)
         fields = publish_headers(headers, options, BatchPublishOptions)
-        await self._staging.add(_Message(subject, snapshot(data), fields or []))
+        return await self._staging.add(_Message(subject, snapshot(data), fields or []))
 
 
 @async_block

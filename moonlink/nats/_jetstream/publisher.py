@@ -23,7 +23,6 @@ from .publishing import (
     publish_headers,
     read_ticket,
     require_ttl_kept,
-    traceable,
 )
 
 
@@ -109,7 +108,6 @@ class Publisher:
         """How many messages await their acknowledgement."""
         return sum(not ticket.done for ticket in list(self._open))
 
-    @traceable
     async def publish(
         self,
         subject: str,
@@ -125,6 +123,10 @@ class Publisher:
         an earlier message, and never sends one twice, which would change their order. If it
         raises or is cancelled, the message was not sent.
         """
+        if (telemetry := self._api.reports.telemetry) and (
+            traced := telemetry.intercept(self.publish)
+        ):
+            return await traced(subject, data, headers=headers, timeout=timeout, **options)
         fields = publish_headers(headers, options)
         ttl = options.get("ttl")
         self._api.require_own_thread()

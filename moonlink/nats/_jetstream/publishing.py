@@ -1,15 +1,13 @@
 """Publishing into streams, with an acknowledgement for each message."""
 
-import functools
 import json
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from types import MethodType
-from typing import Any, TypedDict, TypeVar, cast
+from typing import Any, TypedDict
 
 import trio
 
@@ -383,22 +381,3 @@ async def schedule_headers(
     else:
         await api.require_level(4, "a schedule that repeats or has a source")
     return pairs
-
-
-# How JetStream's sending methods hand themselves over to `moonlink.otel`.
-
-
-_MethodT = TypeVar("_MethodT", bound=Callable[..., Awaitable[object]])
-
-
-def traceable(method: _MethodT) -> _MethodT:
-    """Give each call a span if the client is instrumented. Its owner must have an ``_api``."""
-
-    @functools.wraps(method)
-    async def call(self: Any, /, *args: object, **kwargs: object) -> object:
-        telemetry = self._api.reports.telemetry
-        if telemetry and (traced := telemetry.intercept(MethodType(call, self))):
-            return await traced(*args, **kwargs)
-        return await method(self, *args, **kwargs)
-
-    return cast(_MethodT, call)
