@@ -9,8 +9,6 @@ import trio
 
 from .options import require_count, require_flag
 
-# What can become of an outbound message.
-
 
 class Outcome(enum.Enum):
     """How far an outbound message is known to have got."""
@@ -27,9 +25,6 @@ class Outcome(enum.Enum):
     """The broker read it and did not refuse it. Only in JetStream does this mean stored."""
     REJECTED = "rejected"
     """The broker refused it."""
-
-
-# The errors that both protocols raise.
 
 
 class MoonlinkError(Exception):

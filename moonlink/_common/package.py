@@ -21,7 +21,7 @@ def adopt_exports(module_name: str) -> None:
             value.__module__ = module_name
 
 
-# The optional dependencies, and the error for one that is missing.
+# Optional dependencies.
 
 
 def require_package(package: str, module: str, purpose: str) -> None:

@@ -166,7 +166,7 @@ async def _wait_until_stopped(connection: Connection[Any]) -> None:
     await connection.lifecycle.wait_for(lambda phase: phase is Phase.STOPPED)
 
 
-# The part of the public client that is the same for both protocols.
+# The client itself.
 
 
 class _Events(trio.abc.ReceiveChannel[Event]):

@@ -163,7 +163,7 @@ class DialRace(Generic[ProtocolT]):
             self._scope.cancel()
 
 
-# Which server to try next, and when.
+# The known servers, their order, and the pauses between attempts.
 
 
 Handshake: TypeAlias = Callable[[Transport, Address], Awaitable[Link[ProtocolT]]]

@@ -240,10 +240,10 @@ class Mailbox(Generic[MessageT]):
 # keeps up. Waiting without limit would let a slow one hold up every other, and every PONG. So:
 #
 # - The reader first *looks*: it lets the other tasks run. That is free for as long as the mailbox
-# is   emptying quickly, so a flood that is read in a tight loop arrives whole. - All other waiting
-# is paid from one allowance, which all of a link's mailboxes share. A consumer   that sleeps can be
-# waited for, in short *naps*, with the first part of it. The rest is kept for   looks, so that
-# stuck mailboxes cannot cost a quick one its chance.
+#   is emptying quickly, so a flood that is read in a tight loop arrives whole.
+# - All other waiting is paid from one allowance, which all of a link's mailboxes share. A consumer
+#   that sleeps can be waited for, in short *naps*, with the first part of it. The rest is kept for
+#   looks, so that stuck mailboxes cannot cost a quick one its chance.
 
 
 _PERIOD = 1.0

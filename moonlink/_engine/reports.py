@@ -37,9 +37,6 @@ class Telemetry(Protocol):
         """Return what goes round one attempt to store a job's dead letter."""
 
 
-# Where bad news goes that no single call can raise: to `flush`, the events and the log.
-
-
 logger = logging.getLogger("moonlink")
 
 _EVENTS_KEPT = 256

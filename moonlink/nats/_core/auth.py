@@ -1,4 +1,8 @@
-"""The ways of logging in to NATS."""
+"""The ways of logging in to NATS.
+
+Errors here never quote a value, and none is raised while an exception that holds one is being
+handled.
+"""
 
 import base64
 import json
@@ -16,9 +20,6 @@ from ..._engine.tasks import off_loop
 from ..._net.addresses import UrlLogin
 
 # User JWTs and NKey seeds.
-#
-# Errors here never quote a value, and none is raised while an exception that holds one is being
-# handled.
 
 
 SEED = re.compile(r"S[A-Z2-7]{57}")
@@ -151,10 +152,7 @@ def _is_bearer(jwt: str) -> bool:
     return False
 
 
-# The ways of logging in to NATS, as fields of CONNECT.
-#
-# Errors here never quote a value, and none is raised while an exception that holds one is being
-# handled.
+# From the options of `connect` to the fields of CONNECT.
 
 
 _FIELD_FOR = {"token": "auth_token", "user": "user", "password": "pass"}

@@ -221,7 +221,7 @@ class Registration(BaseRegistration[Msg]):
         self.end(error, tell_server=False)
 
 
-# What one NATS client keeps from link to link: its subscriptions and its inboxes' names.
+# The session itself.
 
 
 _INBOX_RANDOM_BYTES = 12

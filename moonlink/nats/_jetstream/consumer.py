@@ -175,7 +175,7 @@ class AnyOrder:
             inbox.append(stranded.popleft())
 
 
-# Reading from a named consumer: in batches, or as a flow.
+# The public consumer, and its flow of messages.
 
 
 _logger = logging.getLogger("moonlink")

@@ -115,7 +115,7 @@ def dependent_changes(current: Json, updated: Json) -> Json:
     return changes
 
 
-# Creating, inspecting and removing streams, consumers and stored messages.
+# The calls of the management API.
 
 
 _InfoT = TypeVar("_InfoT", StreamInfo, ConsumerInfo)

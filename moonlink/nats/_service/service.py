@@ -218,7 +218,7 @@ async def _answer_with_error(request: ServiceRequest, code: int, description: st
             await request.respond_error(code, description)
 
 
-# A service: its identity, its endpoints, and its answers to discovery.
+# The service itself.
 
 
 _logger = logging.getLogger("moonlink")

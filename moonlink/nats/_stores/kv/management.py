@@ -55,7 +55,7 @@ def as_source(bucket: str, origin: StreamSource) -> StreamSource:
     return replace(origin, filter_subject=None, subject_transforms=[transform])
 
 
-# Creating, opening, listing and deleting key-value buckets.
+# The methods of `JetStream`.
 
 
 _MAX_HISTORY = 64

@@ -20,9 +20,6 @@ from .index import Index
 from .records import CorruptObject, ObjectInfo, ObjectReplaced, format_digest
 from .upload import Progress
 
-# Reading an object's chunks as a stream of bytes.
-
-
 _WAIT_FOR_A_RECORD = 0.1  # Whoever deletes an object may remove its chunks first.
 
 

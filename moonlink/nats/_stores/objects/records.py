@@ -14,8 +14,6 @@ from ...._common.content import Headers
 from ..._jetstream.errors import JetStreamError, NotFound
 from ..._jetstream.mapping import dump, load
 
-# What can go wrong with an object.
-
 
 class ObjectNotFound(NotFound):
     """The store has no such object, or it is deleted."""
@@ -31,9 +29,6 @@ class CorruptObject(JetStreamError, trio.BrokenResourceError):
 
 class ChangeInDoubt(JetStreamError):
     """A record may or may not be stored, so the chunks of both versions have to stay."""
-
-
-# What is known about an object, and the JSON in which that is stored.
 
 
 # It ends a subject that gets purged, where a wildcard would take other objects' chunks along.

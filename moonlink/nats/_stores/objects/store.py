@@ -45,9 +45,6 @@ from .records import (
 )
 from .upload import Chunker, ObjectSource, Progress, Upload
 
-# An object store.
-
-
 _CHUNK_SIZE = 128 * 1024
 _REREADS = 2
 
