@@ -306,7 +306,7 @@ class BaseClient(Generic[ProtocolT]):
         It waits for workers, services and ``async for`` loops, however long they take. Messages
         that are unread or unanswered, and tasks that read with ``receive``, get ``close_timeout``.
         Work that is under way may make any call, but other tasks' new subscriptions are refused.
-        A lost link raises `Disconnected`.
+        In an outage it first waits for a link. A link that is lost later raises `Disconnected`.
 
         A handler may call this too. If only the caller could read a backlog, that is a
         `RuntimeError`.

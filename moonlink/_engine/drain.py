@@ -258,6 +258,11 @@ class DrainTracker:
         self._sources[source] = None
         self._progress.set()
 
+    def ignore(self, source: Drainable) -> None:
+        """Have drains neither stop nor wait for a source that serves work, and brings none."""
+        self._sources.pop(source, None)
+        self._progress.set()
+
     @contextmanager
     def serving(self, name: str) -> Iterator[Work]:
         """Have drains wait for the block. They stop each source that has a pool."""

@@ -180,6 +180,7 @@ async def test_a_job_that_a_drain_waits_for_can_read_it(nc, kv):
         async for _ in jobs:
             task_status.started()
             await nc.wait_state(State.DRAINING)
+            await kv.put("a", b"2")
             await trio.sleep(100)
             read.append(flags["a"])
 
@@ -189,4 +190,4 @@ async def test_a_job_that_a_drain_waits_for_can_read_it(nc, kv):
         await nc.publish("jobs")
         await nursery.start(work, jobs)
         await nc.drain()
-    assert read == [b"1"]
+    assert read == [b"2"]

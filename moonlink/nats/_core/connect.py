@@ -98,7 +98,8 @@ def connect(
         max_missed_pings: How many may go unanswered before the link counts as lost.
         connect_timeout: How long one server may take over the handshake.
         close_timeout: How long leaving the block may take.
-        dial: An async function from host and port to a stream, in place of TCP.
+        dial: An async function from host and port to a stream, in place of TCP. The host is not
+            resolved first, and TLS runs on top. It raises `OSError` to fail.
     """
     addresses = parse_addresses(servers, _SCHEMES)
     login = Login(

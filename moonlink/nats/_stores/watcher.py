@@ -176,3 +176,8 @@ class _Initial(AsyncIterator[_T]):
 def opened_at(watcher: Watcher[_T]) -> datetime:
     """By the server's clock."""
     return watcher._order.first.created  # noqa: SLF001
+
+
+def keep_through_drains(watcher: Watcher[_T]) -> None:
+    reader = watcher._messages.reader  # noqa: SLF001
+    reader.tracker.ignore(reader)

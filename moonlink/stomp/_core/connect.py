@@ -186,7 +186,8 @@ async def connect(
             By default only those of a ``failover:`` address are.
         connect_timeout: Seconds for each address, handshake included.
         close_timeout: The longest that leaving the block may take.
-        dial: An async function from host and port to a stream, in place of TCP.
+        dial: An async function from host and port to a stream, in place of TCP. The host is not
+            resolved first, and TLS runs on top. It raises `OSError` to fail.
     """
     require_instance("heartbeat", heartbeat, Heartbeat, optional=True)
     require_instance("limits", limits, MailboxLimits)

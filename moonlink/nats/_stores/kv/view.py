@@ -22,7 +22,7 @@ from ...._engine.tasks import background_task
 from ..._core.client import Client
 from ..._jetstream.errors import is_transient
 from ..buckets import BucketStatus
-from ..watcher import Watcher, opened_at
+from ..watcher import Watcher, keep_through_drains, opened_at
 from .entries import KeyOperation, KeyValueEntry
 
 _REVIEW_INTERVAL = 30.0
@@ -111,6 +111,7 @@ class Follower:
             self._set_clock(watcher)
             async for entry in watcher.initial():
                 self._accept(entry)
+            keep_through_drains(watcher)  # The work that a drain waits for may read the view.
             async with (
                 background_task(partial(self._follow, watcher), "moonlink.view"),
                 background_task(partial(self._keep_reviewing, reconnects), "moonlink.view-review"),
@@ -127,7 +128,7 @@ class Follower:
                 while True:
                     with self._until_next_expiry():
                         self._accept(await watcher.receive())
-            # The program is closing its client. Work that a drain waits for may need the values.
+            # The program is closing its client, which is no failure of the view's block.
             await self._nc.wait_state(State.CLOSED)
             self._announce()
         except MoonlinkError as error:
