@@ -6,6 +6,8 @@ from .._common.content import Headers
 from .._common.errors import Outcome
 from .._engine.reports import Reports
 from ..stomp import Client, Message, Publisher, Transaction
+from ..stomp._core import client, publisher, transaction
+from ..stomp._core.message import origin_of
 from ..stomp._core.sender import Sender
 from ._spans import Facts
 
@@ -34,31 +36,41 @@ _TEMPORARY = (
 
 def outbound(owner: object, arguments: Mapping[str, object], headers: Headers) -> Facts:
     if isinstance(owner, Message):
-        return _facts(owner._origin.sender, owner.headers.get("reply-to"), owner.headers)
+        return _facts(_sender_of(owner), owner.headers.get("reply-to"), owner.headers)
     if isinstance(owner, Transaction):
-        facts = _facts(owner._sender, arguments["destination"], headers)
+        facts = _facts(_sender_of(owner), arguments["destination"], headers)
         facts.more["moonlink.in_transaction"] = True
         return facts
     assert isinstance(owner, Client | Publisher)
-    return _facts(owner._connection.link.protocol.sender, arguments["destination"], headers)
+    return _facts(_sender_of(owner), arguments["destination"], headers)
 
 
 def inbound(message: object) -> Facts | None:
     if not isinstance(message, Message):
         return None
-    facts = _facts(message._origin.sender, message.destination, message.headers)
+    facts = _facts(_sender_of(message), message.destination, message.headers)
     facts.more["messaging.message.id"] = message.headers.get("message-id")
     return facts
 
 
 def reports_of(owner: Client | Message | Publisher | Transaction) -> Reports:
     if isinstance(owner, Client):
-        return owner._connection.reports
-    return (owner._origin.sender if isinstance(owner, Message) else owner._sender).reports
+        return client.connection_of(owner).reports
+    return _sender_of(owner).reports
 
 
-def system_of(client: Client) -> str:
-    return _system(client._connection.link.protocol.sender)
+def system_of(owner: Client) -> str:
+    return _system(_sender_of(owner))
+
+
+def _sender_of(owner: Client | Message | Publisher | Transaction) -> Sender:
+    if isinstance(owner, Message):
+        return origin_of(owner).sender
+    if isinstance(owner, Transaction):
+        return transaction.sender_of(owner)
+    if isinstance(owner, Publisher):
+        return publisher.connection_of(owner).link.protocol.sender
+    return client.connection_of(owner).link.protocol.sender
 
 
 def _system(sender: Sender) -> str:

@@ -31,13 +31,10 @@ from .handshake import ConnectFrame, Handshaker
 from .protocol import Heartbeat, StompProtocol
 from .session import StompSession
 
-# ActiveMQ's ``failover:(a,b)?option=value``, which is a list of servers and a reconnect policy.
-#
-# As with any address, an error never quotes more than an option's name.
-
-
 Servers: TypeAlias = str | Iterable[str]
 
+# ActiveMQ's ``failover:(a,b)?option=value`` is a list of servers and a reconnect policy.
+# As with any address, an error never quotes more than an option's name.
 _PREFIX = re.compile(r"[\s\ufeff]*failover:(//)?\s*", re.IGNORECASE)
 _BRACKETED = re.compile(r"\((.*)\)\s*(?:\?([^()]*))?", re.DOTALL)
 _OPTION = re.compile(r"\s*([A-Za-z][\w.]{0,63})\s*=(.*)", re.DOTALL)
@@ -108,9 +105,6 @@ def _policy(numbers: dict[str, int]) -> Reconnect | None:
         min_delay=delays[0] if _NUMERIC[1] in numbers else min([default.min_delay, *delays]),
         max_delay=delays[-1] if _NUMERIC[2] in numbers else max([default.max_delay, *delays]),
     )
-
-
-# `connect`: the options, and the block that a client lives in.
 
 
 _SCHEMES = {

@@ -17,7 +17,7 @@ from ..._workers import records
 from ..._workers.jobs import StoredLetter
 from .dialects import Dialect
 from .job_queues import JobQueues, Subscribe, canonical, is_queue, reads, restore
-from .message import Message
+from .message import Message, ack_state
 from .session import MAX_PREFETCH
 from .side_connection import existing_queue
 
@@ -124,5 +124,5 @@ class _Listing(AsyncIterator[StoredLetter[Message]]):
 
 async def _delete(messages: list[Message]) -> None:
     for message in messages:
-        if message._verdict != "NACK":
+        if ack_state(message).verdict != "NACK":
             await message.ack(receipt=True)

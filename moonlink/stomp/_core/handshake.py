@@ -24,7 +24,7 @@ from .dialects import DialectChoice
 from .errors import refusal_of
 from .frame_log import log_received, log_sent
 from .parcels import Receipts
-from .protocol import Heartbeat, HeartbeatMonitor, StompProtocol
+from .protocol import Heartbeat, HeartbeatMonitor, StompProtocol, heartbeat_header
 from .routes import Routes
 from .sender import Sender, custom_headers
 from .session import StompSession
@@ -70,7 +70,7 @@ class ConnectFrame:
         self._given = {"vhost": vhost, "user": user, "password": password, "client_id": client_id}
         self._headers = [
             ("accept-version", "1.1,1.2"),
-            ("heart-beat", heartbeat._offer()),
+            ("heart-beat", heartbeat_header(heartbeat)),
             *custom,
         ]
         for options in map(self._options, from_urls):

@@ -9,9 +9,6 @@ from ..._common.content import Payload, snapshot
 from ..._common.options import require_count, require_flag, require_instance, require_seconds
 from .dialects import Dialect
 
-# What a caller asks of a message, in the headers and the encoding that its broker understands.
-
-
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
 
 TEXT_MESSAGE = ("amq-msg-type", "text")

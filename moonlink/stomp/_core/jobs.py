@@ -44,7 +44,7 @@ from .job_queues import (
     source_name,
 )
 from .keyed import EXCLUSIVE_CONSUMER, RecordLog, require_fit_for_keys, take_lock
-from .message import Message, header_block
+from .message import Message, ack_state, header_block, origin_of
 from .protocol import StompProtocol
 from .session import MAX_PREFETCH, Registration, StompSession
 
@@ -317,11 +317,13 @@ class _Job(Job[Message]):
 
     @property
     def is_settled(self) -> bool:
-        return self.message._verdict is not None
+        return ack_state(self.message).verdict is not None
 
     @property
     def is_open(self) -> bool:
-        return not self._jobs.redelivers or (self.message._origin.is_open and not self.is_settled)
+        return not self._jobs.redelivers or (
+            origin_of(self.message).is_open and not self.is_settled
+        )
 
     @property
     def _is_whole(self) -> bool:
@@ -486,7 +488,7 @@ class _Job(Job[Message]):
 
     async def _settle(self, settle: Callable[..., Awaitable[Any]]) -> MoonlinkError | None:
         """Return why the broker may not have been told."""
-        if self.message._origin.mode == "auto" or self.is_settled:
+        if origin_of(self.message).mode == "auto" or self.is_settled:
             return None
         try:
             await settle(timeout=math.inf)

@@ -14,9 +14,6 @@ from ..._engine.reports import Reports
 from ..._engine.tasks import WaitList
 from .headers import Pairs
 
-# The kinds of frame that STOMP hands to the outbox, and the ticket for a SEND.
-
-
 _STILL = {QUEUED: "still queued", WRITING: "being written", OUT: "waiting for its answer"}
 
 NO_RECEIPTS_HINT = (
@@ -214,7 +211,7 @@ class TransactionState:
         if not self.unanswered:
             self.changes.wake_all()
 
-    def doom(self, error: MoonlinkError) -> None:
+    def fail(self, error: MoonlinkError) -> None:
         self.failure = self.failure or error
         self.changes.wake_all()
 
@@ -271,7 +268,7 @@ class Receipts:
         elif (parcel := self._answered(receipt)) is not None:
             parcel.reject(error)
         elif receipt in self.transactions:
-            self.transactions[receipt].doom(restate(error, Outcome.REJECTED))
+            self.transactions[receipt].fail(restate(error, Outcome.REJECTED))
             self.transactions[receipt].count(-1)
         elif not receipt.startswith(TRANSACTION_PREFIX):  # An aborted one has lost nothing.
             self._unasked.pop(receipt, None)
@@ -358,7 +355,7 @@ class Receipts:
             self._accused = {p.receipt: error for p in victims if isinstance(p, Send)}
         self.reports.refused(error, is_shared=unanswered > 0)
         for transaction in self.transactions.values():
-            transaction.doom(restate(error, Outcome.NOT_SENT))
+            transaction.fail(restate(error, Outcome.NOT_SENT))
         for parcel in victims:
             # A client that is leaving must still wait, or closing could lose the later writes.
             if self._outbox.accepting or not isinstance(parcel, Marker):

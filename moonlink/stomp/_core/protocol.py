@@ -34,9 +34,6 @@ from .requests import Replies
 from .routes import Routes, refuse_route
 from .session import StompSession
 
-# Heart-beats in both directions, as timers of the link.
-
-
 # ActiveMQ's first beat comes after two intervals, and it drops a client that beats at 1.2.
 _INTERVALS_OF_SILENCE = 2.75
 _BEATS_PER_INTERVAL = 2
@@ -60,11 +57,12 @@ class Heartbeat:
                 raise ValueError(f"{name} must be zero or more seconds, not {value!r}")
         require_instance("close_when_blocked", self.close_when_blocked, bool)
 
-    def _offer(self) -> str:
-        return ",".join(
-            str(max(1, round(seconds * 1000)) if seconds else 0)
-            for seconds in (self.send, self.receive)
-        )
+
+def heartbeat_header(heartbeat: Heartbeat) -> str:
+    return ",".join(
+        str(max(1, round(seconds * 1000)) if seconds else 0)
+        for seconds in (heartbeat.send, heartbeat.receive)
+    )
 
 
 class HeartbeatMonitor:
@@ -141,9 +139,6 @@ class HeartbeatMonitor:
         )
 
 
-# The STOMP protocol on one link: routing what arrives, and matching the broker's answers.
-
-
 _LAST_WORDS_SECONDS = 2.0
 """An ERROR this shortly before the end of the connection is given as the reason for it."""
 
@@ -183,7 +178,7 @@ class StompProtocol(LinkProtocol):
                 continue
             reports.messages_received += 1
             # Of all that is escaped an id may hold only a colon, so the headers stay unparsed.
-            named = find_subscription(frame._block)
+            named = find_subscription(frame._block)  # noqa: SLF001
             route = named and (routes.get(named[1]) or routes.get(named[1].replace(rb"\c", b":")))
             if route is None:
                 if named:

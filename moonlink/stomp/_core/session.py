@@ -12,7 +12,13 @@ from typing import Any
 
 from ..._common.content import HeadersLike
 from ..._common.errors import ClientClosed, Disconnected, MoonlinkError, Outcome, restate
-from ..._common.options import MailboxLimits, require_choice, require_count, require_instance
+from ..._common.options import (
+    MailboxLimits,
+    require_choice,
+    require_count,
+    require_instance,
+    with_defaults,
+)
 from ..._engine.drain import DrainTracker
 from ..._engine.mailbox import Mailbox
 from ..._engine.protocol import BaseSession
@@ -20,16 +26,15 @@ from ..._engine.subscription import BaseRegistration
 from ..._engine.timers import Timers
 from .dialects import Dialect
 from .headers import Pairs, durable_name, require_deletable, routing
-from .message import AckMode, Message, expect_answer
+from .message import AckMode, Message, expect_answer, header_block
 from .parcels import Command, Subscribe
 from .routes import Resubscription, Route, Routes
 from .sender import custom_headers, require_destination
 from .streams import StreamPosition, with_offset_as_text
 
-# How much a broker may hand over ahead of the acknowledgements, in each broker's own unit.
-
-
 DEFAULT_PREFETCH = 128
+"""How much a broker may hand over ahead of the acknowledgements."""
+
 MAX_PREFETCH = 2**16 - 1  # RabbitMQ counts in 16 bits.
 
 # Each broker ignores the other's, and RabbitMQ reuses the last value where none is given.
@@ -53,7 +58,7 @@ def mailbox_limits(
         if prefetch > MAX_PREFETCH:
             raise ValueError(f"prefetch must be at most {MAX_PREFETCH}, not {prefetch}")
     if mode == "auto":
-        return default if limits is None else limits._or(default)
+        return default if limits is None else with_defaults(limits, default)
     if limits is not None:
         raise ValueError("limits is for ack='auto': prefetch bounds a subscription that acks")
     return MailboxLimits(max_messages=1, max_bytes=sys.maxsize)  # Its SUBSCRIBE widens it.
@@ -79,22 +84,21 @@ def prefetch_headers(
     return (), 2 * count + (int(window) // _SMALLEST_FRAME if window.isdecimal() else 0)
 
 
-# Keeping one poison message from taking the rest of a quorum queue's prefetch with it.
-#
-# Each time a consumer dies, the queue counts a delivery for all that it had prefetched, and at its
-# limit drops them. They come back in order, with the culprit ahead of those that were never read.
-# So once they have come back several times, the first few are handed out last.
-
-
-SUSPECT_AFTER = 5
-"""How many earlier deliveries it takes. Up to then the queue's order is kept."""
+REORDER_AFTER = 5
+"""How many earlier deliveries it takes for `RedeliveryGuard` to change the queue's order."""
 
 _HOLD = 0.25  # Long enough for the rest of a prefetch to arrive.
 _DELIVERY_COUNT = re.compile(rb"\nx-delivery-count:([0-9]{1,9})\r?\n")
 
 
 class RedeliveryGuard:
-    """The first messages of one subscription on one link."""
+    """Keeps one poison message from taking the rest of a quorum queue's prefetch with it.
+
+    Each time a consumer dies, the queue counts a delivery for all that it had prefetched, and at
+    its limit drops them. They come back in order, with the poison message ahead of those that were
+    never read. So once they have come back several times, the first few that a subscription gets
+    on a link are handed out last.
+    """
 
     def __init__(self, route: Route, timers: Timers) -> None:
         self._route = route
@@ -104,9 +108,9 @@ class RedeliveryGuard:
 
     def hold(self, message: Message) -> bool:
         """Take a message to hand it out later, or return false: then there will be no more."""
-        found = _DELIVERY_COUNT.search(message._frame._block)
-        # One more each time, so that a second culprit is passed too.
-        if self._is_over or found is None or int(found[1]) - SUSPECT_AFTER < len(self._held):
+        found = _DELIVERY_COUNT.search(header_block(message))
+        # One more each time, so that a second poison one is passed too.
+        if self._is_over or found is None or int(found[1]) - REORDER_AFTER < len(self._held):
             return False
         if message.headers.get("redelivered") != "true":  # The count is a sender's copy.
             return False
@@ -125,9 +129,6 @@ class RedeliveryGuard:
         self._is_over = True
         while self._held and self._route.is_open:
             self._route.hand_on(self._held.pop())
-
-
-# One subscription as the broker knows it: installed, restored, drained and withdrawn.
 
 
 # RabbitMQ writes the id into other headers without escaping it, and follows it there with @@.
@@ -379,9 +380,6 @@ class Registration(BaseRegistration[Message]):
     def _unsubscribed(self, parcel: Command) -> None:
         if self._routes.sender.outbox.cause is None:  # Otherwise the link's loss ends it.
             self.end(parcel.error)
-
-
-# What one STOMP client keeps from link to link: its subscriptions, and its supply of names.
 
 
 class StompSession(BaseSession):

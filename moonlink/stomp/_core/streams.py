@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._common.content import Headers, HeadersLike
 from .headers import Pairs
-from .message import Message
+from .message import Message, header_block
 from .routes import Route
 from .side_connection import Kind, QueueQuestions
 
@@ -32,7 +32,7 @@ def with_offset_as_text(headers: HeadersLike | None) -> HeadersLike | None:
 
 
 def offset_of(message: Message) -> int | None:
-    found = _OFFSET_OF_A_MESSAGE.search(message._frame._block)
+    found = _OFFSET_OF_A_MESSAGE.search(header_block(message))
     return None if found is None else int(found[1])
 
 
@@ -75,7 +75,7 @@ class StreamPosition:
         elif not self.is_declared:
             return headers
         else:
-            start = _spelt(self._given, is_strict)
+            start = _as_header_value(self._given, is_strict)
             if not is_first and start in ("next", "last"):  # They would skip the outage.
                 start = f"timestamp={self._began_at}"
         return (*(pair for pair in headers if pair[0] != OFFSET), (OFFSET, start))
@@ -125,7 +125,7 @@ class StreamPosition:
             self.next_offset = offset_of(unread)
 
 
-def _spelt(start: str, is_strict: bool) -> str:
+def _as_header_value(start: str, is_strict: bool) -> str:
     """RabbitMQ takes anything else for ``next``, and says nothing."""
     known = _START.fullmatch(start.replace(" ", "").lower())
     if known is None and not is_strict:

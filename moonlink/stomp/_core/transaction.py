@@ -27,7 +27,7 @@ from ..._common.errors import (
 )
 from ..._engine.connection import Connection
 from .headers import Pairs, SendOptions
-from .message import Message, forwarded
+from .message import Message, forwarded, origin_of
 from .parcels import TRANSACTION_PREFIX, Command, Send, SendTicket, Settlement, TransactionState
 from .protocol import StompProtocol
 from .sender import Sender, deadline_after
@@ -43,19 +43,8 @@ class _Part(Send):
 class Transaction:
     """Sends and acknowledgements that take effect together. See `Client.transaction`."""
 
-    def __init__(self, sender: Sender, id: str) -> None:
-        self._sender = sender
-        is_answered = sender.dialect.gives_receipts and sender.dialect.transaction_receipts
-        self._receipt = id if is_answered else None
-        self._name = sender.spare_transaction_names.pop() if sender.spare_transaction_names else id
-        self._header: Pairs = (("transaction", self._name),)
-        self._acks_go_last = is_answered == "after commit"
-        self._ack_header: Pairs = self._header
-        self._unchecked: set[str] = set()  # Queues that may not exist.
-        self._tx_state = TransactionState(sender.dialect.most_transaction_frames)
-        self._begun = self._tx_state.begun
-        self._begun.append(self._header)
-        self._acknowledged: list[Message] = []
+    def __init__(self, transaction: "_OpenTransaction") -> None:
+        self._open = transaction
 
     async def send(
         self,
@@ -72,7 +61,7 @@ class Transaction:
         This returns once the frame is written. The arguments, and what cancelling leaves behind,
         are those of `Client.send`. A frame that may have been written is part of the transaction.
         """
-        deadline, sender = deadline_after(timeout), self._sender
+        deadline, sender = deadline_after(timeout), self._open.sender
         if (telemetry := sender.reports.telemetry) and (traced := telemetry.intercept(self.send)):
             return await traced(
                 destination,
@@ -83,24 +72,17 @@ class Transaction:
                 **options,
             )
         frame = sender.encode_send(
-            destination, body, headers, persistent, options, self._receipt, self._header
+            destination, body, headers, persistent, options, self._open.receipt, self._open.header
         )
         parcel = _Part(frame, None, deadline)
         sender.outbox.thread_guard.require()
         await trio.lowlevel.checkpoint_if_cancelled()
         await sender.wait_for_room(parcel, deadline)
-        self._tx_state.admit("SEND", 1)
+        self._open.tx_state.admit("SEND", 1)
         if sender.known_queues is not None and sender.known_queues.is_unchecked(destination):
-            self._unchecked.add(destination)
-        await self._put(parcel)
+            self._open.unchecked.add(destination)
+        await self._open.put(parcel)
         return SendTicket(parcel)
-
-    async def _put(self, parcel: _Part, *, charge: bool = True) -> None:
-        if self._receipt:
-            self._tx_state.count(+1)
-            parcel.on_settled(self._uncount_if_withdrawn)
-        self._sender.outbox.put(parcel, charge=charge)
-        await parcel.attend()
 
     async def forward(
         self,
@@ -116,7 +98,7 @@ class Transaction:
 
         Cancelling it is like cancelling `send`.
         """
-        body, copied = forwarded(message, self._sender.dialect, headers, options)
+        body, copied = forwarded(message, self._open.sender.dialect, headers, options)
         return await self.send(
             destination, body, headers=copied, persistent=persistent, timeout=timeout, **options
         )
@@ -129,78 +111,110 @@ class Transaction:
         """
         if not isinstance(message, Message):
             raise TypeError(f"ack takes the received Message itself, not {type(message).__name__}")
-        if not (dialect := self._sender.dialect).acks_in_transactions:
+        if not (dialect := self._open.sender.dialect).acks_in_transactions:
             raise ValueError(
                 f"{dialect.title} acts on an ACK at once, even if its transaction then aborts: "
                 "call message.ack() after the transaction's block"
             )
-        deadline, origin = deadline_after(timeout), message._origin
-        self._sender.outbox.thread_guard.require()
+        await self._open.ack(message, timeout)
+
+
+def sender_of(transaction: Transaction) -> Sender:
+    return transaction._open.sender  # noqa: SLF001
+
+
+class _OpenTransaction:
+    """One transaction, from its BEGIN to its COMMIT or ABORT."""
+
+    def __init__(self, sender: Sender, id: str) -> None:
+        self.sender = sender
+        is_answered = sender.dialect.gives_receipts and sender.dialect.transaction_receipts
+        self.receipt = id if is_answered else None
+        self._name = sender.spare_transaction_names.pop() if sender.spare_transaction_names else id
+        self.header: Pairs = (("transaction", self._name),)
+        self._acks_go_last = is_answered == "after commit"
+        self._ack_header: Pairs = self.header
+        self.unchecked: set[str] = set()  # Queues that may not exist.
+        self.tx_state = TransactionState(sender.dialect.most_transaction_frames)
+        self._begun = self.tx_state.begun
+        self._begun.append(self.header)
+        self._acknowledged: list[Message] = []
+
+    async def put(self, parcel: _Part, *, charge: bool = True) -> None:
+        if self.receipt:
+            self.tx_state.count(+1)
+            parcel.on_settled(self._uncount_if_withdrawn)
+        self.sender.outbox.put(parcel, charge=charge)
+        await parcel.attend()
+
+    async def ack(self, message: Message, timeout: float) -> None:
+        deadline, origin = deadline_after(timeout), origin_of(message)
+        self.sender.outbox.thread_guard.require()
         await trio.lowlevel.checkpoint()
-        self._sender.require_accepting()
+        self.sender.require_accepting()
         origin.sender.require_accepting()
-        if origin.sender is not self._sender:
+        if origin.sender is not self.sender:
             raise ValueError("the message was delivered to another client")
-        self._tx_state.require_open()
-        if self._acks_go_last and self._ack_header is self._header:
-            _require_free_transaction(self._sender)
+        self.tx_state.require_open()
+        if self._acks_go_last and self._ack_header is self.header:
+            _require_free_transaction(self.sender)
             self._ack_header = (("transaction", f"{self._name}acks"),)
             self._begun.append(self._ack_header)
-            self._sender.post("BEGIN", self._ack_header)
+            self.sender.post("BEGIN", self._ack_header)
         header = self._ack_header
-        _, covered = await origin.queue(message, "ACK", header, None, deadline, self._tx_state)
+        _, covered = await origin.queue(message, "ACK", header, None, deadline, self.tx_state)
         self._acknowledged += covered
 
     def _uncount_if_withdrawn(self, part: _Part) -> None:
         if part.outcome is Outcome.NOT_SENT:
-            self._tx_state.count(-1)
+            self.tx_state.count(-1)
 
-    async def _commit(self, timeout: float) -> None:
+    async def commit(self, timeout: float) -> None:
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
-            if (known_queues := self._sender.known_queues) is not None:
-                for destination in self._unchecked:
+            if (known_queues := self.sender.known_queues) is not None:
+                for destination in self.unchecked:
                     await known_queues.require(destination)
             deadline = deadline_after(timeout)
-            if self._sender.dialect.transaction_receipts == "before commit":
+            if self.sender.dialect.transaction_receipts == "before commit":
                 await self._wait_for_answers(deadline, Outcome.NOT_SENT)
-            self._sender.require_accepting()
-            if self._tx_state.failure is not None:
-                raise told(self._tx_state.failure)
-            await self._send_commit(self._header, deadline)
+            self.sender.require_accepting()
+            if self.tx_state.failure is not None:
+                raise told(self.tx_state.failure)
+            await self._send_commit(self.header, deadline)
             await self._confirm_sends(deadline)
             if self._ack_header in self._begun:
                 await self._commit_acks(deadline)
         finally:
-            self._abort()
+            self.abort()
 
     async def _confirm_sends(self, deadline: float) -> None:
         try:
             await self._wait_for_answers(deadline, Outcome.WRITTEN)
-            if self._tx_state.failure is not None:
-                raise told(self._tx_state.failure)
+            if self.tx_state.failure is not None:
+                raise told(self.tx_state.failure)
         except MoonlinkError as error:
             acks = ", and acknowledged nothing" if self._ack_header in self._begun else ""
             raise _in_part(error, f"may have delivered some of its sends{acks}") from error
 
     async def _commit_acks(self, deadline: float) -> None:
         try:
-            self._sender.require_accepting()
+            self.sender.require_accepting()
             await self._send_commit(self._ack_header, deadline)
         except MoonlinkError as error:
-            story = "delivered its sends, but the messages that it acknowledged may come again"
-            raise _in_part(error, story) from error
+            effect = "delivered its sends, but the messages that it acknowledged may come again"
+            raise _in_part(error, effect) from error
 
     async def _send_commit(self, header: Pairs, deadline: float) -> None:
-        if not all(message._origin.is_open for message in self._acknowledged):
+        if not all(origin_of(message).is_open for message in self._acknowledged):
             raise ClientClosed(
                 "the transaction acknowledges a message whose subscription has ended: "
                 "commit inside the subscription's block",
                 outcome=Outcome.NOT_SENT,
             )
-        commit = Settlement(*self._sender.confirmed("COMMIT", header), deadline)
+        commit = Settlement(*self.sender.confirmed("COMMIT", header), deadline)
         commit.on_settled(partial(self._note_commit, header))
-        self._sender.outbox.put(commit, charge=False)
+        self.sender.outbox.put(commit, charge=False)
         await commit.attend()
 
     def _note_commit(self, header: Pairs, commit: Settlement) -> None:
@@ -211,14 +225,14 @@ class Transaction:
             self._spare_name()
         if header is self._ack_header and commit.outcome is not Outcome.REJECTED:
             for message in self._acknowledged:
-                message._origin.forget([message])
+                origin_of(message).forget([message])
             self._acknowledged.clear()
 
     async def _wait_for_answers(self, deadline: float, outcome: Outcome) -> None:
-        tx_state = self._tx_state
+        tx_state = self.tx_state
         with trio.move_on_at(deadline):
             while tx_state.unanswered and tx_state.failure is None:
-                if (cause := self._sender.outbox.cause) is not None:
+                if (cause := self.sender.outbox.cause) is not None:
                     raise restate(cause, outcome)
                 await tx_state.changes.wait()
             return
@@ -227,21 +241,21 @@ class Transaction:
             outcome=outcome,
         )
 
-    def _abort(self) -> None:
+    def abort(self) -> None:
         """Undo whatever has not been committed."""
         for header in self._begun:
-            self._sender.post("ABORT", header)
+            self.sender.post("ABORT", header)
             self._spare_name()
         for message in self._acknowledged:
-            message._origin.reopen(message)
+            origin_of(message).reopen(message)
 
     def _spare_name(self) -> None:
-        if self._sender.dialect.keeps_transaction_names:
-            self._sender.spare_transaction_names.append(self._name)
+        if self.sender.dialect.keeps_transaction_names:
+            self.sender.spare_transaction_names.append(self._name)
 
 
 def _require_free_transaction(sender: Sender) -> None:
-    """The broker's own refusal names no frame, and so would doom every open transaction."""
+    """The broker's own refusal names no frame, and so would fail every open transaction."""
     if sender.count_free_transactions() <= 0:
         raise BrokerError(
             f"{sender.dialect.title} allows {sender.dialect.most_transactions} open transactions "
@@ -250,9 +264,9 @@ def _require_free_transaction(sender: Sender) -> None:
         )
 
 
-def _in_part(cause: MoonlinkError, story: str) -> MoonlinkError:
+def _in_part(cause: MoonlinkError, effect: str) -> MoonlinkError:
     error = restate(cause, Outcome.WRITTEN)
-    error.args = (f"the commit may have taken effect in part: it {story}: {cause}",)
+    error.args = (f"the commit may have taken effect in part: it {effect}: {cause}",)
     return told(error)
 
 
@@ -260,6 +274,14 @@ def _in_part(cause: MoonlinkError, story: str) -> MoonlinkError:
 async def open_transaction(
     connection: Connection[StompProtocol], timeout: float
 ) -> AsyncIterator[Transaction]:
+    async with _begin(connection, timeout) as transaction:
+        yield Transaction(transaction)
+
+
+@asynccontextmanager
+async def _begin(
+    connection: Connection[StompProtocol], timeout: float
+) -> AsyncIterator[_OpenTransaction]:
     connection.thread_guard.require()
     deadline = deadline_after(timeout)
     await trio.lowlevel.checkpoint()
@@ -267,18 +289,18 @@ async def open_transaction(
     sender = link.protocol.sender
     _require_free_transaction(sender)
     id = sender.new_id(TRANSACTION_PREFIX)
-    transaction = Transaction(sender, id)
-    link.outbox.put(Command(sender.encode("BEGIN", transaction._header), None))
-    sender.receipts.transactions[id] = transaction._tx_state
+    transaction = _OpenTransaction(sender, id)
+    link.outbox.put(Command(sender.encode("BEGIN", transaction.header), None))
+    sender.receipts.transactions[id] = transaction.tx_state
     try:
         try:
             yield transaction
         except BaseException:
-            transaction._abort()
+            transaction.abort()
             raise
         finally:
-            transaction._tx_state.is_open = False
-        await transaction._commit(timeout)
+            transaction.tx_state.is_open = False
+        await transaction.commit(timeout)
     finally:
         del sender.receipts.transactions[id]
 
@@ -293,11 +315,11 @@ async def replace_message(
 
     Each frame is made with the transaction's headers. The worker's concurrency is their budget.
     """
-    async with open_transaction(connection, timeout) as transaction:
-        headers = (*transaction._header, ("receipt", transaction._receipt or ""))
+    async with _begin(connection, timeout) as transaction:
+        headers = (*transaction.header, ("receipt", transaction.receipt or ""))
         for encode_with in frames:
-            transaction._sender.require_accepting()
+            transaction.sender.require_accepting()
             part = _Part(encode_with(headers), None, deadline_after(timeout))
-            await transaction._put(part, charge=False)
+            await transaction.put(part, charge=False)
         if message is not None:
-            await transaction.ack(message, timeout=timeout)
+            await Transaction(transaction).ack(message, timeout=timeout)

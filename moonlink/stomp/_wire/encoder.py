@@ -61,9 +61,6 @@ def _plain_lines(pairs: tuple[tuple[str, str], ...]) -> bytes:
     return "".join(f"{name}:{value}\n" for name, value in pairs).encode()
 
 
-# What a handshake agrees, and the frames whose form depends on it.
-
-
 _NAMES_OF_A_MESSAGE = {
     "1.2": [(b"id", re.compile(rb"\nack:([^\r\n]*)"))],
     "1.1": [
@@ -125,7 +122,7 @@ class Session:
         require_choice("command", command, "ACK", "NACK")
         lines = b""
         for name, source in _NAMES_OF_A_MESSAGE[self.version]:
-            if (value := source.search(message._block)) is None:
+            if (value := source.search(message._block)) is None:  # noqa: SLF001
                 raise ValueError(f"the message lacks the headers that name it in {command}")
             lines += b"%b:%b\n" % (name, value[1])
         if headers:

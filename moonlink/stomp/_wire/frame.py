@@ -61,6 +61,11 @@ class Frame:
         return f"<Frame {self.command} {self.headers.keys()}, {len(self.body)} bytes>"
 
 
+def raw_headers(frame: Frame) -> bytes:
+    """Return its header block as it came."""
+    return frame._block  # noqa: SLF001
+
+
 def _parse_headers(block: bytes, version: Version, escaped: bool) -> Headers:
     text = block.decode(errors="replace")
     malformed = "\ufffd" in text and text.encode() != block

@@ -44,6 +44,16 @@ class StompPeer(Peer):
         self.cut()
         self._broker.restart()
 
+    @asynccontextmanager
+    async def _running_broker(self, *, has_timers: bool) -> AsyncIterator[None]:
+        async with self._running():
+            if has_timers:
+                self._nursery.start_soon(self._broker.timers.run)
+            try:
+                yield
+            finally:
+                self._broker.timers.stop()
+
     async def _serve(self, connection: Connection) -> None:
         async with trio.open_nursery() as nursery:
             await self._broker.session(connection).run(nursery)
@@ -76,10 +86,6 @@ async def stomp_peer(
             that is not modelled gets an ERROR that says so.
         buffer_size: How many bytes a dialled connection holds before its writer blocks.
     """
-    async with StompPeer(dialect=dialect, buffer_size=buffer_size)._running() as peer:
-        if dialect is not None:
-            peer._nursery.start_soon(peer._broker.timers.run)
-        try:
-            yield peer
-        finally:
-            peer._broker.timers.stop()
+    peer = StompPeer(dialect=dialect, buffer_size=buffer_size)
+    async with peer._running_broker(has_timers=dialect is not None):  # noqa: SLF001
+        yield peer
