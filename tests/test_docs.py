@@ -261,7 +261,7 @@ FIXED_LIMITS = {
     "STOMP receipts": ("stomp._core.parcels", "MAX_PENDING"),
     "The first receipt": ("stomp._core.subscription", "FIRST_RECEIPT_TIMEOUT"),
     "Private replies": ("stomp._core.requests", "MAX_LASTING_QUEUES"),
-    "A STOMP publisher's": ("stomp._core.publisher", "MAX_FRUITLESS_LINKS"),
+    "A STOMP publisher's": ("stomp._core.publisher", "MAX_LOST_LINKS"),
     "A NATS peer's backlog": ("testing._nats_peer", "_MAX_BACKLOG_BYTES"),
 }
 
