@@ -76,9 +76,6 @@ class MailboxLimits:
         if self.on_overflow is not None:
             require_choice("on_overflow", self.on_overflow, "close", "drop_oldest", "drop_newest")
 
-    def _or(self, default: "MailboxLimits") -> "MailboxLimits":
-        return with_defaults(self, default)
-
 
 _LimitsT = TypeVar("_LimitsT", SendBudget, MailboxLimits)
 
