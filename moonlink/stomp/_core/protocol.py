@@ -28,7 +28,7 @@ from .._wire.encoder import Session as Agreement
 from .._wire.frame import SUBSCRIPTION, Frame
 from .errors import error_of
 from .frame_log import log_received, log_sent
-from .message import Message
+from .message import Message, ack_state
 from .parcels import NO_RECEIPTS_HINT, Marker
 from .requests import Replies
 from .routes import Routes, refuse_route
@@ -187,11 +187,11 @@ class StompProtocol(LinkProtocol):
                 continue
             message = Message(frame, route)
             if route.owed is not None:
-                route.owed[message] = frame
+                route.owed[ack_state(message)] = frame
             if route.screen is not None and not route.screen(message):
                 continue
             if route.unsettled is not None:
-                route.unsettled[message] = None
+                route.unsettled[ack_state(message)] = None
             if not route.mailbox.put(message):
                 yield from route.put_when_full(message)
                 self._heartbeats.note_heard()  # It was not the broker that kept silent meanwhile.

@@ -18,7 +18,7 @@ from functools import partial
 from ..._engine.tasks import WaitList
 from ..._engine.timers import Timers
 from .._wire.frame import Frame
-from .message import Message
+from .message import AckState
 from .parcels import Marker
 from .sender import Sender
 
@@ -31,7 +31,7 @@ _WARNING_DELAY = 5.0  # Most clients close sooner, and need not hear of it.
 @dataclass(slots=True)
 class _Ending:
     destination: str
-    owed: dict[Message, Frame]
+    owed: dict[AckState, Frame]
     """The subscription's own record, as a COMMIT that is on its way may still settle some."""
     is_queue: bool
     """Whether it is known not to be a stream, so that an offset is only a sender's header."""
@@ -66,7 +66,7 @@ class Requeuer:
         self,
         id: str,
         destination: str,
-        owed: dict[Message, Frame],
+        owed: dict[AckState, Frame],
         *,
         is_queue: bool,
         returns_all: bool,

@@ -12,7 +12,7 @@ import trio
 from ..._common.errors import Disconnected, MoonlinkError, SlowConsumer
 from ..._engine.mailbox import Mailbox
 from ..._engine.timers import Timers
-from .message import AckMode, Message, Origin
+from .message import AckMode, Message, Origin, ack_state
 from .requeuing import Requeuer
 from .sender import Sender
 from .side_connection import Kind, QueueQuestions, existing_queue
@@ -50,7 +50,7 @@ class Route(Origin):
     def hand_on(self, message: Message) -> None:
         """Pass on a message that was held back. The prefetch has kept its place."""
         if self.unsettled is not None:
-            self.unsettled[message] = None
+            self.unsettled[ack_state(message)] = None
         if not self.mailbox.put(message):
             for _ in self.put_when_full(message):
                 pass

@@ -27,7 +27,7 @@ from ..._common.errors import (
 )
 from ..._engine.connection import Connection
 from .headers import Pairs, SendOptions
-from .message import Message, forwarded, origin_of
+from .message import AckState, Message, Origin, ack_state, forwarded, origin_of
 from .parcels import TRANSACTION_PREFIX, Command, Send, SendTicket, Settlement, TransactionState
 from .protocol import StompProtocol
 from .sender import Sender, deadline_after
@@ -138,7 +138,7 @@ class _OpenTransaction:
         self.tx_state = TransactionState(sender.dialect.most_transaction_frames)
         self._begun = self.tx_state.begun
         self._begun.append(self.header)
-        self._acknowledged: list[Message] = []
+        self._acknowledged: list[tuple[Origin, AckState]] = []
 
     async def put(self, parcel: _Part, *, charge: bool = True) -> None:
         if self.receipt:
@@ -162,8 +162,10 @@ class _OpenTransaction:
             self._begun.append(self._ack_header)
             self.sender.post("BEGIN", self._ack_header)
         header = self._ack_header
-        _, covered = await origin.queue(message, "ACK", header, None, deadline, self.tx_state)
-        self._acknowledged += covered
+        _, covered = await origin.queue(
+            ack_state(message), "ACK", header, None, deadline, self.tx_state
+        )
+        self._acknowledged += [(origin, each) for each in covered]
 
     def _uncount_if_withdrawn(self, part: _Part) -> None:
         if part.outcome is Outcome.NOT_SENT:
@@ -206,7 +208,7 @@ class _OpenTransaction:
             raise _in_part(error, effect) from error
 
     async def _send_commit(self, header: Pairs, deadline: float) -> None:
-        if not all(origin_of(message).is_open for message in self._acknowledged):
+        if not all(origin.is_open for origin, _ in self._acknowledged):
             raise ClientClosed(
                 "the transaction acknowledges a message whose subscription has ended: "
                 "commit inside the subscription's block",
@@ -224,8 +226,8 @@ class _OpenTransaction:
         if commit.error is None:
             self._spare_name()
         if header is self._ack_header and commit.outcome is not Outcome.REJECTED:
-            for message in self._acknowledged:
-                origin_of(message).forget([message])
+            for origin, state in self._acknowledged:
+                origin.forget([state])
             self._acknowledged.clear()
 
     async def _wait_for_answers(self, deadline: float, outcome: Outcome) -> None:
@@ -246,8 +248,8 @@ class _OpenTransaction:
         for header in self._begun:
             self.sender.post("ABORT", header)
             self._spare_name()
-        for message in self._acknowledged:
-            origin_of(message).reopen(message)
+        for origin, state in self._acknowledged:
+            origin.reopen(state)
 
     def _spare_name(self) -> None:
         if self.sender.dialect.keeps_transaction_names:
