@@ -1,5 +1,6 @@
 /* What twin.py does, in C. That file defines and documents each call, and the tests hold the two
- * to the same results. There is no policy and no I/O here, and only the stable ABI is used. */
+ * to the same results. There is no policy and no I/O here, and only the stable ABI is used.
+ * The macros that return a constant are not: newer headers omit a reference that 3.11 needs. */
 
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
@@ -92,11 +93,12 @@ static PyObject *turn_start(Turn *self, PyObject *args) {
     self->calls = calls;
     self->thread = PyThread_get_thread_ident();
     Py_XDECREF(before);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *turn_has_turn(Turn *self, PyObject *Py_UNUSED(unused)) {
-    if (self->calls <= 0 || self->thread != PyThread_get_thread_ident()) Py_RETURN_FALSE;
+    if (self->calls <= 0 || self->thread != PyThread_get_thread_ident())
+        return Py_NewRef(Py_False);
     self->calls--;
     double now;
     PyObject *clock = Py_NewRef(self->clock);
@@ -281,7 +283,7 @@ static PyObject *append(Frames *self, PyObject *key, Span head, Span block, PyOb
     end = put(put_size(end, block.size + body.size), "\r\n", 2);
     Py_ssize_t before_body = (block.size > 0) + head.size - 2 + (end - sizes) + block.size;
     Py_ssize_t size = before_body + body.size + 2;
-    if (self->size + size > self->max_size) Py_RETURN_NONE;
+    if (self->size + size > self->max_size) return Py_NewRef(Py_None);
 
     key = key ? Py_NewRef(key) : PyBytes_FromStringAndSize(head.start, head.size);
     if (!key) return NULL;
@@ -333,7 +335,7 @@ static PyObject *frames_check_and_add(Frames *self, PyObject *const *args, Py_ss
     if (!PyBytes_CheckExact(data) || !(end = put_subject(put(head, "\r\nPUB", 5), subject)) ||
         (reply != Py_None && !(end = put_subject(end, reply))) ||
         (headers != Py_None && !(block_end = put_headers(block, headers))))
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     PyObject *key = reply == Py_None ? subject : NULL;
     return append(self, key, (Span){head, end - head}, (Span){block, block_end - block}, data);
 }

@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -42,6 +43,13 @@ def test_the_environment_can_turn_it_off(compiled, setting, expected):
     env = os.environ | {"MOONLINK_NO_SPEEDUPS": setting}
     output = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
     assert output.strip() == expected
+
+
+def test_it_uses_only_macros_that_suit_the_oldest_python_whichever_headers_define_them():
+    """Those of 3.12 and 3.13 define Py_RETURN_NONE and its like for constants that are immortal."""
+    source = Path(twin.__file__).with_name("compiled.c").read_text()
+    suitable = "CLEAR DECREF IS_TYPE LIMITED_API MAX MIN SIZE TYPE UNUSED VISIT XDECREF"
+    assert set(re.findall(r"\bPy_(?!TPFLAGS)([A-Z_]+)\b", source)) <= set(suitable.split())
 
 
 def test_both_agree_on_inputs_that_are_nearly_right(compiled):
