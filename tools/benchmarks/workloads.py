@@ -126,6 +126,12 @@ RACES = [
         ]
     ),
     Race(
+        "worker-batch",
+        "`Worker` with `batch=500`, against `consume` with ack",
+        Arena("nats", "nats", facing.full_stream, ("bare loop",)),
+        Job("jetstream_batch_worker"),
+    ),
+    Race(
         "jetstream-push",
         "JetStream push consumer with ack",
         Arena("nats", "nats", facing.full_stream, ("nats-py",)),

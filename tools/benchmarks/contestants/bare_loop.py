@@ -4,4 +4,4 @@ from . import moonlink_nats
 
 
 class Contestant(moonlink_nats.Contestant):
-    jetstream_worker = moonlink_nats.Contestant.jetstream_consume
+    jetstream_worker = jetstream_batch_worker = moonlink_nats.Contestant.jetstream_consume

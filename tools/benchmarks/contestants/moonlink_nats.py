@@ -101,6 +101,18 @@ class Contestant(OnTrio, NatsScenarios):
             with meter:
                 await worker.serve(consumer)
 
+    async def jetstream_batch_worker(self, job, meter):
+        async def handle(messages):
+            for message in messages:
+                if meter.arrived(message.data):
+                    await worker.stop()
+
+        worker = moonlink.Worker(handle, batch=500, linger=0)
+        async with self.connect(job) as client:
+            consumer = await nats.JetStream(client).consumer(STREAM, CONSUMER)
+            with meter:
+                await worker.serve(consumer)
+
     async def subscribe_and_leave(self, job, meter):
         subjects = job.subject_names
         async with self.connect(job) as client:
