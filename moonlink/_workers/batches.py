@@ -11,6 +11,7 @@ import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Generic
 
 import trio
@@ -21,6 +22,8 @@ from .handlers import nak_error
 from .jobs import Job, JobChannel, MessageT
 from .options import Activity, Options
 from .policy import Policy
+
+_message, _failures = attrgetter("message"), attrgetter("record.failures")
 
 _FAILURES_BEFORE_SINGLES = 2
 _FAILURES_OF_AN_OUTAGE = _FAILURES_BEFORE_SINGLES + 3
@@ -84,7 +87,7 @@ class Batches(Generic[MessageT]):
         policy, failures = self._policy, 0
         while parts:
             part = parts[-1]
-            error, naks = await policy.call(part)
+            error, naks = await policy.call(tuple(map(_message, part)), tuple(map(_failures, part)))
             if error is None:
                 failures = 0
                 await self._finish(parts, naks)

@@ -44,7 +44,7 @@ class DeadLetter(Generic[MessageT]):
         if self._is_deleted:
             raise RuntimeError("this dead letter has been run or deleted already")
         await trio.lowlevel.checkpoint()
-        await self._listing.call_handler(self.message, self.attempts + 1)
+        await self._listing.call_handler(self.message, self.attempts)
         await self.delete()
 
     async def delete(self) -> None:
@@ -85,8 +85,9 @@ class DeadLetters(Generic[MessageT]):
         if not self.is_open:
             raise RuntimeError("dead letters can be used only inside their async with block")
 
-    async def call_handler(self, message: MessageT, attempt: int) -> None:
+    async def call_handler(self, message: MessageT, failures: int) -> None:
         with self._reports.serving_a_worker():
-            runs = [(message, attempt)]
-            if await call_handler(self._options, self._activity, self._reports, runs):
+            if await call_handler(
+                self._options, self._activity, self._reports, (message,), (failures,)
+            ):
                 raise nak_error()

@@ -1,7 +1,7 @@
 """Calling the user's functions, for services and for workers."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -94,16 +94,18 @@ def nak_error() -> MoonlinkError:
 
 
 async def call_handler(
-    options: Options, activity: Activity, reports: Reports, runs: Sequence[tuple[Any, int]]
+    options: Options,
+    activity: Activity,
+    reports: Reports,
+    messages: tuple[Any, ...],
+    failures: tuple[int, ...],
 ) -> dict[object, float | None]:
-    """Run these messages, each with its attempt. Return those it refused, with their delays.
+    """Run messages that have failed so often. Return those it refused, with their delays.
 
     This raises what the handler does, and also if what it has sent is not confirmed.
     """
-    messages = [message for message, _ in runs]
-    # A batch's handler may change the list that it is given.
-    handler, argument = RunningHandler(reports, tuple(messages)), options.argument(messages)
-    activity.calls[handler] = runs, activity.clock()
+    handler, argument = RunningHandler(reports, messages), options.argument(messages)
+    activity.calls[handler] = messages, failures, activity.clock()
     try:
         with _NO_SPAN if reports.telemetry is None else reports.telemetry.handling(argument):
             token = running_handler.set(handler)

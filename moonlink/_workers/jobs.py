@@ -91,7 +91,7 @@ class Job(ABC, Generic[MessageT]):
         """Write down a record, where that can be done while the job is held. It never raises."""
 
     async def set_aside(self) -> bool:
-        """Let go of it once a copy waits with its record. Return false if it is to stay."""
+        """Let go of it once a copy, which it may itself be, waits. Return false if it stays."""
         return False
 
     def postpone(self, delay: float) -> bool:
@@ -104,7 +104,7 @@ class Job(ABC, Generic[MessageT]):
 
     @abstractmethod
     async def store_dead_letter(self) -> str | None:
-        """Let go of it once a dead letter is kept, and say where. `None` is nowhere."""
+        """Return where its dead letter is now kept. `None` is nowhere. `finish` follows."""
 
     async def discard(self) -> bool:
         """Give it up in the broker's own way. Return false if that must wait for a redelivery."""
@@ -148,6 +148,8 @@ class Jobs(ABC, Generic[MessageT]):
     """Whether the broker keeps a job that is left unsettled, and delivers it again."""
     waits_hold_up_others = True
     """Whether a job that waits in the worker has to keep its place among those that may run."""
+    max_attempts = math.inf
+    """The source's own limit on the failed runs of a job."""
     most_held_by_key = 1000
     """With ``key``: how many jobs the worker holds, of which most may be waiting for their turn."""
 
@@ -164,11 +166,6 @@ class Jobs(ABC, Generic[MessageT]):
     @property
     def has_lost_lock(self) -> bool:
         return False
-
-    @property
-    def max_attempts(self) -> float:
-        """The source's own limit on the failed runs of a job."""
-        return math.inf
 
     def exclusively(self, on_standby: Callable[[], None]) -> AbstractAsyncContextManager[object]:
         """With ``key``: wait until no other worker serves the source, and keep it so.

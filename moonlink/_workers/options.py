@@ -33,9 +33,9 @@ class Options:
         """How many jobs of one source its handlers may have at once."""
         return self.concurrency * (self.batch or 1)
 
-    def argument(self, messages: list[Any]) -> object:
+    def argument(self, messages: Sequence[Any]) -> object:
         """Return what the handler and ``on_error`` are given for these."""
-        return messages[0] if self.batch is None else messages
+        return messages[0] if self.batch is None else list(messages)
 
     def delay_after(self, failures: int, *, redelivers: bool, jitter: float) -> float | None:
         """Return the seconds until the next run, or `None` if there is to be none."""
@@ -55,8 +55,8 @@ class Activity:
     dead: int = 0
     timed_out: int = 0
     paused_until: float = 0.0
-    calls: dict[object, tuple[Sequence[tuple[Any, int]], float]] = field(default_factory=dict)
-    """Each running handler's messages with their attempts, and when it began."""
+    calls: dict[object, tuple[Sequence[Any], Sequence[int], float]] = field(default_factory=dict)
+    """Each running handler's messages, how often each has failed, and when it began."""
     clock: Callable[[], float] = float
     """That of the latest `serve`, which can be read from any thread."""
     _due: list[float] = field(default_factory=list)  # A heap.

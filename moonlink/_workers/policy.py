@@ -226,14 +226,14 @@ class Policy(Generic[MessageT]):
     # A run.
 
     async def _run(self, job: Job[MessageT]) -> bool:
-        places = self._options.concurrency if job.record.runs_alone else 1
+        places = self._options.concurrency if job.is_repeat and job.record.runs_alone else 1
         is_free = not self._activity.paused_until and self._limiter.acquire_nowait(places)
         if not (is_free or await self.acquire(places, job.held_until)):
             return await self.put_back(job)
         try:
             if job.is_repeat:
                 await self.note_run(job)
-            failure, naks = await self.call([job])
+            failure, naks = await self.call((job.message,), (job.record.failures,))
         finally:
             self._limiter.release(places)
         if failure is None and not naks:
@@ -264,16 +264,16 @@ class Policy(Generic[MessageT]):
         await job.save(replace(job.record, crashes=job.record.crashes + 1))
 
     async def call(
-        self, jobs: Sequence[Job[MessageT]]
+        self, messages: tuple[MessageT, ...], failures: tuple[int, ...]
     ) -> tuple[Exception | None, dict[object, float | None]]:
         """Return what the handler has failed with, or else which messages it has refused."""
-        runs = [(job.message, job.record.failures + 1) for job in jobs]
+        options, activity, reports = self._options, self._activity, self._jobs.reports
         try:
-            return None, await call_handler(self._options, self._activity, self._jobs.reports, runs)
+            return None, await call_handler(options, activity, reports, messages, failures)
         except Exception as error:
             if (later := _postponement(error)) is not None and later.pause:
                 until = trio.current_time() + later.seconds
-                self._activity.paused_until = max(self._activity.paused_until, until)
+                activity.paused_until = max(activity.paused_until, until)
             return later or error, {}
 
     # After a run.

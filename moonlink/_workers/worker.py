@@ -354,7 +354,7 @@ class Worker(Generic[MessageT]):
                 "a worker takes a JetStream Consumer itself, or a NATS or STOMP subscription, "
                 f"not {type(source).__name__}"
             )
-        jobs = cast(Jobs[MessageT], source._jobs(self._options))
+        jobs = cast(Jobs[MessageT], source._jobs(self._options))  # noqa: SLF001
         jobs.thread_guard.require()
         self._activity.clock = jobs.thread_guard.now
         return jobs
@@ -401,9 +401,9 @@ class Worker(Generic[MessageT]):
         """Return the jobs that are running now, the longest-running first."""
         now = self._activity.clock()
         return [
-            RunningJob(message=message, attempt=attempt, seconds=now - began_at)
-            for runs, began_at in list(self._activity.calls.values())
-            for message, attempt in runs
+            RunningJob(message=message, attempt=failed + 1, seconds=now - began_at)
+            for messages, failures, began_at in list(self._activity.calls.values())
+            for message, failed in zip(messages, failures, strict=True)
         ]
 
     def statistics(self) -> WorkerStatistics:

@@ -8,7 +8,7 @@ import trio
 
 from ..._common.errors import BrokerError
 from ..._engine.connection import Connection
-from ..._engine.subscription import BaseSubscription
+from ..._engine.subscription import BaseSubscription, entered, registration_of
 from ..._workers import records
 from ..._workers.jobs import Job, JobChannel, Jobs
 from .._wire import decoder
@@ -49,14 +49,16 @@ class SubscriptionJobs(Jobs[Msg]):
         dead_letter: str | Literal[False] | None,
     ) -> None:
         super().__init__(connection)
-        self.channel = JobChannel(subscription, subscription._source, lambda m: _Job(self, m))
+        self.channel = JobChannel(
+            subscription, registration_of(subscription), lambda m: _Job(self, m)
+        )
         self._dead_letter = dead_letter
         self._connection = connection
         self._subscription = subscription
         self._submit_request = submit_request
 
     def open(self) -> AbstractAsyncContextManager[object]:
-        return self._subscription._entered()
+        return entered(self._subscription)
 
     def dead_letters(self) -> NoReturn:
         raise ValueError(

@@ -17,7 +17,7 @@ import trio
 
 from ..._common.errors import Disconnected, MoonlinkError, NoResponders, Timeout
 from ..._common.events import State
-from ..._engine.tasks import background_task
+from ..._engine.tasks import WaitList, background_task
 from ..._workers import records
 from ..._workers.jobs import Job, JobChannel, Jobs
 from ..._workers.options import Options
@@ -73,7 +73,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         self._messages, self._reader = open_reader(info)
         self.api = self._reader.api
         self._nc = self.api.nc
-        super().__init__(self._nc._connection)
+        super().__init__(self.api.connection)
         self.channel = JobChannel(self._messages, self._reader, partial(_Job, self, False))
         self.redelivers = info.config.ack_policy != "none"
         self.acks = AckQueue(self._nc, self._may_repeat, self.warn)
@@ -88,10 +88,11 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         """By their ids, except for copies."""
         self.cut_short: list[_Job] = []
         self.created = info.created
-        self.is_busy = trio.Event()
+        self.is_busy = False
         """Whether a job has been taken since the consumer was last looked at."""
+        self.idle_follower = WaitList()
         self._open_reader = open_reader
-        self._deliveries = self._reader.inbox.attempts or math.inf
+        self._adopt_max_attempts()
         self._refreshing = trio.Lock()
         self.refreshed_at = self._replaced_at = -math.inf
         self._checked_link = self._nc.statistics().reconnects
@@ -104,9 +105,8 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
     def info(self) -> ConsumerInfo:
         return self._reader.info
 
-    @property
-    def max_attempts(self) -> float:
-        return self._deliveries if self.redelivers else math.inf
+    def _adopt_max_attempts(self) -> None:
+        self.max_attempts = (self.redelivers and self._reader.inbox.attempts) or math.inf
 
     @property
     def keeps_records(self) -> bool:
@@ -174,7 +174,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
             finally:
                 # Only now, or this worker's own pull would take them again, at one delivery more.
                 for job in self.cut_short:
-                    job.hand_back()
+                    job.nak()
             with trio.move_on_after(self._reader.inbox.ack_wait):  # Then they come again anyway.
                 await self.acks.wait_until_confirmed()
             if self.acks:
@@ -237,7 +237,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         if info.created != self.created:
             self.created, self._replaced_at = info.created, trio.current_time()
         ack_wait, self._reader.info = self._reader.inbox.ack_wait, info
-        self._deliveries = self._reader.inbox.attempts or math.inf
+        self._adopt_max_attempts()
         if self._reader.inbox.ack_wait < ack_wait:
             self._until_beat.cancel()
 
@@ -257,8 +257,9 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
     async def _follow_consumer(self) -> None:
         while self.redelivers:
             with trio.move_on_after(_SECONDS_BETWEEN_LOOKS if self.held else math.inf):
-                await self.is_busy.wait()
-            self.is_busy = trio.Event()
+                if not self.is_busy:
+                    await self.idle_follower.wait()
+            self.is_busy = False
             await self.refresh()
             await trio.sleep(2 * _FRESH)
 
@@ -310,6 +311,7 @@ class _Job(Job[JetStreamMsg]):
         self.message = self._delivery = message
         self._jobs = jobs
         self.is_copy = is_copy
+        self._arrived_at = received_at(message)
         _, _, _, deliveries, seq, delivery_seq, stored_at, _ = ack_tokens(message.ack_subject)
         # The time tells it from the same sequence of a stream that was deleted and made again.
         self.id = message.subject.rpartition(".")[2] if is_copy else f"{seq}-{stored_at}"
@@ -318,7 +320,9 @@ class _Job(Job[JetStreamMsg]):
         self._name = self if is_copy else self.id
         held = jobs.held.setdefault(self._name, self)
         self.is_duplicate, held.deliveries = held is not self, deliveries
-        jobs.is_busy.set()
+        if not jobs.is_busy:
+            jobs.is_busy = True
+            jobs.idle_follower.wake_all()
         if is_copy or deliveries != "1" or jobs.max_attempts == 1:
             self.is_repeat, self.must_move = bool(seq), not is_copy
         if jobs.is_keyed and not is_copy and seq:
@@ -504,10 +508,8 @@ class _Job(Job[JetStreamMsg]):
         if not jobs.redelivers:
             return False
         try:
-            if (
-                jobs.thread_guard.now() - max(received_at(self._delivery), jobs.refreshed_at)
-                > _FRESH
-            ):
+            stale_before = jobs.thread_guard.now() - _FRESH
+            if self._arrived_at < stale_before and jobs.refreshed_at < stale_before:
                 await self._check_consumer()
             if jobs.is_keyed and not self.is_copy:
                 with suppress(MoonlinkError):
@@ -556,7 +558,7 @@ class _Job(Job[JetStreamMsg]):
         if self._is_counted_as_crash:
             await self._save(self.record)
 
-    def hand_back(self) -> None:
+    def nak(self) -> None:
         # A worker with keys starts nothing until it has all the jobs, and holds this one itself.
         if self._jobs.is_keyed or not self.postpone(self.record.due - records.now()):
             self._settle("nak", b"-NAK")
@@ -569,11 +571,11 @@ class _Job(Job[JetStreamMsg]):
             del jobs.held[self._name]
         if settlement(message) is None:
             note_settled(message, how)
-            arrived_at = math.inf if self.is_copy else received_at(message)
+            arrived_at = math.inf if self.is_copy else self._arrived_at
             if self.is_copy or jobs.is_current(arrived_at):
                 jobs.acks.send(message.ack_subject, body, arrived_at)
 
     def _answer_original(self, body: bytes) -> None:
-        arrived_at, self._is_original_pending = received_at(self._delivery), False
+        arrived_at, self._is_original_pending = self._arrived_at, False
         if self._original is not None and self._jobs.is_current(arrived_at):
             self._jobs.acks.send(self._original, body, arrived_at)

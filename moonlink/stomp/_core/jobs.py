@@ -24,7 +24,7 @@ from ..._engine.connection import Connection
 from ..._engine.lifecycle import STATES
 from ..._engine.link import Link
 from ..._engine.parcel import GRACE
-from ..._engine.subscription import BaseSubscription
+from ..._engine.subscription import BaseSubscription, entered, registration_of, was_entered
 from ..._engine.tasks import background_task, finish_despite_cancellation, open_bare_nursery
 from ..._workers import records
 from ..._workers.jobs import Job, JobChannel, Jobs, StoredLetter
@@ -103,7 +103,7 @@ class SubscriptionJobs(Jobs[Message]):
         name = source_name(dialect, registration.name, [owner, durable, registration.selector])
         self.queues = JobQueues(connection, name)
         self._lasts = durable is not None or _may_be_queue(dialect, registration)
-        self.will_unsubscribe = not subscription._opened
+        self.will_unsubscribe = not was_entered(subscription)
         self.log: RecordLog | None = None
         """With ``key``, under which jobs wait in place."""
         self._locked_link: Link[StompProtocol] | None = None
@@ -114,7 +114,7 @@ class SubscriptionJobs(Jobs[Message]):
             self._subscription = self._subscribe_exclusively(
                 registration.name, **self._keyed_settings()
             )
-            self.source = cast(Registration, self._subscription._source)
+            self.source = cast(Registration, registration_of(self._subscription))
         self.channel = JobChannel(self._subscription, self.source, partial(_Job, self, False))
         self._refusal: MoonlinkError | ValueError | None = None
         self._has_tried, self._is_wanted = trio.Event(), trio.Event()
@@ -140,7 +140,7 @@ class SubscriptionJobs(Jobs[Message]):
 
     def _subscribe_exclusively(self, *args: Any, **kwargs: Any) -> BaseSubscription[Message]:
         subscription = self._subscribe(*args, **kwargs)
-        cast(Registration, subscription._source).is_exclusive = True
+        cast(Registration, registration_of(subscription)).is_exclusive = True
         return subscription
 
     @asynccontextmanager
@@ -198,7 +198,7 @@ class SubscriptionJobs(Jobs[Message]):
             self.require_elsewhere(self.dead_letter)
             await self.queues.is_known_to_keep(self.dead_letter)
         try:
-            async with self._subscription._entered():
+            async with entered(self._subscription):
                 if self._is_queue_new:  # Subscribing has made it, of the broker's default kind.
                     await self._require_classic_queue()
                 yield
@@ -271,7 +271,9 @@ class SubscriptionJobs(Jobs[Message]):
                 headers = self.queues.subscription_headers(destination)
                 queue = self._subscribe(destination, prefetch=prefetch, headers=headers)
                 await stack.enter_async_context(queue)
-                channels.append(JobChannel(queue, queue._source, partial(_Job, self, True)))
+                channels.append(
+                    JobChannel(queue, registration_of(queue), partial(_Job, self, True))
+                )
             self._refusal = None
             self._has_tried.set()
             async with open_bare_nursery() as nursery:
