@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import trio
+import trio.testing
 
 from moonlink import (
     AuthenticationFailed,
@@ -114,6 +115,7 @@ async def ack(client, subscription):
 async def commit(client, subscription):
     async with client.transaction() as transaction:
         await transaction.send(Q, b"")
+        await trio.testing.wait_all_tasks_blocked()  # So that the ERROR comes before the COMMIT.
 
 
 @pytest.mark.parametrize("call", [send, send_behind_another, submit, request, ack, commit])
@@ -128,6 +130,18 @@ async def test_an_error_that_was_caught_is_not_raised_again_on_leaving(script, c
         with pytest.raises(BrokerError, match="names no frame") as caught:
             await call(client, subscription)
     assert str(pickle.loads(pickle.dumps(caught.value))) == "names no frame"
+
+
+async def test_nor_is_one_that_came_after_the_commit(script, clock):
+    def complain(frame):
+        script.line.confirm(frame)
+        script.line.say("ERROR", {"message": "names no frame"})
+
+    async with script.connect(server="RabbitMQ/4") as client:
+        script.reactions = {"SEND": lambda frame: None, "COMMIT": complain}
+        with pytest.raises(BrokerError, match=r"in part.*names no frame") as caught:
+            await commit(client, None)
+    assert caught.value.outcome_unknown
 
 
 async def test_another_message_that_the_error_left_in_doubt_is_still_reported(script, clock):
