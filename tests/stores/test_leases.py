@@ -176,6 +176,32 @@ async def test_after_a_deletion_a_waiter_goes_by_the_holders_ttl(kv):
 
 
 @on_the_peer
+@pytest.mark.parametrize("removals", [["delete"], ["purge"], ["delete", "purge"]])
+async def test_so_does_a_newcomer_and_the_marker_stays_for_that_long(kv, removals):
+    holders = Holders()
+    async with trio.open_nursery() as nursery:
+        await nursery.start(holders.hold, kv, 600, trio.sleep_forever)
+        for remove in removals:
+            await getattr(kv, remove)("leader")
+        await kv.purge_deletes(older_than=0)
+        await holders.hold(kv, 1, trio.lowlevel.checkpoint)
+    assert (len(holders.tokens), holders.lost) == (2, 1)
+
+
+@newest_and_peer
+async def test_only_the_marker_of_a_held_lease_is_spared(js):
+    kv = await js.create_key_value("locks", marker_ttl=1)
+    await kv.put("plain", b'{"holder": 1, "ttl": 600}')
+    await kv.delete("plain")
+    async with kv.lease("held", ttl=600), kv.lease("released", ttl=600):
+        await kv.purge("held", ttl=1)
+    assert await kv.purge_deletes(older_than=0) == 2
+    [marker] = await kv.history("held")
+    assert marker.headers["Moonlink-Lease-Ttl"] == "600.0"
+    assert marker.headers["Nats-TTL"].rstrip("s") == "600"
+
+
+@on_the_peer
 async def test_an_old_deletion_and_an_expiry_hold_nobody_up(js):
     kv = await js.create_key_value("locks", marker_ttl=600)
     await kv.delete("deleted")
@@ -218,11 +244,28 @@ async def hold_many(nursery, kv, count):
 
 @pytest.mark.slow
 @newest
-async def test_thousands_of_leases_that_end_at_once_are_all_released(kv):
-    async with trio.open_nursery() as nursery:
-        await hold_many(nursery, kv, 6000)
+async def test_thousands_of_leases_that_end_at_once_are_all_released(kv, server):
+    async with connect_to(server, close_timeout=60) as nc, trio.open_nursery() as nursery:
+        await hold_many(nursery, await nats.JetStream(nc).key_value("config"), 6000)
         nursery.cancel_scope.cancel()
     assert await kv.keys() == []
+
+
+@on_the_peer
+async def test_slow_releases_end_within_close_timeout(kv, server, monkeypatch):
+    async def publish_slowly(*args, **options):
+        await trio.sleep(0.5)
+        return await publish(*args, **options)
+
+    async with connect_to(server, close_timeout=1.2) as nc:
+        js = nats.JetStream(nc)
+        publish = js.publish
+        async with trio.open_nursery() as nursery:
+            await hold_many(nursery, await js.key_value("config"), 200)
+            monkeypatch.setattr(js, "publish", publish_slowly)
+            began = trio.current_time()
+            nursery.cancel_scope.cancel()
+        assert trio.current_time() - began == pytest.approx(1.2)
 
 
 @on_the_peer

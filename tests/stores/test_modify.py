@@ -10,6 +10,7 @@ from tests.deployments.places import cluster
 from tests.jetstream.helpers import newest, newest_and_peer, not_on_peer
 from tests.jetstream.peer import connect_to
 from tests.stores.test_mishaps import cut_at, either_way
+from tests.stores.test_own_writes import lag
 from tests.support import eventually
 
 
@@ -126,6 +127,16 @@ async def test_a_lost_answer_and_a_rival(js, monkeypatch, history, is_stored, ri
     else:
         assert (await kv.modify("a", add_one)).value == result
     assert (await kv.get("a")).value == (b"11" if result == b"11" else b"10")
+
+
+@newest_and_peer
+async def test_a_write_whose_answer_was_lost_is_read_back_past_a_replica(js, kv, monkeypatch):
+    await kv.put("a", b"0")
+    old = await js.get_message("KV_config", 1)
+    lose_first_answer(monkeypatch, js, True, trio.lowlevel.checkpoint)
+    await kv.modify("a", add_one)
+    lag(monkeypatch, js, old)
+    assert (await kv.get("a")).value == b"1"
 
 
 @newest_and_peer

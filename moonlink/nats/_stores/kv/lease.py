@@ -5,7 +5,7 @@ value names the holder and its ``ttl``. A waiter overwrites an entry once that h
 long. The holder counts from before it sent that entry, and stops a tenth earlier.
 
 A deletion that is not the holder's own release has to stand for as long, because the holder knows
-nothing of it until its next renewal.
+nothing of it until its next renewal. It replaces the holder's entry, so it repeats that ``ttl``.
 """
 
 import json
@@ -22,6 +22,7 @@ import trio
 
 from ...._common.errors import MoonlinkError, NoResponders
 from ...._common.events import State
+from ...._engine.client import connection_of
 from ...._engine.tasks import background_task
 from ..._core.client import Client
 from ..._jetstream.config import StreamConfig
@@ -37,6 +38,7 @@ _PAUSE = 0.1
 _RELEASE_WAIT = 1.0
 _RELEASES_AT_ONCE = 64
 _LEASE_HEADER = "Moonlink-Lease"
+TTL_HEADER = "Moonlink-Lease-Ttl"
 _RELEASE = [(OPERATION_HEADER, "DEL"), (_LEASE_HEADER, "released")]
 
 
@@ -56,6 +58,20 @@ class Lease:
 class Bucket(Protocol):
     async def status(self) -> BucketStatus: ...
     def watch(self, *patterns: str) -> Watcher[KeyValueEntry]: ...
+
+
+def stated_ttl(entry: KeyValueEntry) -> float | None:
+    """Return the ``ttl`` of the lease that an entry is, or that it deleted."""
+    with suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError):
+        if entry.operation is not KeyOperation.PUT:
+            ttl = float(entry.headers[TTL_HEADER])
+        elif isinstance((fields := json.loads(entry.value))["holder"], str):
+            ttl = fields["ttl"]
+        else:
+            return None
+        if 0 < ttl < math.inf:
+            return float(ttl)
+    return None
 
 
 def _require_safe(config: StreamConfig, ttl: float) -> None:
@@ -157,7 +173,8 @@ class Claim:
         finally:
             if self._may_hold:
                 # If this fails, the key is free after its ttl.
-                with trio.CancelScope(shield=True), suppress(MoonlinkError):
+                deadline = trio.current_time() + connection_of(self._nc).lifecycle.close_timeout
+                with trio.CancelScope(deadline=deadline, shield=True), suppress(MoonlinkError):
                     await self._queues.release(self._release, min(_RELEASE_WAIT, self._ttl))
 
     async def _try_to_acquire(self) -> bool:
@@ -201,14 +218,11 @@ class Claim:
         """Return how long an entry holds the key, or `None` for a value that is no lease."""
         if entry is None or entry.value == self._value:
             return 0.0
-        if entry.operation is not KeyOperation.PUT:
-            has_expired = entry.headers.get("Nats-Marker-Reason") == "MaxAge"
-            return 0.0 if has_expired or _LEASE_HEADER in entry.headers else self._holders_ttl
-        with suppress(ValueError, TypeError, KeyError, RecursionError):
-            fields = json.loads(entry.value)
-            if isinstance(fields["holder"], str) and 0 < fields["ttl"] < math.inf:
-                return float(fields["ttl"])
-        return None
+        if entry.operation is KeyOperation.PUT:
+            return stated_ttl(entry)
+        if entry.headers.get("Nats-Marker-Reason") == "MaxAge" or _LEASE_HEADER in entry.headers:
+            return 0.0
+        return max(stated_ttl(entry) or 0.0, self._holders_ttl)
 
     def _free_at(self, entry: KeyValueEntry | None, server_time: datetime, then: float) -> float:
         ttl = self._ttl_in(entry)

@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import trio
 
 from ...._common.blocks import async_block
 from ...._common.content import HeadersLike, Payload, snapshot
-from ...._common.errors import PermissionDenied
+from ...._common.errors import MoonlinkError, PermissionDenied
 from ...._common.options import require_count, require_seconds
 from ..._jetstream.api import Api, api_of
 from ..._jetstream.config import StreamConfig, least_ttl
@@ -30,7 +31,7 @@ from .entries import (
     has_value,
     operation_of,
 )
-from .lease import Claim, Lease, queues_of
+from .lease import TTL_HEADER, Claim, Lease, queues_of, stated_ttl
 from .view import Follower, KeyValueView
 from .writes import Modification, own_writes
 
@@ -238,7 +239,10 @@ class KeyValue:
             raise TypeError(f"function must be callable, not {type(function).__name__}")
         key = checked_key(key)
         origin: KeyValue = await self._origin()
-        return await origin._modification(key, ttl).run(function)
+        before = self._own_writes.at_most(self._write_prefix, key)
+        entry = await origin._modification(key, ttl).run(function)
+        self._own_writes.note(self._write_prefix, key, entry.revision, before)  # If unanswered.
+        return entry
 
     def _modification(self, key: str, ttl: float | None) -> Modification:
         return Modification(
@@ -258,7 +262,7 @@ class KeyValue:
 
         If it is cancelled, it may have been stored all the same.
         """
-        return await self._write(key, b"", [(OPERATION_HEADER, "DEL")], revision=revision)
+        return await self._remove(key, [(OPERATION_HEADER, "DEL")], revision, None)
 
     async def purge(
         self, key: str, *, revision: int | None = None, ttl: float | None = None
@@ -269,15 +273,29 @@ class KeyValue:
 
         If it is cancelled, it may have been stored all the same.
         """
-        headers = [(OPERATION_HEADER, "PURGE"), ROLLUP]
+        if ttl is not None:
+            require_seconds("ttl", ttl)
+        return await self._remove(key, [(OPERATION_HEADER, "PURGE"), ROLLUP], revision, ttl)
+
+    async def _remove(
+        self, key: str, headers: list[tuple[str, str]], revision: int | None, ttl: float | None
+    ) -> int:
+        """Write a marker. If the key is a lease, the marker is all that tells of its holder."""
+        last = None
+        with suppress(MoonlinkError):  # A user who may not read can still delete.
+            last = await self._find(key, None, consistent=False)
+        if last is not None and (held_for := stated_ttl(last)):
+            headers.append((TTL_HEADER, str(held_for)))
+            ttl = ttl and max(ttl, held_for)
         return await self._write(key, b"", headers, revision=revision, ttl=ttl)
 
     async def purge_deletes(self, *, older_than: float = 1800.0) -> int:
         """Remove the markers of deleted keys, with those keys' history. Return how many keys.
 
         Only markers of at least ``older_than`` seconds go, by the server's clock, since a watcher
-        that has not read one yet never learns of the deletion. 0 means every marker. A value that
-        is written meanwhile stays. If it is cancelled, some of the markers may be gone.
+        that has not read one yet never learns of the deletion. 0 means every marker, except that
+        of a deleted lease whose ``ttl`` has not passed. A value that is written meanwhile stays.
+        If it is cancelled, some of the markers may be gone.
         """
         if isinstance(older_than, bool) or older_than != 0:
             require_seconds("older_than", older_than)
@@ -295,7 +313,7 @@ class KeyValue:
                 is_literal = {"*", ">"}.isdisjoint(entry.key.split("."))
                 if (
                     entry.operation is not KeyOperation.PUT
-                    and max(age, 0) >= older_than
+                    and max(age, 0) >= max(older_than, stated_ttl(entry) or 0)
                     and is_literal
                 ):
                     markers[entry.key] = entry.revision
@@ -311,8 +329,8 @@ class KeyValue:
 
         A task under the block renews it. If it cannot be sure that it still holds the key, it
         cancels the block before anybody else can get that, and raises `LeaseLost`. Leaving, also
-        by cancellation, releases the key. If the holder dies, or somebody else deletes the key, it
-        is free after ``ttl`` seconds.
+        by cancellation, releases the key, within the client's ``close_timeout``. If that fails, the
+        holder dies, or somebody else deletes the key, it is free after ``ttl`` seconds.
 
         Raises `ValueError` for a bucket in which a lease cannot be safe: one in memory, with a
         shorter ``ttl``, with ``persist_mode="async"``, with limits and ``discard="old"``, or with
