@@ -186,11 +186,12 @@ async def test_lost_links_do_not_change_the_order(rig):
 
     async def put_regardless(*bodies):
         with trio.CancelScope(shield=True):
-            await put(*bodies)
+            async with in_order:  # A handler may begin before its own group is all stored.
+                await put(*bodies)
 
     witness, cut, everything = Witness(), set(), jobs(b"ab", 20)
     waiting = [everything[at : at + 8] for at in range(0, 40, 8)]
-    put, rig.put = rig.put, put_regardless
+    put, rig.put, in_order = rig.put, put_regardless, trio.StrictFIFOLock()
     await shorten_ack_wait(rig)
     async with working(rig, Worker(handle, key=key)):
         await rig.put(*waiting.pop(0))
