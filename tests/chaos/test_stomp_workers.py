@@ -2,7 +2,7 @@
 
 import pytest
 
-from moonlink._workers.worker import WorkerRun
+from moonlink._workers import policy
 from moonlink.stomp._core.jobs import _Job
 from tools.chaos.books import JobBook
 from tools.chaos.brokers import Stomp
@@ -24,15 +24,15 @@ async def test_workers(stomp_broker):
 @pytest.mark.parametrize("stomp_broker", ["activemq"], indirect=True)
 @pytest.mark.slow
 async def test_a_worker_broken_on_purpose_is_found_out(stomp_broker, monkeypatch):
-    async def run_it_twice(run, message):
-        for _ in range(2):
-            await call_handler(run, message)
+    async def run_it_twice(*args):
+        await call_handler(*args)
+        return await call_handler(*args)
 
     async def store_nothing(job):
         pass
 
-    call_handler = WorkerRun._call_handler
-    monkeypatch.setattr(WorkerRun, "_call_handler", run_it_twice)
+    call_handler = policy.call_handler
+    monkeypatch.setattr(policy, "call_handler", run_it_twice)
     monkeypatch.setattr(_Job, "store_dead_letter", store_nothing)
     broker = Stomp(stomp_broker, tls=False)
     run = WorkersRun(broker, seed=1, faults=1, kills=0, messages=200, patience=1)

@@ -109,6 +109,7 @@ async def leaf(series, leaf_series=None):
 async def imported(series, response_type="stream", objects_to="JS.A.API.$O.>"):
     routes = {"$JS.API.>": "JS.A.API.>", "$KV.>": "JS.A.API.$KV.>", "$O.>": objects_to}
     routes |= {"s.>": "s.>", "$JS.ACK.>": "$JS.ACK.>", "$JS.FC.>": "$JS.FC.>"}
+    routes |= {"$MOONLINK.>": "JS.A.API.$MOONLINK.>"}
     accounts = {
         "A": {
             "users": [{"user": "admin", "password": "x"}],

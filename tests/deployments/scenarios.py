@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from moonlink import Worker, nats
+from moonlink import Reject, Worker, nats
 from tests.jetstream.helpers import read, span
 from tests.stores.helpers import initial, noise, pairs
 from tests.support import eventually
@@ -50,6 +50,32 @@ async def consuming(place):
         await eventually(lambda: len(seen) >= 30)
         await worker.stop()
     assert sorted(seen) == list(range(30))
+
+
+@needs("Also a worker's retries, dead letters and `key`")
+async def failing(place):
+    async def handle(message):
+        runs.append(message.data)
+        if runs.count(message.data) == 1:
+            raise KeyError if message.data == b"retried" else Reject("no")
+
+    def note(message, error):
+        errors.append(type(error))
+
+    consumer = await place.js.consumer("S", "C")
+    for key in None, lambda message: message.subject:
+        runs, errors, worker = [], [], Worker(handle, key=key, retry=[0.2], on_error=note)
+        for body in b"retried", b"rejected":
+            await place.admin.publish("s.job", body)
+        async with trio.open_nursery() as nursery:
+            await nursery.start(worker.serve, consumer)
+            await eventually(lambda: worker.statistics().done and worker.statistics().dead)  # noqa: B023
+            await worker.stop()
+        async with worker.dead_letters(consumer) as letters:
+            async for letter in letters:
+                await letter.run()
+        assert sorted(runs) == [b"rejected", b"rejected", b"retried", b"retried"]
+        assert set(errors) == {KeyError, Reject}
 
 
 @needs("A push consumer, whose reader also subscribes to its `deliver_subject`")

@@ -182,7 +182,8 @@ def test_ten_thousand_messages_survive_three_restarts(name):
     async def main(broker):
         tickets = []
         async with (
-            connect(broker, reconnect=Reconnect()) as client,
+            # A RabbitMQ that has only just started may be too busy for a first handshake.
+            connect(broker, reconnect=Reconnect(initial=True)) as client,
             client.publisher(timeout=120) as publisher,
         ):
             for number in range(10_000):
