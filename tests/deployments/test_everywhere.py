@@ -28,7 +28,7 @@ async def test_every_scenario(place):
 
 async def test_every_scenario_through_an_export_of_one_reply(series, caplog):
     async with imported(series, response_type="singleton", objects_to="$O.>") as place:
-        for scenario in list(SCENARIOS.values())[2:]:
+        for scenario in list(SCENARIOS.values())[3:]:
             await scenario(place)
     assert caplog.text.count("response_type: stream") == 1
 

@@ -225,7 +225,7 @@ class JobStore:
         with suppress(MessageNotFound):
             await self._get(self.subject("record", "none"))
         with suppress(JetStreamError):
-            await self.delete(2**62)
+            await self.delete(0)  # A sequence past the end would make a cluster reset the stream.
         self._is_ready = True
 
     async def _create(self, replicas: int, domain: str | None) -> Json:
