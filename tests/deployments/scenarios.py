@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from moonlink import Reject, Worker, nats
+from moonlink import PermissionDenied, Reject, Worker, nats
 from tests.jetstream.helpers import read, span
 from tests.stores.helpers import initial, noise, pairs
 from tests.support import eventually
@@ -59,6 +59,9 @@ async def failing(place):
         if runs.count(message.data) == 1:
             raise KeyError if message.data == b"retried" else Reject("no")
 
+    def has_ended_both():
+        return worker.statistics().done and worker.statistics().dead
+
     def note(message, error):
         errors.append(type(error))
 
@@ -69,13 +72,15 @@ async def failing(place):
             await place.admin.publish("s.job", body)
         async with trio.open_nursery() as nursery:
             await nursery.start(worker.serve, consumer)
-            await eventually(lambda: worker.statistics().done and worker.statistics().dead)  # noqa: B023
+            await eventually(has_ended_both, timeout=45)
             await worker.stop()
         async with worker.dead_letters(consumer) as letters:
             async for letter in letters:
                 await letter.run()
         assert sorted(runs) == [b"rejected", b"rejected", b"retried", b"retried"]
-        assert set(errors) == {KeyError, Reject}
+        # A cluster that has just lost a node may need a second try to make the worker's stream.
+        assert {KeyError, Reject} <= set(errors)
+        assert PermissionDenied not in errors
 
 
 @needs("A push consumer, whose reader also subscribes to its `deliver_subject`")
