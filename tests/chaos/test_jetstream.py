@@ -67,7 +67,7 @@ def give_finished_jobs_back(patch):
         metadata = job.message.metadata
         if job.is_repeat or metadata.stream_seq % 20:
             return await finish(job)
-        job.hand_back()
+        job.nak()
         return False
 
     finish = _Job.finish

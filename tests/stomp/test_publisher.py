@@ -189,7 +189,8 @@ def test_ten_thousand_messages_survive_three_restarts(name):
             for number in range(10_000):
                 tickets.append(await publisher.send(Q, b"%d" % number))
                 if number in (2500, 5000, 7500):
-                    broker.process.terminate() if number == 5000 else broker.process.kill()
+                    # The clean stop comes first, so that the new queue itself is on the disk.
+                    broker.process.terminate() if number == 2500 else broker.process.kill()
                     while broker.process.poll() is None:
                         await trio.sleep(0.05)
                     broker.start()  # In this thread, as a broker dies with the one that started it.

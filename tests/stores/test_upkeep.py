@@ -149,13 +149,16 @@ async def test_a_consistent_get_that_is_not_permitted_raises(series):
 
 @not_on_peer
 async def test_nats_py_reads_copied_keys_and_a_renamed_object(server, js, kv, store):
+    async def has_copied(bucket):  # A mirror's get may be answered by its origin.
+        return (await bucket.status()).stream_info.state.messages
+
     await kv.put("eu.a", b"1")
     source = StreamSource(name="config", filter_subject="$KV.config.*.a")
     for copy in (
         await js.create_key_value("all", sources=[source]),
         await js.create_key_value("copy", mirror=StreamSource(name="config")),
     ):
-        await eventually(lambda copy=copy: copy.get("eu.a"))
+        await eventually(lambda copy=copy: has_copied(copy))
     await store.put("a", b"data")
     await store.update("a", description="d")
     await store.update("a", new_name="b")
