@@ -18,7 +18,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import trio
 from trio.lowlevel import Task, current_task
@@ -148,6 +148,10 @@ class Drainable(ABC):
     def backlog(self) -> int:
         """Count the messages that still have to be read."""
 
+    @abstractmethod
+    def take_batch(self, most: int) -> list[Any]:
+        """Take up to so many of those, for a task that is reading it."""
+
     def failure(self) -> MoonlinkError | None:
         """Return the error that has cut it short, if one has."""
         return None
@@ -177,7 +181,8 @@ class Drainable(ABC):
             self.receivers[current_task() if len(self.receivers) < _MOST_RECEIVERS else None] = None
 
     def note_answered(self) -> None:
-        self.unanswered = max(self.unanswered - 1, 0)
+        if self.unanswered:
+            self.unanswered -= 1
         if self.is_stopped and not self.unanswered:
             self.note_progress()
 

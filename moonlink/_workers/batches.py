@@ -17,14 +17,16 @@ from typing import Generic
 import trio
 
 from .._common.errors import Later, MoonlinkError
+from .._engine.reports import Reports
 from .._engine.tasks import WaitList
-from .handlers import nak_error
+from .handlers import call_handler, nak_error
 from .jobs import Job, JobChannel, MessageT
 from .options import Activity, Options
 from .policy import Policy
 
 _message, _failures = attrgetter("message"), attrgetter("record.failures")
 
+_TAKEN_AT_ONCE = 128
 _FAILURES_BEFORE_SINGLES = 2
 _FAILURES_OF_AN_OUTAGE = _FAILURES_BEFORE_SINGLES + 3
 
@@ -33,8 +35,14 @@ class Batches(Generic[MessageT]):
     """Each batch has a task, from its first job until each of its jobs has an outcome."""
 
     def __init__(
-        self, options: Options, activity: Activity, policy: Policy[MessageT], nursery: trio.Nursery
+        self,
+        options: Options,
+        activity: Activity,
+        reports: Reports,
+        policy: Policy[MessageT],
+        nursery: trio.Nursery,
     ) -> None:
+        self._call = partial(call_handler, options, activity, reports)
         self._options = options
         self._activity = activity
         self._policy = policy
@@ -87,10 +95,13 @@ class Batches(Generic[MessageT]):
         policy, failures = self._policy, 0
         while parts:
             part = parts[-1]
-            error, naks = await policy.call(tuple(map(_message, part)), tuple(map(_failures, part)))
-            if error is None:
+            try:
+                naks = await self._call(tuple(map(_message, part)), tuple(map(_failures, part)))
+            except Exception as raised:
+                error = policy.note_error(raised)
+            else:
                 failures = 0
-                await self._finish(parts, naks)
+                await self._finish(parts.pop()[::-1], naks)
                 continue
             await policy.report(part, error)
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -110,10 +121,8 @@ class Batches(Generic[MessageT]):
                 parts.append([other.pop(random.randrange(len(other)))])
                 parts[:] = filter(None, parts)
 
-    async def _finish(
-        self, parts: list[list[Job[MessageT]]], naks: dict[object, float | None]
-    ) -> None:
-        policy, done = self._policy, parts.pop()[::-1]
+    async def _finish(self, done: list[Job[MessageT]], naks: dict[object, float | None]) -> None:
+        policy = self._policy
         try:
             while done:
                 job = done.pop()
@@ -123,11 +132,10 @@ class Batches(Generic[MessageT]):
                 self._activity.done += 1
                 if job.is_repeat or self._options.key is not None:  # That takes a round trip.
                     self._nursery.start_soon(policy.see_through, job, policy.finish)
-                    continue
-                try:
-                    await policy.finish(job)
-                finally:
+                elif policy.finish_nowait(job):
                     policy.release(job)
+                else:
+                    await policy.see_through(job, policy.finish)
         finally:
             for job in done:  # They are acknowledged even under cancellation.
                 step = policy.put_back if job.message in naks else policy.finish
@@ -186,11 +194,13 @@ class BatchFeeder(Generic[MessageT]):
         channel, policy = self._channel, self._policy
         try:
             async for message in channel.messages:
-                self.free_places -= 1
-                if policy.admit(job := channel.take(message), self):
-                    self._batches.add(job)
-                else:
-                    nursery.start_soon(policy.see_through, job, policy.prepare)
+                others = channel.source.take_batch(min(self.free_places, _TAKEN_AT_ONCE) - 1)
+                self.free_places -= 1 + len(others)
+                for job in map(channel.take, [message, *others]):
+                    if policy.admit(job, self):
+                        self._batches.add(job)
+                    else:
+                        nursery.start_soon(policy.see_through, job, policy.prepare)
                 while not self.free_places:
                     await self._fewer.wait()
         except MoonlinkError as ending:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import trio
@@ -85,9 +84,6 @@ class EarlyStop:
 # One call of a worker's handler, and what it says about each of its jobs.
 
 
-_NO_SPAN = nullcontext()
-
-
 def nak_error() -> MoonlinkError:
     """Return what a run has failed with whose handler called ``nak`` or ``nack``."""
     return MoonlinkError("the handler asked for the job to be delivered again")
@@ -99,26 +95,30 @@ async def call_handler(
     reports: Reports,
     messages: tuple[Any, ...],
     failures: tuple[int, ...],
+    has_span: bool = False,
 ) -> dict[object, float | None]:
     """Run messages that have failed so often. Return those it refused, with their delays.
 
     This raises what the handler does, and also if what it has sent is not confirmed.
     """
-    handler, argument = RunningHandler(reports, messages), options.argument(messages)
+    argument = options.argument(messages)
+    if reports.telemetry is not None and not has_span:
+        with reports.telemetry.handling(argument):
+            return await call_handler(options, activity, reports, messages, failures, True)
+    handler = RunningHandler(reports, messages)
     activity.calls[handler] = messages, failures, activity.clock()
     try:
-        with _NO_SPAN if reports.telemetry is None else reports.telemetry.handling(argument):
-            token = running_handler.set(handler)
-            try:
-                if options.timeout is None:
-                    await options.handle(argument)
-                else:
-                    await _call_with_timeout(options, activity, argument, options.timeout)
-            finally:
-                running_handler.reset(token)
-                handler.messages = ()
-            if handler.outputs:
-                await handler.confirm_outputs()
+        token = running_handler.set(handler)
+        try:
+            if options.timeout is None:
+                await options.handle(argument)
+            else:
+                await _call_with_timeout(options, activity, argument, options.timeout)
+        finally:
+            running_handler.reset(token)
+            handler.messages = ()
+        if handler.outputs:
+            await handler.confirm_outputs()
     finally:
         del activity.calls[handler]
     return handler.naks

@@ -8,7 +8,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -33,6 +33,16 @@ MessageT = TypeVar("MessageT", bound=_Message)
 _SuppliedT = TypeVar("_SuppliedT", covariant=True)
 
 _ENDINGS = (State.DRAINING, State.CLOSED)
+_CLEAN_RECORD = Record()
+
+
+class Holder(Protocol):
+    """Whoever has taken a job from its channel, and limits how many it takes."""
+
+    def extra_place(self, size: int) -> AbstractContextManager[object]:
+        """Take another job while one of this size only waits."""
+
+    def note_let_go(self) -> None: ...
 
 
 class Job(ABC, Generic[MessageT]):
@@ -42,21 +52,11 @@ class Job(ABC, Generic[MessageT]):
     worker then still holds the job.
     """
 
-    message: MessageT
-    """What the handler is given."""
-    id: str = ""
-    """The same for every delivery and copy of one job."""
+    holder: Holder
     position = 0
     """Its place in the source's order, where deliveries may come in another."""
-    record = Record()
-    is_copy = False
-    """Whether it has come back from where it was set aside."""
     is_after_gap = False
     """With ``key``: whether jobs that are ahead of it may not have reached the worker yet."""
-    is_duplicate = False
-    """Whether it is held already, and whatever settles that delivery settles this one."""
-    is_repeat = False
-    """Whether it may have a past. If not, running it needs nothing to be read or written."""
     must_move = False
     """Whether a crash under this delivery would lose the job, or go uncounted."""
     wakes_at = 0.0
@@ -64,7 +64,20 @@ class Job(ABC, Generic[MessageT]):
     held_until = math.inf
     """Until when, by trio's clock, the broker lets it go unsettled."""
     key_error: Exception | None = None
-    is_finished = False
+
+    def __init__(self, message: MessageT, is_copy: bool = False, id: str = "") -> None:
+        self.message = message
+        """What the handler is given."""
+        self.is_copy = is_copy
+        """Whether it has come back from where it was set aside."""
+        self.id = id
+        """The same for every delivery and copy of one job."""
+        self.record = _CLEAN_RECORD
+        self.is_duplicate = False
+        """Whether it is held already, and whatever settles that delivery settles this one."""
+        self.is_repeat = False
+        """Whether it may have a past. If not, running it needs nothing to be read or written."""
+        self.is_finished = False
 
     @property
     @abstractmethod
@@ -110,6 +123,10 @@ class Job(ABC, Generic[MessageT]):
         """Give it up in the broker's own way. Return false if that must wait for a redelivery."""
         return True
 
+    def finish_nowait(self) -> bool:
+        """Acknowledge it, or return false if that needs `finish`. It may come again even so."""
+        return False
+
     async def finish(self) -> bool:
         """Acknowledge it, also under cancellation. Return whether it may come again even so.
 
@@ -144,12 +161,10 @@ class Jobs(ABC, Generic[MessageT]):
     """One source, for one call of `Worker.serve`."""
 
     channel: JobChannel[MessageT]
-    redelivers = False
+    redelivers: bool
     """Whether the broker keeps a job that is left unsettled, and delivers it again."""
     waits_hold_up_others = True
     """Whether a job that waits in the worker has to keep its place among those that may run."""
-    max_attempts = math.inf
-    """The source's own limit on the failed runs of a job."""
     most_held_by_key = 1000
     """With ``key``: how many jobs the worker holds, of which most may be waiting for their turn."""
 
@@ -157,6 +172,8 @@ class Jobs(ABC, Generic[MessageT]):
         self.thread_guard = connection.thread_guard
         self.reports = connection.reports
         self.tracker = connection.tracker
+        self.max_attempts = math.inf
+        """The source's own limit on the failed runs of a job."""
         self._lifecycle = connection.lifecycle
 
     @property

@@ -15,9 +15,9 @@ import math
 import random
 import traceback
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import Any, Generic, Protocol
+from typing import Any, Generic
 
 import trio
 
@@ -25,7 +25,7 @@ from .._common.content import printable
 from .._common.errors import Disconnected, Later, MoonlinkError, Reject, Timeout
 from .._engine.tasks import WaitList, background_task
 from .handlers import call_handler, nak_error, rejection, tell
-from .jobs import Job, Jobs, MessageT
+from .jobs import Holder, Job, Jobs, MessageT
 from .options import Activity, Options
 from .pool import HandlerLimiter
 from .records import CRASHES_TO_RUN_ALONE, Memory, Record, now
@@ -79,15 +79,6 @@ class KeyOrder:
             turn.wake_all()
 
 
-class Holder(Protocol):
-    """Whoever has taken a job from its channel, and limits how many it takes."""
-
-    def extra_place(self, size: int) -> AbstractContextManager[object]:
-        """Take another job while one of this size only waits."""
-
-    def note_let_go(self) -> None: ...
-
-
 class Policy(Generic[MessageT]):
     """``stop`` ends the run with an error, and ``begin_again`` so that another follows."""
 
@@ -101,7 +92,7 @@ class Policy(Generic[MessageT]):
         begin_again: Callable[[], None],
     ) -> None:
         self.add_to_batch: Callable[[Job[MessageT]], None] | None = None
-        """With ``batch``: what takes over a job that is ready to run, until `conclude`."""
+        """With ``batch``: what takes over a job that is ready to run, until it is let go."""
         self.stopped = trio.Event()
         self._options = options
         self._activity = activity
@@ -112,7 +103,6 @@ class Policy(Generic[MessageT]):
         self._limiter = HandlerLimiter(options.concurrency)
         self._keys = KeyOrder()
         self._reported_at = -math.inf
-        self._holders: dict[Job[MessageT], Holder] = {}
         self._by_id: dict[str, Job[MessageT]] = {}
         self._let_go = WaitList()
 
@@ -127,7 +117,7 @@ class Policy(Generic[MessageT]):
 
     def admit(self, job: Job[MessageT], holder: Holder) -> bool:
         """Begin to hold a job. Return true if it is ready to run, and needs no `prepare`."""
-        self._holders[job] = holder
+        job.holder = holder
         if not job.is_repeat:
             self._by_id[job.id] = job
             self._memory.finished.pop(job.id, None)
@@ -140,18 +130,18 @@ class Policy(Generic[MessageT]):
         return not job.is_repeat
 
     async def see_through(
-        self, job: Job[MessageT], first_step: Callable[[Job[MessageT]], Awaitable[bool]] | None
+        self, job: Job[MessageT], first_step: Callable[[Job[MessageT]], Awaitable[bool]]
     ) -> None:
         """Take the steps of a job until it is let go, or has joined a batch."""
         try:
-            is_held = first_step is None or await first_step(job)
+            is_held = await first_step(job)
             while is_held:
                 if job.record.due and job.record.due > now():
                     is_held = await self._wait(job)
                 elif job.record.reason is not None:
                     is_held = await self._give_up(job)
                 elif self.add_to_batch is None or job.record.runs_alone:
-                    is_held = await self._run(job)
+                    is_held = await self.run(job)
                 else:
                     self.add_to_batch(job)
                     return
@@ -162,7 +152,7 @@ class Policy(Generic[MessageT]):
         self.release(job)
 
     def release(self, job: Job[MessageT]) -> None:
-        self._holders.pop(job).note_let_go()
+        job.holder.note_let_go()
         if self._options.key is not None:
             self._keys.leave(job)
         if self._by_id.get(job.id) is job:
@@ -225,23 +215,28 @@ class Policy(Generic[MessageT]):
 
     # A run.
 
-    async def _run(self, job: Job[MessageT]) -> bool:
-        places = self._options.concurrency if job.is_repeat and job.record.runs_alone else 1
-        is_free = not self._activity.paused_until and self._limiter.acquire_nowait(places)
+    async def run(self, job: Job[MessageT]) -> bool:
+        options, activity = self._options, self._activity
+        places = options.concurrency if job.is_repeat and job.record.runs_alone else 1
+        is_free = not activity.paused_until and self._limiter.acquire_nowait(places)
         if not (is_free or await self.acquire(places, job.held_until)):
             return await self.put_back(job)
+        failure = naks = None
         try:
             if job.is_repeat:
                 await self.note_run(job)
-            failure, naks = await self.call((job.message,), (job.record.failures,))
+            messages, failures = (job.message,), (job.record.failures,)
+            naks = await call_handler(options, activity, self._jobs.reports, messages, failures)
+        except Exception as error:
+            failure = self.note_error(error)
         finally:
             self._limiter.release(places)
         if failure is None and not naks:
-            self._activity.done += 1
-            return await self.finish(job)
+            activity.done += 1
+            return not self.finish_nowait(job) and await self.finish(job)
         failure = failure or nak_error()
         await self.report([job], failure)
-        return await self.fail(failure, random.random(), job, naks.get(job.message))
+        return await self.fail(failure, random.random(), job, (naks or {}).get(job.message))
 
     async def acquire(self, places: int, deadline: float) -> bool:
         """Wait for so many of the handlers' places, and for a pause to end."""
@@ -263,20 +258,14 @@ class Policy(Generic[MessageT]):
     async def note_run(self, job: Job[MessageT]) -> None:
         await job.save(replace(job.record, crashes=job.record.crashes + 1))
 
-    async def call(
-        self, messages: tuple[MessageT, ...], failures: tuple[int, ...]
-    ) -> tuple[Exception | None, dict[object, float | None]]:
-        """Return what the handler has failed with, or else which messages it has refused."""
-        options, activity, reports = self._options, self._activity, self._jobs.reports
-        try:
-            return None, await call_handler(options, activity, reports, messages, failures)
-        except Exception as error:
-            if (later := _postponement(error)) is not None and later.pause:
-                until = trio.current_time() + later.seconds
-                activity.paused_until = max(activity.paused_until, until)
-            return later or error, {}
-
     # After a run.
+
+    def note_error(self, error: Exception) -> Exception:
+        """Begin any pause that a handler's error asks for, and return what the error amounts to."""
+        if (later := _postponement(error)) is not None and later.pause:
+            until = trio.current_time() + later.seconds
+            self._activity.paused_until = max(self._activity.paused_until, until)
+        return later or error
 
     def has_retry_left(self, job: Job[MessageT]) -> bool:
         return self._delay_after_failure(job, 0) is not None
@@ -343,7 +332,7 @@ class Policy(Generic[MessageT]):
             return False
 
     async def _hold(self, job: Job[MessageT], until: float) -> bool:
-        jobs, holder = self._jobs, self._holders[job]
+        jobs, holder = self._jobs, job.holder
 
         async def end_on_stop() -> None:
             await self._wait_until_handing_back()
@@ -393,6 +382,13 @@ class Policy(Generic[MessageT]):
         return await self.finish(job)
 
     # Letting go.
+
+    def finish_nowait(self, job: Job[MessageT]) -> bool:
+        """Return false if that needs `finish`."""
+        if job.finish_nowait():
+            job.is_finished = True
+            self._memory.note_finished(job.id)
+        return job.is_finished
 
     async def finish(self, job: Job[MessageT]) -> bool:
         job.is_finished = True

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import islice
 from typing import NamedTuple, Self, TypeAlias
 from urllib.parse import quote, unquote
 
@@ -108,13 +109,13 @@ class Memory:
     """What a worker knows of jobs that may come again, and that the broker may not know."""
 
     def __init__(self) -> None:
-        self.finished: OrderedDict[str, None] = OrderedDict()
+        self.finished: dict[str, None] = {}
         self.records: OrderedDict[str, Record] = OrderedDict()
 
     def note_finished(self, id: str) -> None:
         self.finished[id] = None
-        if len(self.finished) > _FINISHED_KEPT:
-            self.finished.popitem(last=False)
+        if len(self.finished) > 2 * _FINISHED_KEPT:
+            self.finished = dict.fromkeys(islice(self.finished, _FINISHED_KEPT, None))
 
     def keep(self, id: str, record: Record) -> bool:
         """Return false if there is no room."""

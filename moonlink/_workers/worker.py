@@ -56,7 +56,9 @@ class WorkerRun(Generic[MessageT]):
             async with jobs.exclusively(started), jobs.open(), open_bare_nursery() as nursery:
                 self._nursery = nursery
                 if self._options.batch is not None:
-                    self._batches = Batches(self._options, self._activity, self._policy, nursery)
+                    self._batches = Batches(
+                        self._options, self._activity, jobs.reports, self._policy, nursery
+                    )
                     self._policy.add_to_batch = self._batches.add
                 nursery.start_soon(self._serve_source, nursery.cancel_scope)
                 nursery.start_soon(jobs.read_waiting, self._serve)
@@ -118,7 +120,9 @@ class WorkerRun(Generic[MessageT]):
 
         def handle(message: MessageT) -> Awaitable[None]:
             job = channel.take(message)
-            return policy.see_through(job, None if policy.admit(job, pool) else policy.prepare)
+            return policy.see_through(
+                job, policy.run if policy.admit(job, pool) else policy.prepare
+            )
 
         pool = HandlerPool(
             channel.messages,

@@ -14,7 +14,7 @@ from ..nats._core.message import sender_of
 from ..nats._core.sender import Sender
 from ..nats._jetstream.api import api_of
 from ..nats._jetstream.context import Streams
-from ..nats._jetstream.message import raw_message
+from ..nats._jetstream.message import Delivery
 from ..nats._service.endpoints import exchange_of
 from ._spans import Facts
 
@@ -86,8 +86,8 @@ def _sender_of(owner: object) -> Sender | None:
             return api_of(owner).sender
         case Msg():
             return sender_of(owner)
-        case JetStreamMsg():
-            return sender_of(raw_message(owner))
+        case Delivery():
+            return sender_of(owner.raw)
         case ServiceRequest():
             return sender_of(exchange_of(owner).msg)
     return None

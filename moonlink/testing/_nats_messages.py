@@ -12,6 +12,7 @@ from moonlink._engine.tasks import Pacer
 from moonlink.nats import JetStreamMsg, Msg, ServiceError, ServiceRequest
 from moonlink.nats._core.message import new_message
 from moonlink.nats._core.sender import NO_BATCH, Sender, require_payload_fits
+from moonlink.nats._jetstream.message import Delivery
 from moonlink.nats._wire.encoder import encode_subject, header_block, publish_head
 from moonlink.testing._answers import Answer, DeadEnd
 
@@ -138,4 +139,4 @@ def jetstream_message(
     reply = f"$JS.ACK.{stream}.{consumer}.{numbers}"
     recorder = _Recorder(_read_acknowledgement, utf8_headers=False)
     message = recorder.deliver(subject, data, headers, reply)
-    return JetStreamMsg(_RecordedAcks(recorder), message, reply, 0), recorder.answers
+    return Delivery(_RecordedAcks(recorder), message, reply, 0), recorder.answers

@@ -11,7 +11,6 @@ import pytest
 import trio
 
 from moonlink import Worker, nats
-from moonlink.nats._jetstream.message import settlement
 from moonlink.testing._peer import Peer
 from tests.jetstream.helpers import durable, reaches, read, sequences, span, store
 from tests.jetstream.peer import PEER, connect_to
@@ -212,4 +211,4 @@ async def test_a_message_tells_how_it_was_first_settled(js):
     await batch[2].term()
     await batch[2].ack()
     await batch[3].in_progress()
-    assert [settlement(msg) for msg in batch] == ["ack", "nak", "term", None]
+    assert [msg.settlement for msg in batch] == ["ack", "nak", "term", None]

@@ -6,6 +6,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 from moonlink import MessageTooLarge, NoResponders, Outcome, Timeout, nats, otel, testing
 from moonlink.nats._jetstream.api import api_of
+from moonlink.nats._jetstream.message import Delivery
 
 
 async def test_a_publish_and_its_processing_make_one_trace(spans, nc, sub):
@@ -204,6 +205,6 @@ async def test_jetstream_carries_the_context_in_the_users_messages_alone(spans, 
 @pytest.mark.parametrize("reply", ["short", "nine.tokens.that.are.not.the.right.kind.either"])
 async def test_a_stray_message_in_a_consumer_is_processed_all_the_same(spans, nc, sub, reply):
     await nc.publish("a.b", reply=reply)
-    with otel.process(nats.JetStreamMsg(api_of(nats.JetStream(nc)), await sub.receive(), reply, 0)):
+    with otel.process(Delivery(api_of(nats.JetStream(nc)), await sub.receive(), reply, 0)):
         pass
     assert spans.all("messaging.consumer.group.name") == [None]

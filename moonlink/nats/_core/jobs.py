@@ -41,6 +41,8 @@ def copies_of(msg: decoder.Msg, id: str, notes: records.Pairs, limit: int) -> li
 
 
 class SubscriptionJobs(Jobs[Msg]):
+    redelivers = False
+
     def __init__(
         self,
         connection: Connection[Any],
@@ -94,7 +96,7 @@ class SubscriptionJobs(Jobs[Msg]):
 
 class _Job(Job[Msg]):
     def __init__(self, jobs: SubscriptionJobs, message: Msg) -> None:
-        self.message = message
+        super().__init__(message)
         self._jobs = jobs
 
     @property

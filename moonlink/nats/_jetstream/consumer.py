@@ -34,7 +34,7 @@ from .inbox import (
 from .info import ConsumerInfo
 from .jobs import ConsumerJobs
 from .mapping import Json, load
-from .message import JetStreamMsg, ack_tokens, count_in, note_renewed, received_at
+from .message import Delivery, JetStreamMsg, ack_tokens, count_in
 from .prefetch import MAX_PREFETCH, FixedPrefetch, PacedPrefetch, Prefetch, WorkerPrefetch
 from .reader import MessageChannel, Reader, Source, check_limits
 from .sources import GRACE, Puller, Pusher
@@ -60,7 +60,7 @@ class AnyOrder:
     def __init__(
         self,
         inbox: ConsumerInbox,
-        stranded: deque[JetStreamMsg],
+        stranded: deque[Delivery],
         when_stale: Literal["renew", "hand_back"] | None = None,
     ) -> None:
         self.review_after = self._expired_after = math.inf
@@ -123,13 +123,13 @@ class AnyOrder:
             for msg in inbox.unread:
                 if not self._has_expired(msg, now):
                     inbox.api.publish_nowait(msg.ack_subject, b"+WPI")
-                    note_renewed(msg, now)
+                    msg.received_at = now
 
-    def _has_expired(self, msg: JetStreamMsg, now: float) -> bool:
+    def _has_expired(self, msg: Delivery, now: float) -> bool:
         """Then it may be with another reader, whose delivery any answer from here would hit."""
-        return now - received_at(msg) >= self._expired_after and self._will_come_again(msg)
+        return now - msg.received_at >= self._expired_after and self._will_come_again(msg)
 
-    def _will_come_again(self, msg: JetStreamMsg) -> bool:
+    def _will_come_again(self, msg: Delivery) -> bool:
         attempts = self._inbox.attempts
         return attempts is None or (count_in(ack_tokens(msg.ack_subject)[3]) or 0) < attempts
 
@@ -220,7 +220,8 @@ def _log_stranded(report: str | None) -> None:
 
 def _take_what_fits(inbox: ConsumerInbox, max_bytes: int | None) -> list[JetStreamMsg]:
     """More may have come, since not every pull can be limited in bytes."""
-    batch, room = [], max_bytes or math.inf
+    batch: list[JetStreamMsg] = []
+    room = max_bytes or math.inf
     while inbox.unread and (room := room - inbox.unread[0].size) >= 0:
         batch.append(inbox.popleft())
     if max_bytes is not None and not batch and (inbox.unread or inbox.ending is Ending.TOO_LARGE):
@@ -242,7 +243,7 @@ class Consumer:
         self._info = info
         self._fetch_pins: dict[str | None, str | None] = {}
         # Unread messages that the server would not deliver again. The next reader gets them.
-        self._stranded: deque[JetStreamMsg] = deque()
+        self._stranded: deque[Delivery] = deque()
 
     @property
     def name(self) -> str:
@@ -395,7 +396,7 @@ class Consumer:
             order = AnyOrder(inbox, self._stranded, when_stale="renew")
         return Messages(Reader(self.name, inbox, source, prefetch, order), order)
 
-    def _jobs(self, options: Options) -> Jobs[JetStreamMsg]:
+    def _jobs(self, options: Options) -> Jobs[Delivery]:
         if isinstance(options.dead_letter, str):
             encode_subject(options.dead_letter, role="dead_letter")
         if self._info.config.ack_policy == "all":

@@ -20,7 +20,7 @@ from .errors import MessageNotFound, NotFound, StreamNotFound, understanding
 from .info import ConsumerInfo, StreamInfo
 from .job_store import STREAM, JobStore
 from .mapping import load, nanoseconds
-from .message import JetStreamMsg, StoredMsg, count_in, from_dead_letter
+from .message import Delivery, StoredMsg, count_in, from_dead_letter
 from .publishing import store_fields
 from .stored import get_direct, stored_message
 
@@ -140,7 +140,7 @@ class Listing:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> StoredLetter[JetStreamMsg]:
+    async def __anext__(self) -> StoredLetter[Delivery]:
         while self._places:
             place, letter = self._places[0], None
             try:
@@ -169,7 +169,7 @@ class Listing:
         names = [stored.headers.get(records.DEAD_PREFIX + n) for n in ("Stream", "Consumer")]
         return names == [printable(self._source.stream_name), printable(self._source.name)]
 
-    async def _read(self, place: _Place, stored: StoredMsg) -> StoredLetter[JetStreamMsg]:
+    async def _read(self, place: _Place, stored: StoredMsg) -> StoredLetter[Delivery]:
         headers, parts = stored.headers, []
         if records.PARTS not in headers:
             block, data = header_block(records.restored(headers, is_servers), True), stored.data

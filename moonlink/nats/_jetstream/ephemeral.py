@@ -16,7 +16,7 @@ from .errors import JetStreamError
 from .inbox import ConsumerInbox, Ending
 from .info import ConsumerInfo, StreamInfo
 from .mapping import dump, load
-from .message import JetStreamMsg
+from .message import Delivery
 
 # The server clears away a consumer whose client vanished. A reader that pauses for longer
 # merely gets a new one.
@@ -152,7 +152,7 @@ class GapFinder:
     def __init__(self, inbox: ConsumerInbox, stream: str, *, is_filtered: bool) -> None:
         self.searched = 0
         """The stream sequence up to which the consumer is known to have looked."""
-        self.undecided: dict[JetStreamMsg, _Check] = {}
+        self.undecided: dict[Delivery, _Check] = {}
         self._inbox = inbox
         self._path = endpoint("STREAM.INFO", stream)
         self._is_filtered = is_filtered
@@ -168,7 +168,7 @@ class GapFinder:
             with suppress(MoonlinkError):  # Then the pull fails too.
                 self._check = _Check(self.searched, inbox.api.submit_nowait(self._path))
 
-    def note_message(self, msg: JetStreamMsg, sequence: int) -> None:
+    def note_message(self, msg: Delivery, sequence: int) -> None:
         if not self._is_filtered:
             msg.gap_before = sequence > self.searched + 1
         elif self._check is not None:
@@ -181,7 +181,7 @@ class GapFinder:
         if self._is_filtered:
             self.searched = max(self.searched, searched)
 
-    def decide(self, msg: JetStreamMsg) -> bool:
+    def decide(self, msg: Delivery) -> bool:
         """Set its ``gap_before``, or return false if the answer has yet to come."""
         if (check := self.undecided.get(msg)) is not None:
             if not check.stream_info.done:
@@ -189,7 +189,7 @@ class GapFinder:
             msg.gap_before = self._shows_gap(self.undecided.pop(msg))
         return True
 
-    async def wait_for_answer(self, msg: JetStreamMsg) -> None:
+    async def wait_for_answer(self, msg: Delivery) -> None:
         if (check := self.undecided.get(msg)) is not None:
             await check.stream_info.wait()
 

@@ -26,7 +26,7 @@ from .api import PARTING_WAIT, Api, endpoint
 from .errors import ConsumerNotFound, JetStreamError, is_transient
 from .info import ConsumerInfo
 from .mapping import load
-from .message import JetStreamMsg, Progress, ack_tokens, note_renewed, received_at
+from .message import Delivery, ack_tokens
 
 DEFAULT_BYTES = 8 * 2**20
 DEFAULT_HEARTBEAT = 5.0
@@ -81,7 +81,7 @@ class ConsumerInbox:
         self.max_messages = max_messages
         self.max_bytes = max_bytes
         self.heartbeat = heartbeat
-        self.unread: deque[JetStreamMsg] = deque()
+        self.unread: deque[Delivery] = deque()
         self.unread_bytes = 0
         self.subscription: Inbox | None = None
         self.request: Request | None = None
@@ -92,10 +92,8 @@ class ConsumerInbox:
         self.status = ""
         """The server's words for the last ending."""
         self.is_unsubscribing = False
-        self.progress: Progress | None = None
-        """Who hears how the work on its messages goes."""
         self._close_at = math.inf
-        self._by_sequence: dict[str, JetStreamMsg] = {}  # Filled once a message comes again.
+        self._by_sequence: dict[str, Delivery] = {}  # Filled once a message comes again.
         self._first_attempt = " "  # How the ack subject of a first delivery starts, once known.
         connection = api.connection
         self.now, self.pacer = connection.thread_guard.now, connection.pacer
@@ -140,18 +138,18 @@ class ConsumerInbox:
 
     # The unread messages.
 
-    def make_message(self, msg: Msg, reply: str, uncounted: int = 0) -> JetStreamMsg:
+    def make_message(self, msg: Msg, reply: str, uncounted: int = 0) -> Delivery:
         names = msg.subject + reply
         size = len(names) if names.isascii() else len(names.encode(errors="surrogateescape"))
         size += msg.size - uncounted
         self.bytes_since_request += size
-        return JetStreamMsg(self.api, msg, reply, size, self.heard_at, self.progress)
+        return Delivery(self.api, msg, reply, size, self.heard_at)
 
-    def append(self, msg: JetStreamMsg) -> None:
+    def append(self, msg: Delivery) -> None:
         self.unread.append(msg)
         self.unread_bytes += msg.size
 
-    def append_or_replace(self, msg: JetStreamMsg) -> None:
+    def append_or_replace(self, msg: Delivery) -> None:
         """A repeat of a message that is still unread takes that one's place."""
         if not self._by_sequence and msg.ack_subject.startswith(self._first_attempt):
             self.unread.append(msg)
@@ -167,16 +165,16 @@ class ConsumerInbox:
             self.append(msg)
         else:
             first.ack_subject = msg.ack_subject
-            note_renewed(first, received_at(msg))
+            first.received_at = msg.received_at
 
-    def popleft(self) -> JetStreamMsg:
+    def popleft(self) -> Delivery:
         msg = self.unread.popleft()
         self.unread_bytes -= msg.size
         if self._by_sequence:
             self._by_sequence.pop(ack_tokens(msg.ack_subject)[4], None)
         return msg
 
-    def pop_all(self) -> list[JetStreamMsg]:
+    def pop_all(self) -> list[Delivery]:
         return [self.popleft() for _ in range(len(self.unread))]
 
     # The subscription and its request.

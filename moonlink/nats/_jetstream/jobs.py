@@ -7,11 +7,10 @@ message of its own, so it also serves a job that waits on its source.
 
 import math
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sized
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import datetime
-from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import trio
 
@@ -31,19 +30,7 @@ from .info import ConsumerInfo, StreamInfo
 from .job_store import STREAM, JobStore
 from .keyed import ConsumerLock, Gaps, require_fit_for_keys
 from .mapping import load, nanoseconds
-from .message import (
-    AckQueue,
-    JetStreamMsg,
-    Settlement,
-    ack_tokens,
-    as_original,
-    count_in,
-    note_settled,
-    raw_message,
-    received_at,
-    settlement,
-    term_body,
-)
+from .message import AckQueue, Delivery, Settlement, ack_tokens, count_in, term_body
 from .reader import MessageChannel, Reader
 
 OpenReader: TypeAlias = Callable[[ConsumerInfo], tuple[MessageChannel, Reader]]
@@ -56,6 +43,7 @@ _SHORT_LIVED = 60.0
 _EARLY = 0.1
 """A job that comes back so little ahead of its time is held, and not sent away again."""
 _LONGEST_NAK = 86400.0
+_DELETED = Ending.DELETED
 
 _ACK = "Moonlink-Ack"
 _CONSUMER_CREATED = "Moonlink-Consumer-Created"
@@ -66,7 +54,88 @@ _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h":
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?)(ns|us|µs|ms|s|m|h|)")
 
 
-class ConsumerJobs(Jobs[JetStreamMsg]):
+class ConsumerWatch:
+    """A consumer may be edited, or deleted and made again, under its worker."""
+
+    def __init__(self, reader: Reader, on_change: Callable[[float], None]) -> None:
+        """``on_change`` is given the ``ack_wait`` that held before."""
+        self.created = reader.info.created
+        self.is_busy = False
+        """Whether a job has been taken since the consumer was last looked at."""
+        self._inbox = reader.inbox
+        self._api = reader.api
+        self._nc = reader.api.nc
+        self._now = reader.inbox.now
+        self._on_change = on_change
+        self._until_busy = WaitList()
+        self._refreshing = trio.Lock()
+        self._refreshed_at = self._replaced_at = -math.inf
+        self._checked_link = self._nc.statistics().reconnects
+
+    def note_busy(self) -> None:
+        self.is_busy = True
+        self._until_busy.wake_all()
+
+    async def follow(self, held: Sized) -> None:
+        """Look often while jobs come, seldom while some are only held, and never while idle."""
+        while True:
+            with trio.move_on_after(_SECONDS_BETWEEN_LOOKS if held else math.inf):
+                if not self.is_busy:
+                    await self._until_busy.wait()
+            self.is_busy = False
+            await self.refresh()
+            await trio.sleep(2 * _FRESH)
+
+    async def refresh(self, *, fresh: float = _FRESH) -> bool:
+        """Look at the consumer unless that has just been done. Return false if it failed."""
+        async with self._refreshing:
+            if self._nc.state not in (State.CONNECTED, State.DRAINING):
+                return False
+            if self._now() - self._refreshed_at < fresh:
+                return True
+            path = endpoint("CONSUMER.INFO", self._inbox.info.stream_name, self._inbox.info.name)
+            try:
+                self._adopt(load(await self._api.call(path), ConsumerInfo))
+            except NotFound:
+                self._replaced_at = self._now()
+            except MoonlinkError as error:
+                return not is_transient(error)
+            finally:
+                self._refreshed_at = self._now()
+            return True
+
+    def _adopt(self, info: ConsumerInfo) -> None:
+        if info.created != self.created:
+            self.created, self._replaced_at = info.created, self._now()
+        ack_wait, self._inbox.info = self._inbox.ack_wait, info
+        self._on_change(ack_wait)
+
+    def is_surely_current(self, arrived_at: float) -> bool:
+        """Whether `is_current`, and it or the latest look is so recent that no other is needed."""
+        fresh_since = self._now() - _FRESH
+        is_recent = arrived_at >= fresh_since or self._refreshed_at >= fresh_since
+        return is_recent and arrived_at > self._replaced_at and self._inbox.ending is not _DELETED
+
+    def is_current(self, arrived_at: float) -> bool:
+        """Whether an answer to a message that arrived then can reach only that message."""
+        return arrived_at > self._replaced_at and self._inbox.ending is not _DELETED
+
+    async def may_repeat(self, arrived_at: float) -> bool:
+        """The same after a lost link, during which anything may have happened."""
+        if arrived_at == math.inf:
+            return True
+        link = self._nc.statistics().reconnects
+        while self._checked_link != link or self._nc.state is State.RECONNECTING:
+            await self._nc.wait_state(State.CONNECTED, State.DRAINING)
+            link = self._nc.statistics().reconnects
+            if await self.refresh(fresh=0):
+                self._checked_link = link
+            else:
+                await trio.sleep(_FRESH)
+        return self.is_current(arrived_at)
+
+
+class ConsumerJobs(Jobs[Delivery]):
     waits_hold_up_others = False
 
     def __init__(self, info: ConsumerInfo, open_reader: OpenReader, options: Options) -> None:
@@ -74,9 +143,10 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         self.api = self._reader.api
         self._nc = self.api.nc
         super().__init__(self.api.connection)
-        self.channel = JobChannel(self._messages, self._reader, partial(_Job, self, False))
+        self.channel = self._channel(self._messages, self._reader, are_copies=False)
         self.redelivers = info.config.ack_policy != "none"
-        self.acks = AckQueue(self._nc, self._may_repeat, self.warn)
+        self.watch = ConsumerWatch(self._reader, self._note_change)
+        self.acks = AckQueue(self.api.internals, self.watch.may_repeat, self.warn)
         self.store = JobStore(self.api, info)
         named = options.dead_letter
         self.named = DeadLetterSubject(self.api, info, named) if named else None
@@ -87,15 +157,8 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         self.held: dict[object, _Job] = {}
         """By their ids, except for copies."""
         self.cut_short: list[_Job] = []
-        self.created = info.created
-        self.is_busy = False
-        """Whether a job has been taken since the consumer was last looked at."""
-        self.idle_follower = WaitList()
         self._open_reader = open_reader
-        self._adopt_max_attempts()
-        self._refreshing = trio.Lock()
-        self.refreshed_at = self._replaced_at = -math.inf
-        self._checked_link = self._nc.statistics().reconnects
+        self.max_attempts = self._most_attempts()
         self._until_beat = trio.CancelScope()
         self._waiting: ConsumerInfo | None = None
         self._has_waiting = trio.Event()
@@ -105,8 +168,19 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
     def info(self) -> ConsumerInfo:
         return self._reader.info
 
-    def _adopt_max_attempts(self) -> None:
-        self.max_attempts = (self.redelivers and self._reader.inbox.attempts) or math.inf
+    def _channel(
+        self, messages: MessageChannel, reader: Reader, *, are_copies: bool
+    ) -> JobChannel[Delivery]:
+        deliveries = cast(trio.abc.ReceiveChannel[Delivery], messages)
+        return JobChannel(deliveries, reader, lambda message: _Job(self, are_copies, message))
+
+    def _most_attempts(self) -> float:
+        return (self.redelivers and self._reader.inbox.attempts) or math.inf
+
+    def _note_change(self, former_ack_wait: float) -> None:
+        self.max_attempts = self._most_attempts()
+        if self._reader.inbox.ack_wait < former_ack_wait:
+            self._until_beat.cancel()
 
     @property
     def keeps_records(self) -> bool:
@@ -142,15 +216,15 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
             sum(job.position <= info.delivered.stream_seq for job in held) >= info.num_ack_pending
         )
 
-    async def confirm_ack(self, message: JetStreamMsg) -> None:
+    async def confirm_ack(self, message: Delivery) -> None:
         """Return once the server has recorded it, or once it never will."""
-        while self.is_current(received_at(message)) and self._nc.state is not State.CLOSED:
+        while self.watch.is_current(message.received_at) and self._nc.state is not State.CLOSED:
             with suppress(Disconnected, NoResponders, Timeout):
                 await self.api.request(message.ack_subject, b"+ACK", timeout=self.api.timeout)
-                note_settled(message, "ack")
+                message.note_settled("ack")
                 return
             await trio.sleep(_FRESH)
-            await self.refresh()
+            await self.watch.refresh()
 
     @asynccontextmanager
     async def dead_letters(self) -> AsyncIterator[Listing]:
@@ -182,9 +256,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
 
     # The jobs that wait in the workers' stream.
 
-    async def read_waiting(
-        self, serve: Callable[[JobChannel[JetStreamMsg]], Awaitable[None]]
-    ) -> None:
+    async def read_waiting(self, serve: Callable[[JobChannel[Delivery]], Awaitable[None]]) -> None:
         while self.keeps_records and not self._reader.is_stopped:
             with suppress(MoonlinkError):
                 # Another worker may have set jobs aside, and then have gone.
@@ -194,7 +266,7 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 try:
                     messages, reader = self._open_reader(self._waiting)
                     async with messages:
-                        await serve(JobChannel(messages, reader, partial(_Job, self, True)))
+                        await serve(self._channel(messages, reader, are_copies=True))
                 except MoonlinkError as error:
                     self.warn_of_unread_retries(error)
                 finally:
@@ -209,59 +281,9 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 self._waiting = await self.store.declare_consumer(ack_wait)
                 self._has_waiting.set()
 
-    # The consumer may be edited, or deleted and made again, under the worker.
-
-    async def refresh(self, *, fresh: float = _FRESH) -> bool:
-        """Look at the consumer unless that has just been done. Return false if it failed."""
-        async with self._refreshing:
-            if self._nc.state not in (State.CONNECTED, State.DRAINING):
-                return False
-            if trio.current_time() - self.refreshed_at < fresh:
-                return True
-            path = endpoint("CONSUMER.INFO", self.info.stream_name, self.info.name)
-            try:
-                self._adopt(load(await self.api.call(path), ConsumerInfo))
-            except NotFound:
-                self._replaced_at = trio.current_time()
-            except MoonlinkError as error:
-                return not is_transient(error)
-            finally:
-                self.refreshed_at = trio.current_time()
-            return True
-
-    def is_current(self, arrived_at: float) -> bool:
-        """Whether an answer to a message that arrived then can reach only that message."""
-        return arrived_at > self._replaced_at and self._reader.inbox.ending is not Ending.DELETED
-
-    def _adopt(self, info: ConsumerInfo) -> None:
-        if info.created != self.created:
-            self.created, self._replaced_at = info.created, trio.current_time()
-        ack_wait, self._reader.info = self._reader.inbox.ack_wait, info
-        self._adopt_max_attempts()
-        if self._reader.inbox.ack_wait < ack_wait:
-            self._until_beat.cancel()
-
-    async def _may_repeat(self, arrived_at: float) -> bool:
-        if arrived_at == math.inf:
-            return True
-        link = self._nc.statistics().reconnects
-        while self._checked_link != link or self._nc.state is State.RECONNECTING:
-            await self._nc.wait_state(State.CONNECTED, State.DRAINING)
-            link = self._nc.statistics().reconnects
-            if await self.refresh(fresh=0):
-                self._checked_link = link
-            else:
-                await trio.sleep(_FRESH)
-        return self.is_current(arrived_at)
-
     async def _follow_consumer(self) -> None:
-        while self.redelivers:
-            with trio.move_on_after(_SECONDS_BETWEEN_LOOKS if self.held else math.inf):
-                if not self.is_busy:
-                    await self.idle_follower.wait()
-            self.is_busy = False
-            await self.refresh()
-            await trio.sleep(2 * _FRESH)
+        if self.redelivers:
+            await self.watch.follow(self.held)
 
     async def _keep_alive(self) -> None:
         with suppress(MoonlinkError):  # Only a closed client raises, which the source tells of.
@@ -275,11 +297,11 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
                 await self._nc.wait_state(State.CONNECTED, State.DRAINING)
                 for job in list(self.held.values()):
                     for subject in job.unsettled():
-                        await self.acks.send_once(subject, b"+WPI")
+                        await self.acks.keep_alive(subject)
                 # A push consumer's unread messages wait here, with their ack_wait running.
                 for message in list(self._reader.unread):
-                    if settlement(message) is None:
-                        await self.acks.send_once(message.ack_subject, b"+WPI")
+                    if message.settlement is None:
+                        await self.acks.keep_alive(message.ack_subject)
 
     async def source_stream(self) -> tuple[StreamInfo, datetime] | None:
         """Return the source's stream and the server's time, if this user may see them."""
@@ -291,10 +313,10 @@ class ConsumerJobs(Jobs[JetStreamMsg]):
         return None
 
 
-class _Job(Job[JetStreamMsg]):
+class _Job(Job[Delivery]):
     """A delivery from the source, or of a copy from the workers' stream."""
 
-    deliveries = "1"
+    deliveries: str
     """As an ack subject gives it. A stall may have brought more since this one."""
     _original: str | None = None
     """The ack subject of a copy's original, while it is known to be the same consumer's."""
@@ -307,22 +329,22 @@ class _Job(Job[JetStreamMsg]):
     _letter_after: int | None = None
     """Where the named place ended before its dead letter was first sent there."""
 
-    def __init__(self, jobs: ConsumerJobs, is_copy: bool, message: JetStreamMsg) -> None:
-        self.message = self._delivery = message
-        self._jobs = jobs
-        self.is_copy = is_copy
-        self._arrived_at = received_at(message)
+    def __init__(self, jobs: ConsumerJobs, is_copy: bool, message: Delivery) -> None:
         _, _, _, deliveries, seq, delivery_seq, stored_at, _ = ack_tokens(message.ack_subject)
         # The time tells it from the same sequence of a stream that was deleted and made again.
-        self.id = message.subject.rpartition(".")[2] if is_copy else f"{seq}-{stored_at}"
+        id = message.subject.rpartition(".")[2] if is_copy else f"{seq}-{stored_at}"
+        Job.__init__(self, message, is_copy, id)
+        self._jobs = jobs
+        self._delivery = message
+        self._arrived_at = message.received_at
+        self.deliveries = deliveries
         if not jobs.redelivers:
             return
-        self._name = self if is_copy else self.id
-        held = jobs.held.setdefault(self._name, self)
-        self.is_duplicate, held.deliveries = held is not self, deliveries
-        if not jobs.is_busy:
-            jobs.is_busy = True
-            jobs.idle_follower.wake_all()
+        self._name = self if is_copy else id
+        if (held := jobs.held.setdefault(self._name, self)) is not self:
+            self.is_duplicate, held.deliveries = True, deliveries
+        if not jobs.watch.is_busy:
+            jobs.watch.note_busy()
         if is_copy or deliveries != "1" or jobs.max_attempts == 1:
             self.is_repeat, self.must_move = bool(seq), not is_copy
         if jobs.is_keyed and not is_copy and seq:
@@ -335,7 +357,7 @@ class _Job(Job[JetStreamMsg]):
 
     @property
     def is_settled(self) -> bool:
-        return self._jobs.redelivers and settlement(self.message) is not None
+        return self._jobs.redelivers and self.message.settlement is not None
 
     @property
     def is_open(self) -> bool:
@@ -382,10 +404,10 @@ class _Job(Job[JetStreamMsg]):
         original = headers.get(_ACK, "")
         if ack_tokens(original)[1:3] != [self._jobs.info.stream_name, self._jobs.info.name]:
             raise ValueError(f"{copy!r} is not a job that a worker has set aside")
-        if headers.get(_CONSUMER_CREATED) == self._jobs.created.isoformat():
+        if headers.get(_CONSUMER_CREATED) == self._jobs.watch.created.isoformat():
             self._original, self._is_original_pending = original, _LEFT_PENDING in headers
-        self.message = as_original(
-            copy, original, records.origin_of(headers), block, data, self.record.failures + 1
+        self.message = copy.as_original(
+            original, records.origin_of(headers), block, data, self.record.failures + 1
         )
 
     async def save(self, record: records.Record) -> None:
@@ -410,21 +432,19 @@ class _Job(Job[JetStreamMsg]):
         if self.is_copy:
             await self._save(self.record)
             return self.postpone(self.record.due - records.now())
-        await jobs.refresh()
+        await jobs.watch.refresh()
         if jobs.keeps_order and not self._is_last_delivery:
             return False
         await self._require_whole()
         await jobs.declare_waiting()
         await self._save(self.record)
-        notes = [(_ACK, message.ack_subject), (_CONSUMER_CREATED, jobs.created.isoformat())]
+        notes = [(_ACK, message.ack_subject), (_CONSUMER_CREATED, jobs.watch.created.isoformat())]
         if jobs.keeps_order:
             # Whoever runs the copy keeps the original alive, and acknowledges it in the end.
-            await jobs.store.store(
-                "wait", self.id, raw_message(message), [*notes, (_LEFT_PENDING, "true")]
-            )
+            await jobs.store.store("wait", self.id, message.raw, [*notes, (_LEFT_PENDING, "true")])
             del jobs.held[self._name]
         else:
-            await jobs.store.store("wait", self.id, raw_message(message), notes)
+            await jobs.store.store("wait", self.id, message.raw, notes)
             self._settle("ack", b"+ACK")
         return True
 
@@ -480,7 +500,7 @@ class _Job(Job[JetStreamMsg]):
         # A job that came from there would go round for ever.
         if named is None or named.subject == message.subject:
             await self.save(self.record)  # So that it does not run again, whatever happens next.
-            await jobs.store.store("dead", self.id, raw_message(message), notes)
+            await jobs.store.store("dead", self.id, message.raw, notes)
             return f"the stream {STREAM}, under {jobs.store.subject('dead', self.id)}"
         stream = None
         with suppress(JetStreamError):  # The subject may belong to another domain or account.
@@ -491,7 +511,7 @@ class _Job(Job[JetStreamMsg]):
         elif stream is not None:
             self._letter_after = stream.state.last_seq
         await self.save(self.record)
-        await named.store(self.id, raw_message(message), notes, stream)
+        await named.store(self.id, message.raw, notes, stream)
         return repr(named.subject)
 
     async def discard(self) -> bool:
@@ -503,13 +523,23 @@ class _Job(Job[JetStreamMsg]):
             self._settle("term", verdict)
         return True
 
+    def finish_nowait(self) -> bool:
+        jobs, message = self._jobs, self.message
+        is_plain = not (self.is_repeat or jobs.is_keyed) and jobs.held.get(self.id) is self
+        if not (is_plain and jobs.watch.is_surely_current(self._arrived_at)):
+            return False
+        del jobs.held[self.id]
+        if message.settlement is None:
+            message.settlement = "ack"
+            jobs.acks.send(message.ack_subject, b"+ACK", self._arrived_at)
+        return True
+
     async def finish(self) -> bool:
         jobs = self._jobs
         if not jobs.redelivers:
             return False
         try:
-            stale_before = jobs.thread_guard.now() - _FRESH
-            if self._arrived_at < stale_before and jobs.refreshed_at < stale_before:
+            if not jobs.watch.is_surely_current(self._arrived_at):
                 await self._check_consumer()
             if jobs.is_keyed and not self.is_copy:
                 with suppress(MoonlinkError):
@@ -525,7 +555,7 @@ class _Job(Job[JetStreamMsg]):
     async def _check_consumer(self) -> None:
         if not self.is_copy or self._is_original_pending:
             with trio.move_on_after(2 * _FRESH):
-                await self._jobs.refresh()
+                await self._jobs.watch.refresh()
 
     async def _delete_stored(self) -> None:
         """The record goes last, as a job that still came back without it would run again."""
@@ -569,13 +599,13 @@ class _Job(Job[JetStreamMsg]):
             return
         if jobs.held.get(self._name) is self:
             del jobs.held[self._name]
-        if settlement(message) is None:
-            note_settled(message, how)
+        if message.settlement is None:
+            message.note_settled(how)
             arrived_at = math.inf if self.is_copy else self._arrived_at
-            if self.is_copy or jobs.is_current(arrived_at):
+            if self.is_copy or jobs.watch.is_current(arrived_at):
                 jobs.acks.send(message.ack_subject, body, arrived_at)
 
     def _answer_original(self, body: bytes) -> None:
         arrived_at, self._is_original_pending = self._arrived_at, False
-        if self._original is not None and self._jobs.is_current(arrived_at):
+        if self._original is not None and self._jobs.watch.is_current(arrived_at):
             self._jobs.acks.send(self._original, body, arrived_at)

@@ -28,7 +28,7 @@ from .._core.message import Msg
 from .errors import is_transient
 from .inbox import ConsumerInbox, Ending, wait_on_exit
 from .info import ConsumerInfo
-from .message import JetStreamMsg, expect_answer, received_at
+from .message import Delivery, JetStreamMsg
 from .prefetch import PacedPrefetch, Prefetch
 from .sources import Puller, Pusher
 
@@ -52,7 +52,7 @@ class Order(Protocol):
     def note_asking(self) -> None:
         """Hear that the source is about to be asked for more."""
 
-    def accept(self, msg: JetStreamMsg, /) -> None:
+    def accept(self, msg: Delivery, /) -> None:
         """Put a delivery into the inbox, or pass it over."""
 
     def note_status(self, msg: Msg, says_idle: bool) -> None:
@@ -97,6 +97,32 @@ def check_limits(max_messages: int, max_bytes: int, heartbeat: float) -> None:
 class Reader(Drainable):
     """Stopping has two steps: `stop` starts it, and `hand_back` or `leave` waits for the server."""
 
+    __slots__ = (
+        "_ahead",
+        "_close_by",
+        "_driving",
+        "_end",
+        "_is_closed",
+        "_is_open",
+        "_is_used",
+        "_now",
+        "_order",
+        "_pace",
+        "_pause",
+        "_prefetch",
+        "_resume_at",
+        "_turn",
+        "_until_none_waits",
+        "_waiting",
+        "api",
+        "inbox",
+        "is_handing_out",
+        "noun",
+        "pacer",
+        "source",
+        "unread",
+    )
+
     def __init__(
         self, name: str, inbox: ConsumerInbox, source: Source, prefetch: Prefetch, order: Order
     ) -> None:
@@ -104,7 +130,7 @@ class Reader(Drainable):
         self.api = inbox.api
         self.pacer = inbox.pacer
         self.inbox = inbox
-        self.unread: deque[JetStreamMsg] = inbox.unread
+        self.unread: deque[Delivery] = inbox.unread
         self.source = source
         self.noun = "these messages"
         """What errors call it."""
@@ -122,7 +148,7 @@ class Reader(Drainable):
         self._close_by = math.inf
         self._end: MoonlinkError | None = None
         self._pause = self._resume_at = 0.0
-        inbox.absorb, inbox.progress = self._absorb, self
+        inbox.absorb = self._absorb
 
     @property
     def info(self) -> ConsumerInfo:
@@ -227,43 +253,44 @@ class Reader(Drainable):
 
     # Handing out.
 
-    def take(self, in_batch: bool = False) -> JetStreamMsg | None:
+    def take(self, in_batch: bool = False) -> Delivery | None:
         """Every message leaves through here, so none is handed out that has waited too long."""
-        unread, order, now = self.unread, self._order, self._now()
+        unread, order, pace = self.unread, self._order, self._pace
         if not (unread and self.is_handing_out):
             return None
-        if now - received_at(unread[0]) >= order.review_after and not order.review(now):
-            return None
+        now = 0.0  # The clock is dear, and most readers have no use for it.
+        if pace is not None or order.review_after != math.inf:
+            now = self._now()
+            if now - unread[0].received_at >= order.review_after and not order.review(now):
+                return None
         msg = self.inbox.popleft()
         self.api.reports.messages_consumed += 1
-        if order.needs_acks and self.pool is None:
-            expect_answer(msg, self)
+        if self.pool is None and order.needs_acks:
+            msg.reader = self
+            self.unanswered += 1
         if self.is_stopped:
             self.extend_grace()
         if not in_batch:
-            if self._pace is not None:
-                self._pace.note_taken(1, now)
+            if pace is not None:
+                pace.note_taken(1, now)
             if self.inbox.request is None and len(unread) * 2 <= self._ahead:
                 self._top_up()
         return msg
 
-    def _take_batch(self, most: int) -> list[JetStreamMsg]:
-        batch: list[JetStreamMsg] = []
-        while len(batch) < most and (msg := self.take(in_batch=True)) is not None:
+    def take_batch(self, most: int) -> list[Delivery]:
+        batch: list[Delivery] = []
+        for _ in range(most):
+            if (msg := self.take(True)) is None:
+                break
             batch.append(msg)
-        if batch:
-            self.note_receiver()
-            if self._pace is not None:
-                self._pace.note_taken(len(batch), self._now())
-            self._top_up()
         return batch
 
     def note_still_working(self) -> None:
         now = self._now()
-        if self.backlog() and now - received_at(self.unread[0]) >= self._order.review_after:
+        if self.backlog() and now - self.unread[0].received_at >= self._order.review_after:
             self._order.review(now)
 
-    async def receive(self) -> JetStreamMsg:
+    async def receive(self) -> Delivery:
         self.api.require_own_thread()
         await (checkpoint_if_cancelled if self.pacer.has_turn() else self.pacer.rest)()
         while (msg := self.take()) is None:
@@ -271,14 +298,18 @@ class Reader(Drainable):
         self.note_receiver()
         return msg
 
-    async def receive_batch(self, most: int) -> list[JetStreamMsg]:
+    async def receive_batch(self, most: int) -> list[Delivery]:
         self.api.require_own_thread()
         await (checkpoint_if_cancelled if self.pacer.has_turn() else self.pacer.rest)()
-        while not (batch := self._take_batch(most)):
+        while not (batch := self.take_batch(most)):
             await self._wait(most)
+        self.note_receiver()
+        if self._pace is not None:
+            self._pace.note_taken(len(batch), self._now())
+        self._top_up()
         return batch
 
-    def receive_nowait(self) -> JetStreamMsg:
+    def receive_nowait(self) -> Delivery:
         self.api.require_own_thread()
         if (msg := self.take()) is not None:
             self.note_receiver()
@@ -417,7 +448,7 @@ class MessageChannel(trio.abc.ReceiveChannel[JetStreamMsg]):
         A cancelled call takes nothing.
         """
         require_count("max_messages", max_messages)
-        return await self._reader.receive_batch(max_messages)
+        return [*await self._reader.receive_batch(max_messages)]
 
     def __aiter__(self) -> AsyncIterator[JetStreamMsg]:  # type: ignore[override]
         self._reader.api.require_own_thread()

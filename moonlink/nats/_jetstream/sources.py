@@ -18,7 +18,7 @@ from .errors import ConsumerNotFound, JetStreamError
 from .inbox import DEFAULT_BYTES, LARGEST_MESSAGE, ConsumerInbox, Ending, Request
 from .info import ConsumerInfo
 from .mapping import Json, load, nanoseconds
-from .message import ACK_PREFIX, JetStreamMsg, ack_tokens, count_in
+from .message import ACK_PREFIX, Delivery, ack_tokens, count_in
 
 # Pull requests and their accounting, and the pulls that make up one `Consumer.fetch`.
 #
@@ -220,7 +220,7 @@ class Puller:
     def says_idle(self, msg: Msg) -> bool:
         return not msg.reply and msg.status == 408 and self._inbox.ending is Ending.EXHAUSTED
 
-    def absorb(self, msg: Msg) -> JetStreamMsg | None:
+    def absorb(self, msg: Msg) -> Delivery | None:
         inbox = self._inbox
         pull, reply = inbox.request, msg.reply
         inbox.heard_at = inbox.now()
@@ -431,7 +431,7 @@ class Pusher:
     def says_idle(self, msg: Msg) -> bool:
         return msg.status == 100 and not msg.reply and self._answer_to is None
 
-    def absorb(self, msg: Msg) -> JetStreamMsg | None:
+    def absorb(self, msg: Msg) -> Delivery | None:
         inbox = self._inbox
         inbox.heard_at = inbox.now()
         if (reply := msg.reply) and reply.startswith(ACK_PREFIX):

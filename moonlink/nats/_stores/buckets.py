@@ -16,7 +16,7 @@ from .._jetstream.declaring import change_stream, declare_stream
 from .._jetstream.errors import AlreadyExists, JetStreamError, MessageNotFound, StreamNotFound
 from .._jetstream.info import StreamInfo
 from .._jetstream.mapping import differing_fields, users_metadata
-from .._jetstream.message import JetStreamMsg, StoredMsg, count_in
+from .._jetstream.message import Delivery, StoredMsg, count_in
 from .._jetstream.ordered import OrderedReader, reader_of
 
 ROLLUP = "Nats-Rollup", "sub"
@@ -252,7 +252,7 @@ class BucketStream:
     @asynccontextmanager
     async def everything(
         self, subjects: list[str], start: DeliverPolicy | int, *, headers_only: bool = False
-    ) -> AsyncIterator[AsyncIterator[JetStreamMsg]]:
+    ) -> AsyncIterator[AsyncIterator[Delivery]]:
         """Give what is stored. No subject that has a message throughout is missed."""
         messages = self.reader(subjects, start, headers_only=headers_only)
         messages.reader.ends_by_itself = True

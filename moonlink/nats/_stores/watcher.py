@@ -102,7 +102,7 @@ class Watcher(trio.abc.ReceiveChannel[_T]):
 
     async def _next_initial(self) -> _T:
         while self._owed or not self._is_entered:
-            msg = None
+            msg: JetStreamMsg | None = None
             if self._position < self._review_at or not self._is_entered:
                 with suppress(StopAsyncIteration):
                     msg = await self._messages.next_in_backlog()

@@ -292,9 +292,8 @@ class _Job(Job[Message]):
     """A delivery from the source, or of a copy from a wait queue."""
 
     def __init__(self, jobs: SubscriptionJobs, is_copy: bool, message: Message) -> None:
-        self.message = message
+        super().__init__(message, is_copy)
         self._jobs = jobs
-        self.is_copy = is_copy
         self._dialect = dialect = jobs.dialect
         self._log = None if is_copy else jobs.log
         self._is_redelivered = self._is_counted_as_crash = False

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from ...._common.content import Headers, HeadersLike
 from ..._jetstream.errors import WrongLastSequence
-from ..._jetstream.message import JetStreamMsg, raw_message
+from ..._jetstream.message import Delivery
 from ..._wire.encoder import encode_subject
 
 _TOKEN = r"[A-Za-z0-9/=_-]++"
@@ -86,9 +86,9 @@ def checked_pattern(pattern: str) -> str:
     return pattern
 
 
-def has_value(msg: JetStreamMsg) -> bool:
+def has_value(msg: Delivery) -> bool:
     # Looking there first spares nearly every key the parsing.
-    block = raw_message(msg).header_block
+    block = msg.raw.header_block
     if b"KV-Operation" not in block and b"Nats-Marker-Reason" not in block:
         return True
     return operation_of(msg.headers) is KeyOperation.PUT
