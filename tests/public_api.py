@@ -136,7 +136,7 @@ def show_function(name, function):
         default and values[each.arg]
         for each, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
     ]
-    if inspect.isasyncgenfunction(getattr(function, "__wrapped__", None)):
+    if inspect.isasyncgenfunction(inspect.unwrap(function)):
         kind = "async with"
     else:
         kind = "async def" if isinstance(node, ast.AsyncFunctionDef) else "def"

@@ -200,6 +200,7 @@ class BaseClient(Generic[ProtocolT]):
         self._thread_guard = connection.thread_guard
         self._pacer = connection.pacer
         self._tracker = connection.tracker
+        self._reports = connection.reports
 
     @property
     def state(self) -> State:
@@ -227,7 +228,7 @@ class BaseClient(Generic[ProtocolT]):
 
     def statistics(self) -> Statistics:
         """Return the client's counters as they are now."""
-        link, reports = self._connection.link, self._connection.reports
+        link, reports = self._connection.link, self._reports
         pending_sends, pending_send_bytes = link.outbox.sends.in_use()
         return Statistics(
             server=str(link.address) if link.cause is None else None,
@@ -252,7 +253,7 @@ class BaseClient(Generic[ProtocolT]):
         receive takes nothing.
         """
         self._thread_guard.require()
-        with self._connection.reports.listen() as events:
+        with self._reports.listen() as events:
             await trio.lowlevel.checkpoint()
             yield _Events(events, self._thread_guard)
 
@@ -285,7 +286,7 @@ class BaseClient(Generic[ProtocolT]):
         Cancelling it withdraws no message, and keeps any failure for the next flush.
         """
         self._thread_guard.require()
-        connection, reports = self._connection, self._connection.reports
+        connection, reports = self._connection, self._reports
         failures = reports.failures
         try:
             await trio.lowlevel.checkpoint_if_cancelled()

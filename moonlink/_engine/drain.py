@@ -101,8 +101,9 @@ class Drainable(ABC):
 
     __slots__ = (
         "awaits_exit",
-        "block",
+        "block_number",
         "ends_by_itself",
+        "entered_by",
         "grace_until",
         "has_left",
         "is_stopped",
@@ -131,10 +132,10 @@ class Drainable(ABC):
         self.grace_until = -math.inf
         """When what is only perhaps work ceases to hold a drain."""
         self.opened_by: tuple[Work, ...] = ()
-        self.block: tuple[Task | None, int] = None, 0
-        """The task that entered it, and the block's number."""
+        self.entered_by: Task | None = None
+        self.block_number = 0
         self.awaits_exit = False
-        """Whether a stop has ended a loop of that task, which is still in the block."""
+        """Whether a stop has ended a loop of the task that entered it, which is still inside."""
 
     @abstractmethod
     def stop_taking(self) -> None:
@@ -190,7 +191,7 @@ class Drainable(ABC):
         task = current_task()
         for loop in self._forget(task):
             loop.saw_end = True
-            self.awaits_exit |= self.is_stopped and not self.has_left and task is self.block[0]
+            self.awaits_exit |= self.is_stopped and not self.has_left and task is self.entered_by
         self.note_progress()
 
     def note_left(self) -> None:
@@ -257,7 +258,7 @@ class DrainTracker:
         """Track a source whose block the calling task is entering."""
         task = current_task()
         self._token = trio.lowlevel.current_trio_token()
-        source.block = block = task, next(_block_numbers)
+        source.entered_by, source.block_number = block = task, next(_block_numbers)
         _latest_blocks.set((*(each for each in _latest_blocks.get() if each[0] is not task), block))
         source.opened_by = enclosing_work()
         self._sources[source] = None
@@ -447,7 +448,7 @@ def _until(work: Work, drains: list[_Drain]) -> float:
 
 
 def _waits_for_exit(source: Drainable, drains: list[_Drain]) -> bool:
-    task, number = source.block
+    task, number = source.entered_by, source.block_number
     if task is None or not source.awaits_exit:
         return False
     return all(drain.blocks.get(task, -1) < number for drain in drains)

@@ -1,40 +1,61 @@
 """Where bad news goes that no single call can raise: to `flush`, the events and the log."""
 
+import inspect
 import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Protocol, TypeVar
+from functools import partial, wraps
+from types import MethodType
+from typing import Any, Protocol, TypeVar, cast
 
 import trio
 
 from .._common.errors import MoonlinkError, Outcome, Unconfirmed, restate, when_told
 from .._common.events import Event, LinkRestored, MessagesDropped
 
-_MethodT = TypeVar("_MethodT", bound=Callable[..., object])
+_FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
 
 
 class Telemetry(Protocol):
     """The one hook that `moonlink.otel` has in a client: ``reports.telemetry``, mostly `None`.
 
-    What runs a handler asks here, and so does each sending method before it does anything else.
-
-    The exception is the client's own sending methods, which `otel.instrument` replaces on the
-    instance. They are the hottest path, so an untraced client does not even ask. That also lets
-    the library send its own traffic with no span, by calling them on the class.
+    What runs a handler asks here, and so does each method that is `traceable`.
     """
 
-    def intercept(self, method: _MethodT) -> _MethodT | None:
-        """Return what to call in place of this bound method, or `None` if it has a span already."""
+    def sending(self, function: Callable[..., Any], owner: object) -> Callable[..., Any]:
+        """Return what to call in place of this method of ``owner``."""
 
     def handling(self, message: object) -> AbstractContextManager[object]:
         """Return what goes round one run of a handler."""
 
     def storing(self, message: object) -> AbstractContextManager[object]:
         """Return what goes round one attempt to store a job's dead letter."""
+
+
+def traceable(function: _FunctionT) -> _FunctionT:
+    """Mark a method that sends a message with ``headers``. Its object must have ``_reports``."""
+
+    def call(self: Any, /, *args: object, **kwargs: object) -> Any:
+        if (telemetry := self._reports.telemetry) is None:
+            return function(self, *args, **kwargs)
+        return telemetry.sending(function, self)(*args, **kwargs)
+
+    async def call_and_wait(self: Any, /, *args: object, **kwargs: object) -> object:
+        if (telemetry := self._reports.telemetry) is None:
+            return await function(self, *args, **kwargs)
+        return await telemetry.sending(function, self)(*args, **kwargs)
+
+    wrapper = call_and_wait if inspect.iscoroutinefunction(function) else call
+    return cast(_FunctionT, wraps(function)(wrapper))
+
+
+def untraced(method: _FunctionT) -> _FunctionT:
+    """Return a `traceable` method of an object, for the library's own traffic."""
+    assert inspect.ismethod(method)
+    return cast(_FunctionT, MethodType(inspect.unwrap(method), method.__self__))
 
 
 logger = logging.getLogger("moonlink")

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import MethodType
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import metrics
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from .._engine.client import BaseClient, connection_of
+from .._engine.connection import Connection
 from ._consumer import handling, handling_batch, storing
 from ._metrics import metrics_of
-from ._producer import is_sending, traced
-from ._protocols import Sinks, describer_of
+from ._producer import traced
+from ._protocols import Describer, Sinks, describer_of
 
 if TYPE_CHECKING:
     from .. import nats, stomp
 
-_MethodT = TypeVar("_MethodT", bound=Callable[..., object])
 
-
+@dataclass(frozen=True, slots=True, kw_only=True)
 class _Telemetry(Sinks):
-    def intercept(self, method: _MethodT) -> _MethodT | None:
-        return None if is_sending() else traced(method)
+    describer: Describer
+    connection: Connection[Any]
+
+    def sending(self, function: Callable[..., Any], owner: object) -> Callable[..., Any]:
+        return traced(function, owner, partial(self.describer.outbound, self.connection), self)
 
     def handling(self, message: Any) -> AbstractContextManager[object]:
         if isinstance(message, list):
@@ -80,9 +84,8 @@ def instrument(
     if describer is None or not isinstance(client, BaseClient):
         raise TypeError(f"instrument takes a NATS or STOMP client, not {type(client).__name__}")
     meters = metrics_of(meter_provider or metrics.get_meter_provider())
-    meters.watch(client, describer.system_of(client))
-    connection_of(client).reports.telemetry = _Telemetry(tracer_provider, meters)
-    # These do not ask the hook, for the reasons that `Telemetry` gives.
-    for function in describer.SENDS:
-        if getattr(type(client), function.__name__, None) is function:
-            setattr(client, function.__name__, traced(MethodType(function, client)))
+    connection = connection_of(client)
+    meters.watch(client, describer.system_of(connection))
+    connection.reports.telemetry = _Telemetry(
+        tracer_provider, meters, describer=describer, connection=connection
+    )

@@ -2,28 +2,25 @@
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any
 
+import trio
 from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind
 
+from .._common.blocks import async_block
 from .._common.content import Headers
 from .._common.errors import MessageTooLarge, MoonlinkError, Outcome
-from ._protocols import describer_of, sinks_of
-from ._spans import extract, fields_for, open_span
-
-_MethodT = TypeVar("_MethodT", bound=Callable[..., object])
+from .._engine.parcel import Ticket
+from ._protocols import Sinks
+from ._spans import Facts, extract, fields_for, open_span
 
 _OUTCOME = "moonlink.outcome"
 
 _signature = functools.cache(inspect.signature)
-_is_sending = ContextVar("moonlink.otel.is_sending", default=False)
-
-is_sending = _is_sending.get
 
 
 @dataclass(slots=True)
@@ -31,7 +28,6 @@ class _Call:
     """One call of a sending method, to be made with the trace headers or, failing that, without."""
 
     span: Span
-    proves: Outcome | None
     with_context: Callable[[], Any]
     without_context: Callable[[], Any]
 
@@ -45,17 +41,24 @@ class _Call:
                 raise
             self.span.set_attribute("moonlink.context_dropped", True)
 
-    def returned(self, result: Any) -> object:
-        self.span.set_attribute(_OUTCOME, (self.proves or result.outcome).name.lower())
+    def returned(self, result: object) -> object:
+        if isinstance(result, Ticket):
+            outcome = result.outcome
+        elif result is None or isinstance(result, trio.abc.ReceiveChannel):
+            outcome = Outcome.PENDING  # It is part of a batch, or its replies are yet to come.
+        else:
+            outcome = Outcome.CONFIRMED  # This is the answer.
+        self.span.set_attribute(_OUTCOME, outcome.name.lower())
         return result
 
 
-def traced(method: _MethodT) -> _MethodT:
-    """Wrap a bound method that sends, so that each call makes a span and carries it in headers."""
-    assert inspect.ismethod(method)
-    owner, function = method.__self__, method.__func__
-    describer = describer_of(owner)
-    assert describer is not None
+def traced(
+    function: Callable[..., Any],
+    owner: object,
+    describe: Callable[[object, Mapping[str, object], Headers], Facts],
+    sinks: Sinks,
+) -> Callable[..., Any]:
+    """Wrap a method that sends, so that each call makes a span and carries it in headers."""
 
     @contextmanager
     def begin(args: tuple[object, ...], kwargs: dict[str, object]) -> Iterator[_Call]:
@@ -66,15 +69,15 @@ def traced(method: _MethodT) -> _MethodT:
         given = Headers(() if arguments.get("headers") is None else arguments["headers"])
         if isinstance(arguments.get("payloads"), Iterator):
             arguments["payloads"] = list(arguments["payloads"])
-        facts = describer.outbound(owner, arguments, given)
+        facts = describe(owner, arguments, given)
         if isinstance(payloads := arguments.get("payloads"), list | tuple):
             facts.more["messaging.batch.message_count"] = len(payloads)
         # A message that is forwarded with its headers keeps the span that created it.
         creator = trace.get_current_span(extract(given)[0]).get_span_context()
-        sinks, operation = sinks_of(describer, owner), _operation(function.__name__)
+        operation = _operation(function.__name__)
         # A dead letter, or the answer to a handler that has raised, is sent outside any span.
         parent = None
-        if sinks.metrics and not trace.get_current_span().get_span_context().is_valid:
+        if not trace.get_current_span().get_span_context().is_valid:
             parent = extract(given if creator.is_valid else getattr(owner, "headers", given))[0]
         with (
             open_span(
@@ -90,11 +93,9 @@ def traced(method: _MethodT) -> _MethodT:
             sinks.metrics.sending(facts, operation) if sinks.metrics else nullcontext(),
         ):
             fields = given.items() + ([] if creator.is_valid else fields_for(span, given))
-            outer = _is_sending.set(True)
             try:
                 yield _Call(
                     span,
-                    describer.SENDS[function],
                     functools.partial(function, owner, **arguments | {"headers": fields or None}),
                     functools.partial(function, owner, **arguments | {"headers": given or None}),
                 )
@@ -102,8 +103,6 @@ def traced(method: _MethodT) -> _MethodT:
                 if error.outcome is not None:
                     span.set_attribute(_OUTCOME, error.outcome.name.lower())
                 raise
-            finally:
-                _is_sending.reset(outer)
 
     def call_now(*args: object, **kwargs: object) -> object:
         with begin(args, kwargs) as call:
@@ -112,14 +111,12 @@ def traced(method: _MethodT) -> _MethodT:
             return call.returned(call.without_context())
 
     async def call_and_wait(*args: object, **kwargs: object) -> object:
-        if is_sending():  # It is how a call that has its span gets its message out.
-            return await cast("Callable[..., Any]", method)(*args, **kwargs)
         with begin(args, kwargs) as call:
             with call.unless_too_large():
                 return call.returned(await call.with_context())
             return call.returned(await call.without_context())
 
-    @asynccontextmanager
+    @async_block
     async def call_and_enter(*args: object, **kwargs: object) -> AsyncIterator[object]:
         async def enter() -> object:
             with begin(args, kwargs) as call:
@@ -130,12 +127,9 @@ def traced(method: _MethodT) -> _MethodT:
         async with AsyncExitStack() as stack:
             yield await enter()
 
-    wrapper: Callable[..., object] = call_now
     if inspect.iscoroutinefunction(function):
-        wrapper = call_and_wait
-    elif inspect.isasyncgenfunction(inspect.unwrap(function)):
-        wrapper = call_and_enter
-    return cast(_MethodT, functools.wraps(method)(wrapper))
+        return call_and_wait
+    return call_and_enter if inspect.isasyncgenfunction(inspect.unwrap(function)) else call_now
 
 
 def _operation(method_name: str) -> str:

@@ -1,24 +1,15 @@
 """What spans say about STOMP messages."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 from .._common.content import Headers
-from .._common.errors import Outcome
+from .._engine.connection import Connection
 from .._engine.reports import Reports
-from ..stomp import Client, Message, Publisher, Transaction
-from ..stomp._core import client, publisher, transaction
+from ..stomp import Message, Transaction
 from ..stomp._core.message import origin_of
 from ..stomp._core.sender import Sender
 from ._spans import Facts
-
-SENDS: Mapping[Callable[..., object], Outcome | None] = {
-    Client.send: None,
-    Client.submit: Outcome.PENDING,
-    Client.request: Outcome.CONFIRMED,
-    Message.respond: None,
-    Publisher.send: Outcome.PENDING,
-    Transaction.send: None,
-}
 
 # The conventions have no word for STOMP, and require these where they apply.
 _WELL_KNOWN_SYSTEMS = {"activemq": "activemq", "artemis": "activemq", "rabbitmq": "rabbitmq"}
@@ -34,43 +25,31 @@ _TEMPORARY = (
 )
 
 
-def outbound(owner: object, arguments: Mapping[str, object], headers: Headers) -> Facts:
+def outbound(
+    connection: Connection[Any], owner: object, arguments: Mapping[str, object], headers: Headers
+) -> Facts:
     if isinstance(owner, Message):
-        return _facts(_sender_of(owner), owner.headers.get("reply-to"), owner.headers)
+        return _facts(origin_of(owner).sender, owner.headers.get("reply-to"), owner.headers)
+    facts = _facts(connection.link.protocol.sender, arguments["destination"], headers)
     if isinstance(owner, Transaction):
-        facts = _facts(_sender_of(owner), arguments["destination"], headers)
         facts.more["moonlink.in_transaction"] = True
-        return facts
-    assert isinstance(owner, Client | Publisher)
-    return _facts(_sender_of(owner), arguments["destination"], headers)
+    return facts
 
 
 def inbound(message: object) -> Facts | None:
     if not isinstance(message, Message):
         return None
-    facts = _facts(_sender_of(message), message.destination, message.headers)
+    facts = _facts(origin_of(message).sender, message.destination, message.headers)
     facts.more["messaging.message.id"] = message.headers.get("message-id")
     return facts
 
 
-def reports_of(owner: Client | Message | Publisher | Transaction) -> Reports:
-    if isinstance(owner, Client):
-        return client.connection_of(owner).reports
-    return _sender_of(owner).reports
+def reports_of(message: Message) -> Reports:
+    return origin_of(message).sender.reports
 
 
-def system_of(owner: Client) -> str:
-    return _system(_sender_of(owner))
-
-
-def _sender_of(owner: Client | Message | Publisher | Transaction) -> Sender:
-    if isinstance(owner, Message):
-        return origin_of(owner).sender
-    if isinstance(owner, Transaction):
-        return transaction.sender_of(owner)
-    if isinstance(owner, Publisher):
-        return publisher.connection_of(owner).link.protocol.sender
-    return client.connection_of(owner).link.protocol.sender
+def system_of(connection: Connection[Any]) -> str:
+    return _system(connection.link.protocol.sender)
 
 
 def _system(sender: Sender) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from moonlink._common.content import Headers, HeadersLike, Payload, snapshot
 from moonlink._common.options import require_count, require_flag, require_seconds
-from moonlink._engine.parcel import Parcel, ParcelTicket, Ticket
+from moonlink._engine.parcel import Parcel, Ticket
 from moonlink._engine.reports import Reports
 from moonlink._engine.tasks import Pacer
 from moonlink.nats import JetStreamMsg, Msg, ServiceError, ServiceRequest
@@ -38,7 +38,7 @@ class _Recorder(Sender):
         require_payload_fits(self.outbox, size := len(block) + len(body))
         self.answers.append(self._read(Msg("", "", None, block, body, size)))
         self.outbox.put(parcel := Parcel((), size))
-        return ParcelTicket(parcel)
+        return Ticket(parcel)
 
     def deliver(
         self, subject: str, data: Payload, headers: HeadersLike | None, reply: str | None

@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moonlink._engine.parcel import ParcelTicket
+from moonlink._engine.parcel import Ticket
 from moonlink._speedups import twin
 from moonlink.nats._wire.decoder import Decoder, Msg
 from tools.fuzz import twins
@@ -93,7 +93,7 @@ def test_both_allow_the_same_characters_in_each_place(compiled):
 def test_what_is_plain_is_not_declined(either):
     messages, end = either.split_messages(WIRE, 0, 100, Msg)
     assert ([message.data for message in messages], end) == ([b"hi", b"abc"], len(WIRE))
-    frames = either.Frames(None, ParcelTicket, 100)
+    frames = either.Frames(None, Ticket, 100)
     assert frames.check_and_add("a.b", b"hi", "r", {"K": "v w"})
     assert b"".join(frames.close()[0]) == b"HPUB a.b r 20 22\r\nNATS/1.0\r\nK: v w\r\n\r\nhi\r\n"
 
@@ -123,7 +123,7 @@ def test_a_batch_that_is_never_closed_is_collected(either):
         pass
 
     parcel = Parcel()
-    parcel.frames = either.Frames(parcel, ParcelTicket, 100)
+    parcel.frames = either.Frames(parcel, Ticket, 100)
     assert parcel.frames.check_and_add("a", b"", None, None)
     reference = weakref.ref(parcel)
     del parcel
@@ -168,7 +168,7 @@ def test_memory_and_references_are_flat(compiled, count):
     headers, data = {"Trace-Id": "some value"}, WIRE * 50
 
     def hundred_each_way():
-        frames, turn = compiled.Frames(parcel, ParcelTicket, 2**20), compiled.Turn()
+        frames, turn = compiled.Frames(parcel, Ticket, 2**20), compiled.Turn()
         turn.start(float, 1.0, 100)
         for _ in range(25):
             assert turn.has_turn()
@@ -179,7 +179,7 @@ def test_memory_and_references_are_flat(compiled, count):
         frames.close()
         assert len(compiled.split_messages(data, 0, 100, Msg)[0]) == 100
 
-    watched = [parcel, subject, small, large, headers, *headers, data, ParcelTicket, Msg, float]
+    watched = [parcel, subject, small, large, headers, *headers, data, Ticket, Msg, float]
     require_flat(hundred_each_way, count // 100, [*watched, compiled.Frames, compiled.Turn])
 
 
@@ -188,12 +188,12 @@ def test_memory_and_references_are_flat_over_what_is_declined_or_fails(compiled)
         __slots__ = ()
 
     class Borrower:
-        _parcel, _key = ParcelTicket._parcel, ParcelTicket._key
+        _parcel, _key = Ticket._parcel, Ticket._key
 
     parcel, subject, body = object(), "orders.new", bytes(5000)
 
     def fail():
-        frames = compiled.Frames(parcel, ParcelTicket, 6000)
+        frames = compiled.Frames(parcel, Ticket, 6000)
         assert frames.check_and_add(subject, body, None, None)  # And it is never closed.
         assert not frames.check_and_add(subject, body, None, None)
         assert not frames.check_and_add("\udcff", body, None, None)
@@ -213,5 +213,5 @@ def test_memory_and_references_are_flat_over_what_is_declined_or_fails(compiled)
                 pytest.fail(f"{call} raised nothing")
 
     require_flat(
-        fail, 1000, [parcel, subject, body, WIRE, Slotless, Borrower, ParcelTicket._key, Msg.sid]
+        fail, 1000, [parcel, subject, body, WIRE, Slotless, Borrower, Ticket._key, Msg.sid]
     )

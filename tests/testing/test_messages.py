@@ -26,7 +26,7 @@ def test_a_message_is_built_without_trio_and_keeps_its_own_copy(build):
     data = bytearray(b"a\0b")
     message, answers = build("jobs", data, headers=[("Tag", "é"), ("Tag", "x:y")])
     data.clear()
-    assert type(message) is BUILDERS[build]
+    assert isinstance(message, BUILDERS[build])
     assert (message.data, message.headers.get_all("Tag"), answers) == (b"a\0b", ["é", "x:y"], [])
     assert "'jobs'" in repr(message)
 

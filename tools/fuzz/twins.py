@@ -4,7 +4,7 @@ from unittest import mock
 
 from moonlink import ProtocolError
 from moonlink._common.content import snapshot
-from moonlink._engine.parcel import ParcelTicket
+from moonlink._engine.parcel import Ticket
 from moonlink._speedups import twin
 from moonlink.nats._wire import decoder, encoder
 
@@ -59,7 +59,7 @@ def encode(subject, data, reply, headers):
 
 def fill(module, publishes, max_size):
     """Publish as the client does, and return all that can be seen of it."""
-    frames = module.Frames("parcel", ParcelTicket, max_size)
+    frames = module.Frames("parcel", Ticket, max_size)
     steps, expected, tickets = [], b"", []
     for publish in publishes:
         message = encode(*publish)

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import trio
 
@@ -14,8 +14,12 @@ from ..._workers.jobs import Job, JobChannel, Jobs
 from .._wire import decoder
 from .._wire.encoder import header_block
 from .message import Msg
-from .requests import ReplyTicket
+from .requests import ReplyTicket, Request
 
+Submit: TypeAlias = Callable[[str, bytes, records.Pairs, float], Awaitable[Request]]
+"""Queues a request with a subject, body, headers and timeout."""
+
+_SECONDS_TO_SEND = 5.0
 _WAIT_FOR_A_STREAM = 0.25
 _MOST_HEADER_BYTES = 60 * 2**10  # A stream takes 64 KiB.
 _ROOM_FOR_THE_SERVER = 1024
@@ -47,7 +51,7 @@ class SubscriptionJobs(Jobs[Msg]):
         self,
         connection: Connection[Any],
         subscription: BaseSubscription[Msg],
-        submit_request: Callable[..., Awaitable[ReplyTicket]],
+        submit: Submit,
         dead_letter: str | Literal[False] | None,
     ) -> None:
         super().__init__(connection)
@@ -57,7 +61,7 @@ class SubscriptionJobs(Jobs[Msg]):
         self._dead_letter = dead_letter
         self._connection = connection
         self._subscription = subscription
-        self._submit_request = submit_request
+        self._submit = submit
 
     def open(self) -> AbstractAsyncContextManager[object]:
         return entered(self._subscription)
@@ -81,7 +85,7 @@ class SubscriptionJobs(Jobs[Msg]):
     async def _send(self, subject: str, copy: records.Copy) -> None:
         # As a request, since only then does the server say that nobody listens. That, like a
         # denial, comes ahead of the next PONG. No reply is needed, but a stream may refuse it.
-        ticket = await self._submit_request(subject, copy.body, headers=copy.headers)
+        ticket = ReplyTicket(await self._submit(subject, copy.body, copy.headers, _SECONDS_TO_SEND))
         try:
             await self._connection.link.protocol.round_trip()
             with trio.move_on_after(_WAIT_FOR_A_STREAM):

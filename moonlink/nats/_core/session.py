@@ -6,6 +6,7 @@ import itertools
 import secrets
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Protocol
 
 from ..._common.errors import ClientClosed, MoonlinkError
 from ..._common.options import require_flag
@@ -24,35 +25,37 @@ from .windows import Barrier
 # Who gets the messages of each subscription id on one link, and who hears of its refusal.
 
 
+class Subscriber(Protocol):
+    def note_refused(self, error: MoonlinkError) -> None: ...
+
+
 class Routes:
     def __init__(self, outbox: Outbox) -> None:
         self.outbox = outbox
         self.deliverers: dict[str, Callable[[Msg], bool]] = {}
         """Only a subscription's may return false, to say that its mailbox is full."""
-        self._refused: dict[str, Callable[[MoonlinkError], None]] = {}
+        self._subscribers: dict[str, Subscriber] = {}
 
-    def add(
-        self, sid: str, deliver: Callable[[Msg], bool], refused: Callable[[MoonlinkError], None]
-    ) -> None:
-        self._refused[sid] = refused
+    def add(self, sid: str, deliver: Callable[[Msg], bool], subscriber: Subscriber) -> None:
+        self._subscribers[sid] = subscriber
         self.deliverers[sid] = deliver
 
     def remove(self, sid: str, *, tell_server: bool) -> None:
         # Ids are never reused, so whatever is still in flight for this one is simply ignored.
-        if self._refused.pop(sid, None) is not None:
+        if self._subscribers.pop(sid, None) is not None:
             del self.deliverers[sid]
             if tell_server and self.outbox.cause is None:
                 self.outbox.put(Barrier(encode_unsub(int(sid))), charge=False)
 
     def refuse(self, sid: str | None, error: MoonlinkError) -> bool:
         """Pass the server's refusal on, and say whether anybody has that id."""
-        refused = None if sid is None else self._refused.get(sid)
-        if refused is not None:
-            refused(error)
-        return refused is not None
+        subscriber = None if sid is None else self._subscribers.get(sid)
+        if subscriber is not None:
+            subscriber.note_refused(error)
+        return subscriber is not None
 
     def clear(self) -> None:
-        self._refused.clear()
+        self._subscribers.clear()
         self.deliverers.clear()
 
 
@@ -63,13 +66,13 @@ class Registration(BaseRegistration[Msg]):
     """One subscription id. From its SUB until its end, it keeps itself in the table ``live``."""
 
     __slots__ = (
-        "_frame",
+        "_installation",
         "_live",
         "_remaining",
         "_routes",
         "_survives",
         "_wanted",
-        "is_in_group",
+        "queue",
         "refusal",
         "screen",
         "sid",
@@ -78,49 +81,50 @@ class Registration(BaseRegistration[Msg]):
     def __init__(
         self,
         tracker: DrainTracker,
-        live: dict[str, Registration],
-        sid: int,
-        frame: bytes,
+        session: NatsSession,
         mailbox: Mailbox[Msg],
         *,
+        queue: str | None,
         max_messages: int | None,
         resubscribe: bool,
-        is_in_group: bool = False,
     ) -> None:
+        encode_sub(mailbox.subject, 0, queue=queue)  # Which checks both.
         super().__init__(tracker, mailbox)
         self.ends_by_itself = max_messages is not None
-        self.sid = str(sid)
+        self.sid = str(next(session.sids))
+        self.queue = queue
         self.refusal: MoonlinkError | None = None
         self.screen: Callable[[Msg], bool] | None = None
         """If set, it sees each message first, and keeps those that it returns true for."""
-        self._live = live
-        self._frame = frame
+        self._live = session.live
         self._remaining = max_messages
         self._wanted = resubscribe
         self._survives = False  # Whether the next link gets it too. Not while half installed.
-        self.is_in_group = is_in_group
-        self._routes: dict[Routes, Barrier | None] = {}
-        """The links that it is on, each with its SUB until that is confirmed. Two, in a move."""
+        self._routes: tuple[Routes, ...] = ()
+        """The links that it is on. In a move there are two."""
+        self._installation: Barrier | None = None
+        """Its SUB on the last of those, until that is confirmed."""
 
     @property
     def is_lasting_member(self) -> bool:
         """Whether it is in a queue group, and is to stay in it on the next link."""
-        return self.is_in_group and self._survives and not self.is_stopped
+        return self.queue is not None and self._survives and not self.is_stopped
 
     @property
     def frames(self) -> bytes:
-        if self._remaining is None:
-            return self._frame
-        return self._frame + encode_unsub(int(self.sid), max_messages=self._remaining)
+        sid, most = int(self.sid), self._remaining
+        frame = encode_sub(self.name, sid, queue=self.queue)
+        return frame if most is None else frame + encode_unsub(sid, max_messages=most)
 
     def is_on(self, routes: Routes) -> bool:
         return routes in self._routes
 
     def install(self, routes: Routes, *, charge: bool) -> Barrier:
         self._live[self.sid] = self
-        routes.add(self.sid, self.deliverer(), self._refused)
-        self._routes[routes] = barrier = Barrier(self.frames, sid=self.sid)
-        barrier.on_settled(partial(self._installed, routes))
+        routes.add(self.sid, self.deliverer(), self)
+        self._routes += (routes,)
+        self._installation = barrier = Barrier(self.frames, sid=self.sid)
+        barrier.on_settled(self._installed)
         routes.outbox.put(barrier, charge=charge)
         return barrier
 
@@ -170,29 +174,35 @@ class Registration(BaseRegistration[Msg]):
         self.mailbox.end(error)
         self._live.pop(self.sid, None)
         self.note_progress()
-        while self._routes:
-            routes, installation = self._routes.popitem()
-            if installation is not None and installation.stage == QUEUED:
-                installation.abandon()
-            never_sent = installation is not None and installation.stage == WITHDRAWN
+        links, self._routes = self._routes, ()
+        installation, self._installation = self._installation, None
+        if installation is not None and installation.stage == QUEUED:
+            installation.abandon()
+        for routes in links:
+            never_sent = routes is links[-1] and installation and installation.stage == WITHDRAWN
             routes.remove(self.sid, tell_server=tell_server and not (never_sent or self.is_stopped))
 
     def link_lost(self, routes: Routes, cause: MoonlinkError) -> None:
-        del self._routes[routes]
+        self._forget_link(routes)
         if self._survives and not self.is_stopped:
             self.mailbox.mark_gap()
         else:
             self.end(None if isinstance(cause, ClientClosed) else cause)
 
-    def _installed(self, routes: Routes, barrier: Barrier) -> None:
-        if barrier.error is None and routes in self._routes:
-            self._routes[routes] = None
+    def _forget_link(self, routes: Routes) -> None:
+        if routes is self._routes[-1]:
+            self._installation = None
+        self._routes = tuple(each for each in self._routes if each is not routes)
+
+    def _installed(self, barrier: Barrier) -> None:
+        if barrier.error is None and barrier is self._installation:
+            self._installation = None
             self._survives = self._wanted
 
     def _drained(self, routes: Routes, parcel: Control) -> None:
         if parcel.error is not None or routes not in self._routes:
             return  # After an error the link is closing, and `link_lost` follows.
-        del self._routes[routes]
+        self._forget_link(routes)
         routes.remove(self.sid, tell_server=False)
         if self._routes:
             return
@@ -216,7 +226,7 @@ class Registration(BaseRegistration[Msg]):
                 # The server is told all the same, since it does not count a 503.
                 self.end()
 
-    def _refused(self, error: MoonlinkError) -> None:
+    def note_refused(self, error: MoonlinkError) -> None:
         self.refusal = error
         self.end(error, tell_server=False)
 
@@ -286,17 +296,11 @@ class Inbox(Registration):
         subject: str | None,
         queue: str | None,
     ) -> None:
-        self.prefix, sid = f"{session.new_inbox()}.", next(session.sids)
+        self.prefix = f"{session.new_inbox()}."
         self.on_end: Callable[[], None] | None = None
-        subject = subject or self.prefix + "*"
+        mailbox: Mailbox[Msg] = Mailbox(subject or self.prefix + "*", DEFAULT_LIMITS, reports)
         super().__init__(
-            tracker,
-            session.live,
-            sid,
-            encode_sub(subject, sid, queue=queue),
-            Mailbox(subject, DEFAULT_LIMITS, reports),
-            max_messages=None,
-            resubscribe=False,
+            tracker, session, mailbox, queue=queue, max_messages=None, resubscribe=False
         )
         self.absorb = absorb
         self._listeners = WaitList()

@@ -1,7 +1,5 @@
 """The public face of a subscription."""
 
-from collections.abc import Awaitable, Callable
-
 import trio
 
 from ..._common.errors import Timeout, restate
@@ -10,10 +8,9 @@ from ..._engine.subscription import BaseSubscription
 from ..._workers.jobs import Jobs
 from ..._workers.options import Options
 from .._wire.encoder import encode_subject
-from .jobs import SubscriptionJobs
+from .jobs import Submit, SubscriptionJobs
 from .message import Msg
 from .protocol import NatsProtocol
-from .requests import ReplyTicket
 from .session import Registration
 
 
@@ -48,7 +45,7 @@ class Subscription(BaseSubscription[Msg]):
     Leaving unsubscribes, and never waits for the server.
     """
 
-    __slots__ = ("_submit_request",)
+    __slots__ = ("_submit",)
     _source: Registration
 
     def __init__(
@@ -56,10 +53,10 @@ class Subscription(BaseSubscription[Msg]):
         connection: Connection[NatsProtocol],
         registration: Registration,
         timeout: float | None,
-        submit_request: Callable[..., Awaitable[ReplyTicket]],
+        submit: Submit,
     ) -> None:
         super().__init__(connection, registration, timeout)
-        self._submit_request = submit_request
+        self._submit = submit
 
     @property
     def subject(self) -> str:
@@ -77,12 +74,12 @@ class Subscription(BaseSubscription[Msg]):
     def _jobs(self, options: Options) -> Jobs[Msg]:
         if isinstance(options.dead_letter, str):
             encode_subject(options.dead_letter, role="dead_letter")
-        if options.key is not None and self._source.is_in_group:
+        if options.key is not None and self._source.queue is not None:
             raise ValueError(
                 "a queue group gives the jobs of one key to different members, so key= cannot keep "
                 "their order: use a JetStream consumer"
             )
-        return SubscriptionJobs(self._connection, self, self._submit_request, options.dead_letter)
+        return SubscriptionJobs(self._connection, self, self._submit, options.dead_letter)
 
     async def _install(self) -> None:
         await install(self._connection, self._source, self._timeout)

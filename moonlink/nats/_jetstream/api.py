@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from ..._common.errors import NoResponders, PermissionDenied
 from ..._common.options import require_seconds
+from ..._engine.reports import untraced
 from .._core.client import Client, internals_of
 from .._core.message import Msg
 from .._core.requests import ReplyTicket
@@ -57,11 +58,9 @@ class Api:
         self.internals = internals = internals_of(nc)
         self.connection, self.sender = internals.connection, internals.sender
         self.timeout = timeout
-        # JetStream's own traffic goes past whatever tracing has put on the instance.
-        self.request = partial(Client.request, nc)
-        self.submit_request = partial(Client.submit_request, nc)
-        self.publish = partial(Client.publish, nc, tracked=False)
-        self.publish_nowait = partial(Client.publish_nowait, nc, tracked=False)
+        self.request = untraced(nc.request)
+        self.submit_request = untraced(nc.submit_request)
+        self.publish_nowait = partial(untraced(nc.publish_nowait), tracked=False)
         self.require_own_thread = self.connection.thread_guard.require
         self.reports = self.connection.reports
         self.pull_budget = _pull_budgets.setdefault(nc, PullByteBudget())

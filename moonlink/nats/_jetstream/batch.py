@@ -11,6 +11,7 @@ from ..._common.blocks import async_block
 from ..._common.content import HeadersLike, Payload, snapshot
 from ..._common.errors import MessageTooLarge, MoonlinkError, NoResponders, Outcome, restate
 from ..._common.options import require_seconds
+from ..._engine.reports import traceable
 from .._core.message import Msg
 from .._core.sender import require_payload_fits
 from .._wire.encoder import header_block, publish_head
@@ -155,7 +156,7 @@ class Batch:
     """Messages for one stream that are stored together, made by `JetStream.batch`."""
 
     def __init__(self, api: Api, staging: _Staging) -> None:
-        self._api = api
+        self._reports = api.reports
         self._staging = staging
 
     @property
@@ -163,6 +164,7 @@ class Batch:
         """The acknowledgement of the last message. `None` until committed, and if it was empty."""
         return self._staging.ack
 
+    @traceable
     async def publish(
         self,
         subject: str,
@@ -177,10 +179,6 @@ class Batch:
         leaves the batch as it was. After any other error, or a cancellation, nothing of the batch
         is stored, and its block raises too.
         """
-        if (telemetry := self._api.reports.telemetry) and (
-            traced := telemetry.intercept(self.publish)
-        ):
-            return await traced(subject, data, headers=headers, **options)
         fields = publish_headers(headers, options, BatchPublishOptions)
         return await self._staging.add(_Message(subject, snapshot(data), fields or []))
 

@@ -7,6 +7,7 @@ from typing import Unpack
 
 from ..._common.content import HeadersLike, Payload, snapshot
 from ..._common.options import require_count, require_seconds
+from ..._engine.reports import traceable
 from .batch import Batch, open_batch
 from .config import ConsumerConfig, DeliverPolicy, checked_name
 from .errors import JetStreamError
@@ -32,6 +33,7 @@ from .stored import MOST_SUBJECTS, get_many
 class Streams(Management):
     """The part of `JetStream` that knows streams and consumers, and on which the stores stand."""
 
+    @traceable
     async def publish(
         self,
         subject: str,
@@ -64,21 +66,6 @@ class Streams(Management):
         After a cancellation, or an error with ``outcome_unknown``, the message may be stored: send
         it again under the same ``msg_id``.
         """
-        if (telemetry := self._api.reports.telemetry) and (
-            traced := telemetry.intercept(self.publish)
-        ):
-            return await traced(
-                subject,
-                data,
-                headers=headers,
-                schedule=schedule,
-                schedule_target=schedule_target,
-                schedule_source=schedule_source,
-                schedule_ttl=schedule_ttl,
-                schedule_time_zone=schedule_time_zone,
-                timeout=timeout,
-                **options,
-            )
         self._api.require_own_thread()
         require_seconds("timeout", timeout)
         data = snapshot(data)
@@ -93,6 +80,7 @@ class Streams(Management):
             await require_ttl_kept(self._api, ack.stream, ttl)
         return ack
 
+    @traceable
     async def increment(
         self, subject: str, by: int = 1, *, headers: HeadersLike | None = None, timeout: float = 5.0
     ) -> int:
@@ -101,10 +89,6 @@ class Streams(Management):
         ``by`` may be negative, and of any size. After a cancellation, or an error with
         ``outcome_unknown``, it may have been added. From server 2.12.
         """
-        if (telemetry := self._api.reports.telemetry) and (
-            traced := telemetry.intercept(self.increment)
-        ):
-            return await traced(subject, by, headers=headers, timeout=timeout)
         return await add_to_counter(self._api, subject, by, headers, timeout)
 
     def batch(self, *, timeout: float = 5.0) -> AbstractAsyncContextManager[Batch]:

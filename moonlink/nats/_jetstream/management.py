@@ -134,6 +134,7 @@ class Management:
 
     def __init__(self, api: Api) -> None:
         self._api = api
+        self._reports = api.reports
 
     async def api_request(
         self, path: str, body: dict[str, object] | None = None

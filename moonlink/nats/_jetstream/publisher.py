@@ -11,8 +11,9 @@ from ..._common.errors import MoonlinkError, Outcome, restate
 from ..._common.options import require_count
 from ..._engine.handler import note_output, note_raised
 from ..._engine.parcel import Ticket
+from ..._engine.reports import traceable
 from ..._engine.tasks import WaitList
-from .._core.requests import ReplyTicket
+from .._core.requests import Request
 from .api import PARTING_WAIT, Api
 from .errors import JetStreamError, PublishFailed
 from .mapping import Json
@@ -21,7 +22,7 @@ from .publishing import (
     PublishOptions,
     pub_ack,
     publish_headers,
-    read_ticket,
+    read_answer,
     require_ttl_kept,
 )
 
@@ -33,53 +34,27 @@ class PublishTicket(Ticket):
     doubt, with ``error.outcome_unknown`` set.
     """
 
-    __slots__ = ("_request", "_subject", "_verdict")
+    __slots__ = ("_answer",)
+    _parcel: Request
 
-    def __init__(self, subject: str, request: ReplyTicket) -> None:
-        self._subject = subject
-        self._request = request
-        self._verdict: Json | MoonlinkError | None = None
-
-    def _read(self) -> Json | MoonlinkError | None:
-        if self._verdict is None and self._request.done:
-            self._verdict = read_ticket(self._subject, self._request)
-        return self._verdict
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._answer: Json | MoonlinkError | None = None
 
     @property
     def ack(self) -> PubAck | None:
         """The stream's acknowledgement, once the outcome is ``CONFIRMED``."""
-        verdict = self._read()
-        return pub_ack(verdict) if isinstance(verdict, dict) else None
+        self._verdict()
+        return pub_ack(self._answer) if isinstance(self._answer, dict) else None
 
-    @property
-    def outcome(self) -> Outcome:
-        verdict = self._read()
-        if isinstance(verdict, JetStreamError) and verdict.outcome is not None:
-            return verdict.outcome
-        return self._request.outcome
-
-    @property
-    def done(self) -> bool:
-        return self._request.done
-
-    @property
-    def error(self) -> MoonlinkError | None:
-        verdict = self._read()
-        return None if isinstance(verdict, dict) else verdict
-
-    @property
-    def local_write_complete(self) -> bool:
-        return self._request.local_write_complete
-
-    async def wait(self) -> Outcome:
-        await self._request.wait()
-        return self.outcome
-
-    async def written(self) -> None:
-        await self._request.written()
+    def _verdict(self) -> MoonlinkError | None:
+        request = self._parcel
+        if self._answer is None and request.done and request.written:
+            self._answer = read_answer(request.subject, request)
+        return None if isinstance(self._answer, dict) else self._answer
 
     def __repr__(self) -> str:
-        return f"<PublishTicket {self._subject!r} {self.outcome.name}>"
+        return f"<PublishTicket {self._parcel.subject!r} {self.outcome.name}>"
 
 
 class Publisher:
@@ -92,8 +67,9 @@ class Publisher:
     def __init__(self, api: Api, window: int) -> None:
         require_count("window", window)
         self._api = api
+        self._reports = api.reports
         self._window = window
-        self._open: deque[PublishTicket] = deque()
+        self._open: deque[tuple[Request, PublishTicket]] = deque()
         self._admitting = 0  # calls that hold a place in the window and have no ticket yet
         self._admitted = WaitList()
         self._line = trio.Lock()  # Of those that wait for a place, only the first watches for one.
@@ -106,8 +82,9 @@ class Publisher:
     @property
     def pending(self) -> int:
         """How many messages await their acknowledgement."""
-        return sum(not ticket.done for ticket in list(self._open))
+        return sum(not request.done for request, _ in list(self._open))
 
+    @traceable
     async def publish(
         self,
         subject: str,
@@ -123,10 +100,6 @@ class Publisher:
         an earlier message, and never sends one twice, which would change their order. If it
         raises or is cancelled, the message was not sent.
         """
-        if (telemetry := self._api.reports.telemetry) and (
-            traced := telemetry.intercept(self.publish)
-        ):
-            return await traced(subject, data, headers=headers, timeout=timeout, **options)
         fields = publish_headers(headers, options)
         ttl = options.get("ttl")
         self._api.require_own_thread()
@@ -140,15 +113,13 @@ class Publisher:
             raise RuntimeError("a publisher works only inside its async with block")
         self._admitting += 1
         try:
-            request = await self._api.nc.submit_request(
-                subject, data, headers=fields, timeout=timeout
-            )
+            request = await self._api.internals.submit(subject, data, fields, timeout)
         finally:
             self._admitting -= 1
             if self._admitted:
                 self._admitted.wake_all()
-        ticket = PublishTicket(subject, request)
-        self._open.append(ticket)
+        ticket = PublishTicket(request)
+        self._open.append((request, ticket))
         note_output(self._api.reports, ticket)
         if ttl is not None and (self._least_ttl is None or ttl < self._least_ttl[0]):
             self._least_ttl = ttl, ticket
@@ -163,7 +134,7 @@ class Publisher:
         self._api.require_own_thread()
         known = self._last_report
         await trio.lowlevel.checkpoint()
-        for ticket in reversed(list(self._open)):  # The last first, to be woken seldom.
+        for _, ticket in reversed(list(self._open)):  # The last first, to be woken seldom.
             if not ticket.done:
                 await ticket.wait()
         self._retire()
@@ -180,18 +151,17 @@ class Publisher:
     async def _advance(self) -> None:
         if not self._open:
             await self._admitted.wait()
-        elif not self._open[0].done:
-            await self._open[0].wait()
+        elif not (oldest := self._open[0][1]).done:
+            await oldest.wait()
         self._retire()
 
     def _retire(self) -> None:
         """Forget the oldest finished tickets, keeping only a count of the failures."""
-        tickets = self._open
-        while tickets and (verdict := tickets[0]._read()) is not None:  # noqa: SLF001
-            ticket = tickets.popleft()
-            if not isinstance(verdict, dict):
+        while self._open and self._open[0][0].done:
+            _, ticket = self._open.popleft()
+            if (error := ticket.error) is not None:
                 self._failures[ticket.outcome] += 1
-                self._first_failure = self._first_failure or verdict
+                self._first_failure = self._first_failure or error
 
     def _report(self, first: MoonlinkError) -> PublishFailed:
         failures, self._failures, self._first_failure = self._failures, Counter(), None
@@ -228,7 +198,7 @@ class Publisher:
             with trio.move_on_after(PARTING_WAIT, shield=True):
                 await self._settle()
             while self._open:
-                self._open.pop()._request.cancel()  # noqa: SLF001
+                self._open.pop()[0].abandon()
 
     async def _settle(self) -> None:
         while self._open or self._admitting:

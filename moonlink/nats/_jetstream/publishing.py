@@ -14,9 +14,8 @@ import trio
 from ..._common.content import HeadersLike, header_pairs
 from ..._common.errors import Disconnected, MoonlinkError, NoResponders, Outcome, restate
 from ..._common.options import require_seconds
-from .._core.client import Client
 from .._core.message import Msg
-from .._core.requests import ReplyTicket
+from .._core.requests import ReplyTicket, Request
 from .api import Api, endpoint
 from .config import least_ttl, require_known_options
 from .errors import JetStreamError, JetStreamNotEnabled, reported_error
@@ -96,7 +95,7 @@ def read_ack(subject: str, reply: Msg) -> Json | JetStreamError:
     )
 
 
-def read_ticket(subject: str, request: ReplyTicket) -> Json | MoonlinkError:
+def read_answer(subject: str, request: Request | ReplyTicket) -> Json | MoonlinkError:
     """The same for a publish that was submitted, and is done."""
     if (reply := request.reply) is not None:
         return read_ack(subject, reply)
@@ -132,14 +131,8 @@ async def store_fields(
     data: bytes,
     fields: list[tuple[str, str]] | None,
     timeout: float,
-    *,
-    traced: bool = False,
 ) -> Json:
-    """Return the stream's acknowledgement, trying again while that cannot store a message twice.
-
-    ``traced`` gives each attempt a span, for a caller that has none of its own.
-    """
-    client = api.nc if traced else api
+    """Return the stream's acknowledgement, trying again while that cannot store a message twice."""
     began = trio.current_time()
     deadline = began + timeout
     has_id = fields is not None and _has_id(fields)
@@ -148,9 +141,9 @@ async def store_fields(
         verdict: Json | MoonlinkError
         try:
             if has_id:
-                verdict = await _send_copies(client, subject, data, fields, timeout)
+                verdict = await _send_copies(api, subject, data, fields, timeout)
             else:
-                reply = await client.request(subject, data, headers=fields, timeout=timeout)
+                reply = await api.request(subject, data, headers=fields, timeout=timeout)
                 verdict = read_ack(subject, reply)
         except NoResponders:
             verdict = no_stream(subject)
@@ -184,7 +177,7 @@ def _has_id(fields: list[tuple[str, str]]) -> bool:
 
 
 async def _send_copies(
-    client: Api | Client,
+    api: Api,
     subject: str,
     data: bytes,
     fields: list[tuple[str, str]] | None,
@@ -196,14 +189,14 @@ async def _send_copies(
     stream may only be slow.
     """
     began = trio.current_time()
-    copies = [await client.submit_request(subject, data, headers=fields, timeout=timeout)]
+    copies = [await api.submit_request(subject, data, headers=fields, timeout=timeout)]
     try:
         while True:
             with trio.move_on_after(_RETRY_PAUSE):
                 await copies[-1].wait()
             for copy in copies:
                 if copy.done:
-                    verdict = read_ticket(subject, copy)
+                    verdict = read_answer(subject, copy)
                     if isinstance(verdict, dict) or len(copies) == 1:
                         return verdict
                     return _in_doubt(verdict)
@@ -213,7 +206,7 @@ async def _send_copies(
                 # If this one cannot be sent, the earlier ones still have their own fates to tell.
                 with trio.move_on_after(_RETRY_PAUSE), suppress(MoonlinkError):
                     copies.append(
-                        await client.submit_request(
+                        await api.submit_request(
                             subject, data, headers=fields, timeout=timeout - age
                         )
                     )

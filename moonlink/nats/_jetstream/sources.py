@@ -86,7 +86,7 @@ class Puller:
             subject, body, pull = self._compose(limits, reply, seconds, wait)
             if limits.reserved is not None:
                 budget.reserve(inbox, limits.reserved, limits.for_backlog)
-            pull.ticket = await self._api.publish(subject, body, reply=reply)
+            pull.ticket = await inbox.sender.publish(subject, body, reply, None, tracked=False)
         except BaseException:
             budget.release(inbox)
             raise

@@ -9,7 +9,7 @@ import trio
 
 from ..._common.errors import ClientClosed, MoonlinkError, Outcome, Timeout, restate, told
 from ..._engine.outbox import Outbox
-from ..._engine.parcel import OUT, QUEUED, WRITING, Parcel, ParcelTicket
+from ..._engine.parcel import OUT, QUEUED, WRITING, Parcel, Ticket
 from ..._engine.reports import Reports
 from ..._engine.tasks import WaitList
 from .headers import Pairs
@@ -141,7 +141,7 @@ class HandlersSend(Submission):
             told(self.error)  # No flush reports a `send` that was cancelled.
 
 
-class SendTicket(ParcelTicket):
+class SendTicket(Ticket):
     """What became of one SEND.
 
     Without a receipt it is done at ``WRITTEN``, which is neither acceptance, persistence nor

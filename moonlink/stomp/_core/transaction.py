@@ -26,6 +26,7 @@ from ..._common.errors import (
     told,
 )
 from ..._engine.connection import Connection
+from ..._engine.reports import traceable
 from .headers import Pairs, SendOptions
 from .message import AckState, Message, Origin, ack_state, forwarded, origin_of
 from .parcels import TRANSACTION_PREFIX, Command, Send, SendTicket, Settlement, TransactionState
@@ -45,7 +46,9 @@ class Transaction:
 
     def __init__(self, transaction: "_OpenTransaction") -> None:
         self._open = transaction
+        self._reports = transaction.sender.reports
 
+    @traceable
     async def send(
         self,
         destination: str,
@@ -62,15 +65,6 @@ class Transaction:
         are those of `Client.send`. A frame that may have been written is part of the transaction.
         """
         deadline, sender = deadline_after(timeout), self._open.sender
-        if (telemetry := sender.reports.telemetry) and (traced := telemetry.intercept(self.send)):
-            return await traced(
-                destination,
-                body,
-                headers=headers,
-                persistent=persistent,
-                timeout=timeout,
-                **options,
-            )
         frame = sender.encode_send(
             destination, body, headers, persistent, options, self._open.receipt, self._open.header
         )
@@ -117,10 +111,6 @@ class Transaction:
                 "call message.ack() after the transaction's block"
             )
         await self._open.ack(message, timeout)
-
-
-def sender_of(transaction: Transaction) -> Sender:
-    return transaction._open.sender  # noqa: SLF001
 
 
 class _OpenTransaction:

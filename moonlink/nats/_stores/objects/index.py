@@ -6,19 +6,16 @@ read just before, so of two writers at once each knows which chunks it has made 
 
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
 import trio
 
-from ...._common.errors import Disconnected, MoonlinkError, Outcome
-from ..._core.client import Client
+from ...._common.errors import Disconnected, MoonlinkError, Outcome, PermissionDenied
 from ..._jetstream.api import api_of, endpoint
 from ..._jetstream.context import Streams
-from ..._jetstream.errors import AlreadyExists, JetStreamError, WrongLastSequence
-from ..._jetstream.info import StreamInfo
-from ..._jetstream.mapping import load
+from ..._jetstream.errors import AlreadyExists, JetStreamError, WrongLastSequence, understanding
 from ..._jetstream.message import JetStreamMsg
 from ..buckets import ROLLUP, BucketStream, is_full, speaking_of, stream_name
 from ..watcher import Watcher, opened_at
@@ -84,15 +81,19 @@ class Index:
         successor: Callable[[ObjectInfo | None], ObjectInfo],
         *,
         keep_chunks: bool = False,
+        check: Callable[[], Awaitable[None]] | None = None,
     ) -> ObjectInfo | None:
         """Replace a name's record with its ``successor``, and return the one that it replaced.
 
+        ``check`` comes before the write, so that its round trip can overlap that of the read.
         If this is cancelled, or fails with anything but `ChangeInDoubt`, nothing has changed.
         """
         subject = self.record_subject(name)
         await self.write_prefix()
         for _ in range(_MAX_CONFLICTS):
             seq, earlier = await self._read(subject)
+            if check is not None:
+                await check()
             info = successor(None if earlier is None or earlier.deleted else earlier)
             if not info.deleted:
                 self.bucket_stream.require_readable(subject, len(encode_info(info)))
@@ -139,8 +140,7 @@ class Index:
         api = self.api
         if self._write_prefix is None and api.is_imported:
             prefixed, plain = [
-                await Client.submit_request(
-                    api.nc,
+                await api.submit_request(
                     prefix + self.chunk_subject("-"),
                     headers={"Nats-Expected-Stream": "-"},
                     timeout=self.timeout,
@@ -161,16 +161,29 @@ class Index:
                 self._write_prefix = "" if prefixed.reply is None else f"{api.prefix}."
         return self._write_prefix or ""
 
-    async def require_chunks(self, info: ObjectInfo) -> None:
-        """Raise if `reclaim`, or a limit of the store, has removed any during the upload."""
-        subject, path = self.chunk_subject(info.nuid), endpoint("STREAM.INFO", self.stream)
-        reply = await self.api.call_if_permitted(path, subjects_filter=subject)
-        if reply and load(reply, StreamInfo).state.subjects.get(subject, 0) < info.chunks:
-            raise JetStreamError(
-                f"object {info.name!r} of {self.bucket!r} is not stored: some of its chunks were "
-                "reclaimed, or expired, before the upload ended",
-                outcome=Outcome.REJECTED,
-            )
+    async def count_chunks(self, info: ObjectInfo) -> Callable[[], Awaitable[None]]:
+        """Ask now. The result raises if `reclaim`, or a limit, has removed any of an upload's."""
+        api, subject = self.api, self.chunk_subject(info.nuid)
+        path = endpoint("STREAM.INFO", self.stream)
+        ticket = None if api.is_denied(path) else await api.submit(path, subjects_filter=subject)
+
+        async def require_all() -> None:
+            if ticket is None:
+                return
+            await ticket.wait()
+            if isinstance(ticket.error, PermissionDenied):
+                api.note_denied(path)
+                return
+            with understanding(path):
+                counts = api.answer(path, ticket)["state"].get("subjects") or {}
+            if counts.get(subject, 0) < info.chunks:
+                raise JetStreamError(
+                    f"object {info.name!r} of {self.bucket!r} is not stored: some of its chunks "
+                    "were reclaimed, or expired, before the upload ended",
+                    outcome=Outcome.REJECTED,
+                )
+
+        return require_all
 
     async def note_rename(self, info: ObjectInfo, new_name: str) -> ObjectInfo:
         """Have an object's record point to the name that is about to share its chunks."""

@@ -138,13 +138,13 @@ class Upload:
                 finally:
                     self._chunker.release()
                     await self._let_chunks_land()
-            if info.chunks > 1:  # Between two chunks, the source may have paused for any time.
-                await self._index.require_chunks(info)
+            # Between two chunks, the source may have paused for any time.
+            check = await self._index.count_chunks(info) if info.chunks > 1 else None
         except BaseException as error:
             await self._take_back(error)
             raise
         try:
-            earlier = await self._index.change(info.name, lambda earlier: info)
+            earlier = await self._index.change(info.name, lambda earlier: info, check=check)
         except ChangeInDoubt:
             raise
         # Not KeyboardInterrupt, which may strike after the record has been stored.
