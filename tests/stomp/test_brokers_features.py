@@ -114,7 +114,8 @@ async def test_each_connection_must_declare_a_queue_alike(broker, queue, first, 
 @on("rabbitmq")
 async def test_amq_queue_uses_a_queue_and_never_makes_one(broker, queue):
     async with connect(broker) as owner, connect(broker) as client:
-        await client.send(f"/amq{queue}", b"dropped", receipt=True)
+        async with open_line(broker) as line:
+            await line.do("SEND", {"destination": f"/amq{queue}"}, b"dropped")
         await owner.send(name_of(queue), b"a", headers={"x-max-priority": "3"}, receipt=True)
         await client.send(f"/amq{queue}", b"b", receipt=True)
         async with client.subscribe(f"/amq{queue}") as subscription:

@@ -23,9 +23,13 @@ from tests.stomp.helpers import connect, fill, leftovers, on, on_dialects, take
 Q = "/queue/a"
 
 
-async def full_queue(broker, queue):
-    name, policy = queue.removeprefix("/queue/"), '{"max-length":1,"overflow":"reject-publish"}'
+async def limit_to_one(broker, name):
+    policy = '{"max-length":1,"overflow":"reject-publish"}'
     await trio.to_thread.run_sync(rabbitmqctl, broker, "set_policy", name, name, policy)
+
+
+async def full_queue(broker, queue):
+    await limit_to_one(broker, queue.removeprefix("/queue/"))
     await fill(broker, queue, 1)
     return f"/amq{queue}"
 
@@ -81,6 +85,45 @@ async def test_a_send_to_a_missing_exchange_fails_the_flush_or_the_exit(broker):
 @on("rabbitmq", real=True)
 async def test_a_send_to_a_full_queue_fails_the_flush_or_the_exit(broker, queue):
     await require_seen_as_refused(broker, await full_queue(broker, queue))
+
+
+@on("rabbitmq", real=True)
+async def test_a_client_that_uses_queues_hears_of_a_full_one_behind_a_topic(broker, queue):
+    topic, name = queue.replace("/queue/", "/topic/"), f"{queue.removeprefix('/queue/')}-behind"
+    await limit_to_one(broker, name)
+    async with connect(broker) as client:
+        async with client.subscribe(topic, durable=name, headers={"x-queue-name": name}):
+            pass
+        await client.send(queue, b"")
+        await client.send(topic, b"fits")
+        await client.flush()
+        await client.send(topic, b"refused")
+        with pytest.raises(Unconfirmed):
+            await client.flush()
+        await client.aclose()
+
+
+@on("rabbitmq")
+async def test_no_way_of_sending_feeds_a_queue_that_does_not_exist(broker, queue):
+    async with connect(broker) as client, client.publisher() as publisher:
+        for call in (client.send, client.submit, client.request, publisher.send):
+            with pytest.raises(BrokerError, match="there is no queue") as caught:
+                await call(f"/amq{queue}", b"dropped")
+            assert caught.value.outcome is Outcome.NOT_SENT
+        await client.send(queue, b"first", receipt=True)
+        await client.send(f"/amq{queue}", b"second")
+    assert await leftovers(broker, queue, 2) == [b"first", b"second"]
+
+
+async def test_many_tasks_ask_about_a_queue_once_and_within_their_timeout(script, clock):
+    script.ignored = {"SUBSCRIBE"}
+    async with script.connect(server="RabbitMQ/4.2.5") as client:
+        line, began = script.line, trio.current_time()
+        async with trio.open_nursery() as nursery:
+            for _ in range(20):
+                nursery.start_soon(partial(client.send, "/amq/queue/a", b"", timeout=2))
+        assert (len(script.lines), len(line.of("SEND"))) == (2, 20)
+        assert trio.current_time() - began == pytest.approx(1)
 
 
 async def test_only_a_flush_waits_for_a_receipt_that_nobody_asked_for(script, clock):

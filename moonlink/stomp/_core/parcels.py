@@ -232,6 +232,7 @@ class Receipts:
         self._accused: dict[str | None, MoonlinkError] = {}  # Given the last anonymous ERROR.
         self.are_certain = are_certain
         """Whether the broker is known to send receipts at all."""
+        self.was_asked_for_a_send = False
 
     def expect(self, parcels: list[Parcel]) -> None:
         for parcel in parcels:
@@ -239,10 +240,12 @@ class Receipts:
                 parcel.note_offered(self._sends, self.are_certain)
                 parcel.on_settled(self._forget)
                 self.pending[parcel.receipt] = parcel
+                self.was_asked_for_a_send |= parcel.is_message
             elif isinstance(parcel, Send) and not parcel.in_transaction:
                 self._sends += 1
                 if parcel.receipt:
                     self._unasked[parcel.receipt] = self._sends
+                    self.was_asked_for_a_send = True
         if len(self.pending) + len(self._unasked) >= MAX_PENDING:
             self._outbox.pause()
 

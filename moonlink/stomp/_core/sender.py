@@ -132,7 +132,9 @@ class Sender:
         if which is None or not self.dialect.gives_receipts:
             return None
         require_destination(destination)
-        is_wanted = which == "always" or not destination.startswith(_PASSING_QUEUES)
+        # From a link's first SEND with a receipt on, RabbitMQ hangs up as if they all had one.
+        costs_nothing = which == "always" or self.receipts.was_asked_for_a_send
+        is_wanted = costs_nothing or not destination.startswith(_PASSING_QUEUES)
         return self.new_id() if is_wanted else None
 
     def output_receipt(self, destination: str) -> str | None:

@@ -4,6 +4,7 @@ RabbitMQ does that for a queue that is missing, denied, full or declared otherwi
 connection has no task: its one user writes, and then reads the answers.
 """
 
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import Literal, Self, TypeAlias
 
 import trio
 
-from ..._common.errors import BrokerError, Disconnected, MoonlinkError, Outcome
+from ..._common.errors import BrokerError, Disconnected, MoonlinkError, Outcome, Timeout
 from ..._engine.link import is_logged
 from ..._engine.tasks import WaitList
 from ..._engine.timers import Timers
@@ -111,8 +112,10 @@ def existing_queue(name: str) -> str:
     return f"/amq/queue/{name.replace('/', '%2F')}"
 
 
-async def _ask_briefly(probe: Callable[[str], Awaitable[Kind]], destination: str) -> Kind:
-    with trio.move_on_after(_SECONDS), suppress(MoonlinkError):
+async def _ask_briefly(
+    probe: Callable[[str], Awaitable[Kind]], destination: str, seconds: float = _SECONDS
+) -> Kind:
+    with trio.move_on_after(seconds), suppress(MoonlinkError):
         return await probe(destination)
     return "unknown"
 
@@ -150,6 +153,7 @@ class KnownQueues:
     def __init__(self, probe: Callable[[str], Awaitable[Kind]]) -> None:
         self._probe = probe
         self._names: set[str] = set()
+        self._turn = trio.Lock()  # Or each of many tasks would open a connection.
 
     def is_unchecked(self, destination: str) -> bool:
         return (
@@ -158,11 +162,26 @@ class KnownQueues:
             and destination not in self._names
         )
 
-    async def require(self, destination: str) -> None:
-        """Raise if the broker says that there is no such queue. One that will not say passes."""
+    async def require(self, destination: str, deadline: float = math.inf) -> None:
+        """Raise if the broker says that there is no such queue. One that will not say passes.
+
+        This leaves half of the time until ``deadline`` for sending.
+        """
         if not self.is_unchecked(destination):
             return
-        if await _ask_briefly(self._probe, destination) == "missing":
+        with trio.move_on_at(deadline):
+            async with self._turn:
+                if self.is_unchecked(destination):
+                    await self._check(destination, (deadline - trio.current_time()) / 2)
+                return
+        raise Timeout(
+            f"the timeout ran out before RabbitMQ was asked whether {destination} exists",
+            outcome=Outcome.NOT_SENT,
+        )
+
+    async def _check(self, destination: str, seconds: float) -> None:
+        seconds = min(max(seconds, 0), _SECONDS)
+        if await _ask_briefly(self._probe, destination, seconds) == "missing":
             raise BrokerError(
                 f"there is no queue {destination}, and RabbitMQ would drop the message",
                 outcome=Outcome.NOT_SENT,
