@@ -1,8 +1,12 @@
-"""What the package shows to its users: public paths, and optional dependencies."""
+"""What the package shows to its users: its version, public paths and optional dependencies."""
 
 import inspect
 import sys
 from importlib import import_module
+
+VERSION = "0.1.0"
+"""The one place that states it. The build reads it from here."""
+
 
 # Giving each public class and function its public path, for tracebacks, reprs and pickles.
 

@@ -14,8 +14,8 @@ from .._common.options import require_instance
 from .connection import Connection, Greeting
 from .handler import note_raised
 from .lifecycle import STATES, Move, Phase
+from .link import ProtocolT
 from .parcel import GRACE
-from .protocol import ProtocolT
 from .reports import logger
 from .tasks import ThreadGuard
 

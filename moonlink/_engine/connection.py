@@ -28,9 +28,8 @@ from .._net.transport import Transport
 from .dialer import Dialer, Handshake
 from .drain import DrainTracker
 from .lifecycle import STATES, Lifecycle, Move, Phase
-from .link import Link
+from .link import BaseSession, Link, ProtocolT
 from .outbox import Outbox
-from .protocol import BaseSession, ProtocolT
 from .reports import Reports
 from .tasks import Pacer, ThreadGuard
 from .timers import Timers

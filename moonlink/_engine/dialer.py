@@ -25,8 +25,7 @@ from .._common.options import (
 )
 from .._net.addresses import Address
 from .._net.transport import Dial, Transport, checked_http_headers, require_websocket, tls_context
-from .link import Link
-from .protocol import ProtocolT
+from .link import Link, ProtocolT
 from .reports import Reports
 from .tasks import off_loop, open_bare_nursery
 

@@ -20,8 +20,7 @@ from .._common.errors import Later, MoonlinkError
 from .._engine.reports import Reports
 from .._engine.tasks import WaitList
 from .handlers import call_handler, nak_error
-from .jobs import Job, JobChannel, MessageT
-from .options import Activity, Options
+from .jobs import Activity, Job, JobChannel, MessageT, Options
 from .policy import Policy
 
 _message, _failures = attrgetter("message"), attrgetter("record.failures")

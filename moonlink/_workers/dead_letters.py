@@ -7,8 +7,7 @@ import trio
 
 from .._engine.reports import Reports
 from .handlers import call_handler, nak_error
-from .jobs import MessageT, StoredLetter
-from .options import Activity, Options
+from .jobs import Activity, MessageT, Options, StoredLetter
 from .records import DEAD_PREFIX
 
 

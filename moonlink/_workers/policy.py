@@ -24,10 +24,8 @@ import trio
 from .._common.content import printable
 from .._common.errors import Disconnected, Later, MoonlinkError, Reject, Timeout
 from .._engine.tasks import WaitList, background_task
-from .handlers import call_handler, nak_error, rejection, tell
-from .jobs import Holder, Job, Jobs, MessageT
-from .options import Activity, Options
-from .pool import HandlerLimiter
+from .handlers import HandlerLimiter, call_handler, nak_error, rejection, tell
+from .jobs import Activity, Holder, Job, Jobs, MessageT, Options
 from .records import CRASHES_TO_RUN_ALONE, Memory, Record, now
 
 _CRASHES_TO_GIVE_UP = CRASHES_TO_RUN_ALONE + 3

@@ -17,11 +17,9 @@ from .._engine.reports import logger
 from .._engine.tasks import WaitList, open_bare_nursery
 from .batches import Batches, BatchFeeder
 from .dead_letters import DeadLetter, DeadLetters
-from .handlers import EarlyStop, require_async
-from .jobs import JobChannel, Jobs, JobSource, MessageT
-from .options import Activity, Options
+from .handlers import EarlyStop, HandlerPool, require_async
+from .jobs import Activity, JobChannel, Jobs, JobSource, MessageT, Options
 from .policy import Policy
-from .pool import HandlerPool
 from .records import Memory
 
 

@@ -4,24 +4,36 @@ from .._common.package import adopt_exports as _adopt_exports
 from . import wire
 from ._core.auth import Credentials
 from ._core.client import Client
-from ._core.connect import connect
+from ._core.connect import connect, connect_context
 from ._core.errors import ServiceError
 from ._core.message import Msg
 from ._core.protocol import ServerInfo
 from ._core.requests import ReplyTicket
-from ._core.saved_context import connect_context
 from ._core.subscription import Subscription
 from ._facade import JetStream
 from ._jetstream.batch import Batch
 from ._jetstream.config import (
+    AccountInfo,
+    AccountLimits,
+    AccountUsage,
+    ApiStats,
+    ClusterInfo,
     ConsumerConfig,
+    ConsumerInfo,
     ConsumerLimits,
     DeliverPolicy,
     ExternalStream,
+    PeerInfo,
     Placement,
+    PriorityGroupState,
     Republish,
+    SequenceInfo,
+    SourceError,
+    SourceInfo,
     StreamConfig,
+    StreamInfo,
     StreamSource,
+    StreamState,
     SubjectTransform,
 )
 from ._jetstream.consumer import Consumer, Messages
@@ -37,34 +49,19 @@ from ._jetstream.errors import (
     StreamNotFound,
     WrongLastSequence,
 )
-from ._jetstream.info import (
-    AccountInfo,
-    AccountLimits,
-    AccountUsage,
-    ApiStats,
-    ClusterInfo,
-    ConsumerInfo,
-    PeerInfo,
-    PriorityGroupState,
-    SequenceInfo,
-    SourceError,
-    SourceInfo,
-    StreamInfo,
-    StreamState,
-)
 from ._jetstream.message import JetStreamMsg, MsgMetadata, StoredMsg
 from ._jetstream.ordered import OrderedMessages
 from ._jetstream.publisher import Publisher, PublishTicket
 from ._jetstream.publishing import BatchPublishOptions, PubAck, PublishOptions
-from ._service.discovery import ServiceDirectory
-from ._service.endpoints import ServiceGroup, ServiceHandler, ServiceRequest
-from ._service.reports import (
+from ._service.discovery import (
     EndpointInfo,
     EndpointStats,
+    ServiceDirectory,
     ServiceIdentity,
     ServiceInfo,
     ServiceStats,
 )
+from ._service.endpoints import ServiceGroup, ServiceHandler, ServiceRequest
 from ._service.service import Service
 from ._stores.buckets import BucketOptions, BucketStatus
 from ._stores.kv.entries import KeyExists, KeyOperation, KeyValueEntry
@@ -72,8 +69,7 @@ from ._stores.kv.lease import Lease, LeaseLost
 from ._stores.kv.management import KeyValueOptions
 from ._stores.kv.store import KeyValue, KeyValueStatus
 from ._stores.kv.view import KeyValueView
-from ._stores.objects.reader import ObjectReader
-from ._stores.objects.records import (
+from ._stores.objects.index import (
     ChangeInDoubt,
     CorruptObject,
     ObjectInfo,
@@ -81,6 +77,7 @@ from ._stores.objects.records import (
     ObjectNotFound,
     ObjectReplaced,
 )
+from ._stores.objects.reader import ObjectReader
 from ._stores.objects.store import ObjectStore
 from ._stores.objects.upload import AsyncFile, ObjectSource, Progress
 from ._stores.watcher import Watcher

@@ -9,8 +9,7 @@ from .._common.package import require_package as _require_package
 _require_package("opentelemetry-api", "opentelemetry.trace", "moonlink.otel")
 
 from .._common.package import adopt_exports as _adopt_exports
-from ._consumer import process
-from ._instrument import instrument
+from ._tracing import instrument, process
 
 __all__ = ["instrument", "process"]
 

@@ -5,9 +5,8 @@ makes one, and refuses what it cannot carry faithfully. `Session` is what a hand
 """
 
 from .._common.package import adopt_exports as _adopt_exports
-from ._wire.decoder import Decoder
+from ._wire.decoder import Decoder, Frame, Version
 from ._wire.encoder import Session, encode
-from ._wire.frame import Frame, Version
 
 __all__ = ["Decoder", "Frame", "Session", "Version", "encode"]
 

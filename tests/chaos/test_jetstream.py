@@ -8,8 +8,8 @@ import trio
 
 from moonlink import Outcome, nats
 from moonlink.nats._jetstream.batch import Batch
-from moonlink.nats._jetstream.ephemeral import Ephemeral
 from moonlink.nats._jetstream.jobs import _Job
+from moonlink.nats._jetstream.ordered import Ephemeral
 from moonlink.nats._stores.kv.lease import Claim
 from moonlink.nats._stores.objects.index import Index
 from moonlink.nats._stores.watcher import Watcher

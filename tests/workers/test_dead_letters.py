@@ -21,7 +21,7 @@ from tests.workers.rigs import (
 
 @pytest.fixture(autouse=True)
 def _brief_silence(monkeypatch):
-    monkeypatch.setattr("moonlink.stomp._core.dead_letters._SILENCE", 0.5)
+    monkeypatch.setattr("moonlink.stomp._core.job_queues._SILENCE", 0.5)
 
 
 def as_seen(message):

@@ -10,7 +10,7 @@ from unittest import mock
 import trio
 
 from moonlink import Reconnect, nats, testing
-from moonlink.nats._jetstream import ephemeral
+from moonlink.nats._jetstream import ordered
 from tests.support import eventually, port_of
 from tools.chaos.audit import Quota, Report
 from tools.chaos.cluster_workloads import Books, ClusterWorkload, declare
@@ -46,7 +46,7 @@ class ClusterRun:
         self._report = Report(patience)
 
     async def perform(self):
-        with mock.patch.object(ephemeral, "_INACTIVE_THRESHOLD", EXPIRY):
+        with mock.patch.object(ordered, "_INACTIVE_THRESHOLD", EXPIRY):
             return await self._perform()
 
     async def _perform(self):

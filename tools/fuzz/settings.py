@@ -13,8 +13,8 @@ import nkeys
 from moonlink._net.addresses import parse_addresses
 from moonlink._net.websocket import Upgrade
 from moonlink.nats import Credentials
+from moonlink.nats._core.connect import _OPTION_FOR, _SavedContext
 from moonlink.nats._core.connect import _SCHEMES as NATS_SCHEMES
-from moonlink.nats._core.saved_context import _OPTION_FOR, _SavedContext
 from moonlink.stomp._core.connect import _SCHEMES as STOMP_SCHEMES
 from moonlink.stomp._core.connect import unfold_failover
 

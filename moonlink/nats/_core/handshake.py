@@ -9,7 +9,7 @@ import trio
 
 from ..._common.errors import AuthenticationFailed, ConnectFailed, TlsHandshakeFailed
 from ..._common.options import require_flag
-from ..._common.version import VERSION
+from ..._common.package import VERSION
 from ..._engine.connection import Connection
 from ..._engine.dialer import Dialer
 from ..._engine.link import is_logged

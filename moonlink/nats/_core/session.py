@@ -11,16 +11,16 @@ from typing import Protocol
 from ..._common.errors import ClientClosed, MoonlinkError
 from ..._common.options import require_flag
 from ..._engine.drain import DrainTracker
+from ..._engine.link import BaseSession
 from ..._engine.mailbox import DEFAULT_LIMITS, Mailbox
 from ..._engine.outbox import Outbox
 from ..._engine.parcel import QUEUED, WITHDRAWN, Control
-from ..._engine.protocol import BaseSession
 from ..._engine.reports import Reports
 from ..._engine.subscription import BaseRegistration
 from ..._engine.tasks import WaitList
 from .._wire.encoder import encode_sub, encode_subject, encode_unsub
 from .message import Msg, expect_answer
-from .windows import Barrier
+from .sender import Barrier
 
 # Who gets the messages of each subscription id on one link, and who hears of its refusal.
 

@@ -5,8 +5,7 @@ import trio
 from ..._common.errors import Timeout, restate
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
-from ..._workers.jobs import Jobs
-from ..._workers.options import Options
+from ..._workers.jobs import Jobs, Options
 from .._wire.encoder import encode_subject
 from .jobs import Submit, SubscriptionJobs
 from .message import Msg

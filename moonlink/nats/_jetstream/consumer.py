@@ -17,11 +17,11 @@ from ..._common.errors import (
 )
 from ..._common.events import State
 from ..._common.options import require_count, require_seconds
-from ..._workers.jobs import Jobs
-from ..._workers.options import Options
+from ..._workers.jobs import Jobs, Options
 from .._core.message import Msg
 from .._wire.encoder import encode_subject
 from .api import Api, endpoint
+from .config import ConsumerInfo
 from .errors import JetStreamError
 from .inbox import (
     CANCELLED_WAIT,
@@ -31,7 +31,6 @@ from .inbox import (
     Ending,
     wait_on_exit,
 )
-from .info import ConsumerInfo
 from .jobs import ConsumerJobs
 from .mapping import Json, load
 from .message import Delivery, JetStreamMsg, ack_tokens, count_in

@@ -13,7 +13,7 @@ import trio
 from ..._common.errors import Timeout
 from ..._common.options import require_instance
 from .api import Api, endpoint
-from .config import ConsumerConfig, StreamConfig, require_stated_lifetime
+from .config import ConsumerConfig, StreamConfig, StreamInfo, require_stated_lifetime
 from .consumer import Consumer
 from .errors import (
     AlreadyExists,
@@ -25,7 +25,6 @@ from .errors import (
     is_transient,
     understanding,
 )
-from .info import StreamInfo
 from .management import Management
 from .mapping import differing_fields, load
 

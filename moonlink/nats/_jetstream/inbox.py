@@ -23,8 +23,8 @@ from ..._engine.parcel import Ticket
 from .._core.message import Msg
 from .._core.session import Inbox
 from .api import PARTING_WAIT, Api, endpoint
+from .config import ConsumerInfo
 from .errors import ConsumerNotFound, JetStreamError, is_transient
-from .info import ConsumerInfo
 from .mapping import load
 from .message import Delivery, ack_tokens
 

@@ -18,16 +18,14 @@ from ..._common.errors import Disconnected, MoonlinkError, NoResponders, Timeout
 from ..._common.events import State
 from ..._engine.tasks import WaitList, background_task
 from ..._workers import records
-from ..._workers.jobs import Job, JobChannel, Jobs
-from ..._workers.options import Options
+from ..._workers.jobs import Job, JobChannel, Jobs, Options
 from .._core.jobs import is_servers
 from .._wire.encoder import header_block
 from .api import endpoint
-from .dead_letters import DeadLetterSubject, Listing
+from .config import ConsumerInfo, StreamInfo
 from .errors import JetStreamError, NotFound, is_transient, understanding
 from .inbox import Ending
-from .info import ConsumerInfo, StreamInfo
-from .job_store import STREAM, JobStore
+from .job_store import STREAM, DeadLetterSubject, JobStore, Listing
 from .keyed import ConsumerLock, Gaps, require_fit_for_keys
 from .mapping import load, nanoseconds
 from .message import AckQueue, Delivery, Settlement, ack_tokens, count_in, term_body

@@ -13,10 +13,16 @@ import trio
 from ..._common.errors import Timeout
 from ..._common.options import require_count, require_instance
 from .api import Api, endpoint
-from .config import ConsumerConfig, StreamConfig, require_stated_lifetime
+from .config import (
+    AccountInfo,
+    ConsumerConfig,
+    ConsumerInfo,
+    StreamConfig,
+    StreamInfo,
+    require_stated_lifetime,
+)
 from .consumer import Consumer
 from .errors import AlreadyExists, JetStreamError, JetStreamNotEnabled, NotSupported, understanding
-from .info import AccountInfo, ConsumerInfo, StreamInfo
 from .mapping import (
     Json,
     dump,

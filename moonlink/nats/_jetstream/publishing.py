@@ -17,9 +17,8 @@ from ..._common.options import require_seconds
 from .._core.message import Msg
 from .._core.requests import ReplyTicket, Request
 from .api import Api, endpoint
-from .config import least_ttl, require_known_options
+from .config import StreamInfo, least_ttl, require_known_options
 from .errors import JetStreamError, JetStreamNotEnabled, reported_error
-from .info import StreamInfo
 from .mapping import Json, load, require_aware, timestamp
 
 _RETRY_PAUSE = 0.25

@@ -25,9 +25,9 @@ from ..._common.options import require_count, require_seconds
 from ..._engine.drain import Drainable, Loop
 from ..._engine.tasks import WaitList
 from .._core.message import Msg
+from .config import ConsumerInfo
 from .errors import is_transient
 from .inbox import ConsumerInbox, Ending, wait_on_exit
-from .info import ConsumerInfo
 from .message import Delivery, JetStreamMsg
 from .prefetch import PacedPrefetch, Prefetch
 from .sources import Puller, Pusher

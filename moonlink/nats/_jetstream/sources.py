@@ -14,9 +14,9 @@ from ..._engine.parcel import Ticket
 from .._core.message import Msg
 from .._wire.encoder import answer_head
 from .api import encode, endpoint
+from .config import ConsumerInfo
 from .errors import ConsumerNotFound, JetStreamError
 from .inbox import DEFAULT_BYTES, LARGEST_MESSAGE, ConsumerInbox, Ending, Request
-from .info import ConsumerInfo
 from .mapping import Json, load, nanoseconds
 from .message import ACK_PREFIX, Delivery, ack_tokens, count_in
 

@@ -10,8 +10,8 @@ from ..._common.options import MailboxLimits, require_count
 from .._core.client import open_survey
 from .._wire.decoder import Msg
 from .api import Api, encode, endpoint
+from .config import StreamInfo
 from .errors import JetStreamError, MessageNotFound, understanding
-from .info import StreamInfo
 from .mapping import Json, load
 from .message import StoredMsg
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import EllipsisType
@@ -23,20 +22,12 @@ from .._core.client import checked_metadata
 from .._core.errors import error_headers
 from .._core.message import Msg, sender_of
 from .._wire.encoder import encode_sub
-from .reports import EndpointInfo, EndpointStats
-
-_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+from .discovery import NOT_IN_A_NAME, EndpointInfo, EndpointStats, checked_name
 
 # Were an overflow to end the subscription, any caller could stop a service with one burst.
 _SHED_LOAD = MailboxLimits(
     max_messages=ROOMY_MESSAGES, max_bytes=ROOMY_BYTES, on_overflow="drop_oldest"
 )
-
-
-def checked_name(role: str, name: str) -> str:
-    if not isinstance(name, str) or not name or _NOT_IN_A_NAME.search(name):
-        raise ValueError(f"{role} is made of A-Z, a-z, 0-9, '-' and '_', and {name!r} is not")
-    return name
 
 
 def require_subscribable(subject: str, queue: str | None = None) -> None:
@@ -210,7 +201,7 @@ class ServiceGroup:
         queue_group = self._queue if queue is ... else queue
         require_subscribable(subject)
         require_subscribable(self._prefix + subject, queue_group)
-        label = _NOT_IN_A_NAME.sub("_", subject) if name is None else name
+        label = NOT_IN_A_NAME.sub("_", subject) if name is None else name
         checked_name("an endpoint's name", label)
         require_count("max_concurrency", max_concurrency)
         require_instance("limits", limits, MailboxLimits, optional=True)

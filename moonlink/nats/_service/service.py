@@ -21,24 +21,30 @@ from ..._engine.client import connection_of
 from ..._engine.drain import Drainable, Work, enclosing_work
 from ..._engine.handler import RunningHandler, running_handler
 from ..._engine.subscription import registration_of
-from ..._workers.handlers import EarlyStop, rejection, run_handler, tell
-from ..._workers.pool import HandlerPool
+from ..._workers.handlers import EarlyStop, HandlerPool, rejection, run_handler, tell
 from .._core.client import Client, checked_metadata, require_client
 from .._core.errors import error_headers
 from .._core.message import Msg, sender_of
 from .._core.sender import Sender
 from .._core.subscription import Subscription
 from .._wire.encoder import answer_head, header_block
-from .discovery import DEFAULT_PREFIX, checked_prefix, discovery_subject
+from .discovery import (
+    DEFAULT_PREFIX,
+    ServiceIdentity,
+    ServiceInfo,
+    ServiceStats,
+    checked_name,
+    checked_prefix,
+    discovery_subject,
+    encode_report,
+)
 from .endpoints import (
     Endpoint,
     EndpointCounts,
     ServiceGroup,
     ServiceRequest,
-    checked_name,
     exchange_of,
 )
-from .reports import ServiceIdentity, ServiceInfo, ServiceStats, encode_report
 
 # One call of `Service.serve`: a listener for each endpoint, and a pool for its requests.
 #

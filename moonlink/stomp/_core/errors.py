@@ -10,7 +10,7 @@ from ..._common.errors import (
     Outcome,
     PermissionDenied,
 )
-from .._wire.frame import Frame
+from .._wire.decoder import Frame
 from .dialects import Dialect
 
 # The answer to CONNECT comes before the broker has said who it is.

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from ..._engine.link import HIDDEN, log_frame
-from .._wire.decoder import Decoder
-from .._wire.frame import Frame, Version
+from .._wire.decoder import Decoder, Frame, Version
 
 # Any other header of a CONNECT may be a gateway's token. An ERROR's text may quote the login.
 _SHOWN_IN_CONNECT = ("accept-version", "host", "heart-beat", "client-id")

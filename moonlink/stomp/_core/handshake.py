@@ -16,10 +16,9 @@ from ..._engine.outbox import Outbox
 from ..._engine.timers import Timers
 from ..._net.addresses import Address, UrlLogin
 from ..._net.transport import Dial, Transport
-from .._wire.decoder import Decoder
+from .._wire.decoder import Decoder, Frame
 from .._wire.encoder import Session as Agreement
 from .._wire.encoder import encode
-from .._wire.frame import Frame
 from .dialects import DialectChoice
 from .errors import refusal_of
 from .frame_log import log_received, log_sent

@@ -27,9 +27,7 @@ from ..._engine.parcel import GRACE
 from ..._engine.subscription import BaseSubscription, entered, registration_of, was_entered
 from ..._engine.tasks import background_task, finish_despite_cancellation, open_bare_nursery
 from ..._workers import records
-from ..._workers.jobs import Job, JobChannel, Jobs, StoredLetter
-from ..._workers.options import Options
-from .dead_letters import list_dead_letters
+from ..._workers.jobs import Job, JobChannel, Jobs, Options, StoredLetter
 from .dialects import Dialect
 from .job_queues import (
     ALONE,
@@ -39,6 +37,7 @@ from .job_queues import (
     canonical,
     copies_of,
     is_queue,
+    list_dead_letters,
     reads,
     restore,
     source_name,

@@ -15,17 +15,15 @@ from ..._common.errors import (
 )
 from ..._common.events import BrokerComplaint
 from ..._common.options import require_instance
-from ..._engine.link import is_logged
+from ..._engine.link import LinkProtocol, is_logged
 from ..._engine.mailbox import Mailbox
 from ..._engine.outbox import Outbox
 from ..._engine.parcel import GRACE, Parcel
-from ..._engine.protocol import LinkProtocol
 from ..._engine.reports import Losses, Reports
 from ..._engine.timers import SECOND_LOOK, Timers
 from ..._net.addresses import Address
-from .._wire.decoder import Decoder
+from .._wire.decoder import SUBSCRIPTION, Decoder, Frame
 from .._wire.encoder import Session as Agreement
-from .._wire.frame import SUBSCRIPTION, Frame
 from .errors import error_of
 from .frame_log import log_received, log_sent
 from .message import Message, ack_state

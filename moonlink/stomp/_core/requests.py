@@ -7,7 +7,7 @@ import trio
 
 from ..._common.errors import MoonlinkError, Outcome, Timeout, restate
 from ..._engine.parcel import OUT, QUEUED
-from .._wire.frame import Frame
+from .._wire.decoder import Frame
 from .dialects import Dialect
 from .headers import Pairs
 from .message import Message, Origin

@@ -17,7 +17,7 @@ from functools import partial
 
 from ..._engine.tasks import WaitList
 from ..._engine.timers import Timers
-from .._wire.frame import Frame
+from .._wire.decoder import Frame
 from .message import AckState
 from .parcels import Marker
 from .sender import Sender

@@ -20,8 +20,8 @@ from ..._common.options import (
     with_defaults,
 )
 from ..._engine.drain import DrainTracker
+from ..._engine.link import BaseSession
 from ..._engine.mailbox import Mailbox
-from ..._engine.protocol import BaseSession
 from ..._engine.subscription import BaseRegistration
 from ..._engine.timers import Timers
 from .dialects import Dialect

@@ -19,9 +19,8 @@ from ..._engine.tasks import WaitList
 from ..._engine.timers import Timers
 from ..._net.addresses import Address
 from ..._net.transport import Transport
-from .._wire.decoder import Decoder
+from .._wire.decoder import Decoder, Frame, Version
 from .._wire.encoder import encode
-from .._wire.frame import Frame, Version
 from .dialects import Dialect
 from .errors import error_of
 from .frame_log import log_received, log_sent

@@ -7,8 +7,7 @@ import trio
 from ..._common.errors import Disconnected, MoonlinkError, Outcome, Timeout, told
 from ..._engine.connection import Connection
 from ..._engine.subscription import BaseSubscription
-from ..._workers.jobs import Jobs
-from ..._workers.options import Options
+from ..._workers.jobs import Jobs, Options
 from .job_queues import Subscribe
 from .jobs import SubscriptionJobs
 from .message import Message

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from ..._common.content import HeadersLike, Payload, header_pairs, parsed_headers, snapshot
 from ..._common.errors import ProtocolError
 from ..._common.options import require_choice
-from .frame import COMMANDS, HANDSHAKE, SUBSCRIPTION, UNESCAPES, Frame, Version
+from .decoder import COMMANDS, HANDSHAKE, SUBSCRIPTION, UNESCAPES, Frame, Version
 
 _ESCAPES = {ord(character): escape for escape, character in UNESCAPES.items()}
 _SPECIAL = re.compile(r"[\\\n\r:\0]")

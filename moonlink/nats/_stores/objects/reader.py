@@ -16,8 +16,7 @@ import trio
 from ...._common.errors import MoonlinkError, SubscriptionClosed, restate
 from ..._jetstream.errors import JetStreamError
 from ..._jetstream.ordered import OrderedReader
-from .index import Index
-from .records import CorruptObject, ObjectInfo, ObjectReplaced, format_digest
+from .index import CorruptObject, Index, ObjectInfo, ObjectReplaced, format_digest
 from .upload import Progress
 
 _WAIT_FOR_A_RECORD = 0.1  # Whoever deletes an object may remove its chunks first.

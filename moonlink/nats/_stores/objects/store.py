@@ -33,16 +33,19 @@ from ..buckets import (
     update_bucket,
 )
 from ..watcher import Watcher
-from .index import STREAM_PREFIX, Index, reclaim, rename
-from .reader import ObjectReader, write_whole
-from .records import (
+from .index import (
+    STREAM_PREFIX,
     CorruptObject,
+    Index,
     ObjectInfo,
     ObjectLink,
     ObjectReplaced,
     encode_name,
+    reclaim,
+    rename,
     salvage_info,
 )
+from .reader import ObjectReader, write_whole
 from .upload import Chunker, ObjectSource, Progress, Upload
 
 _CHUNK_SIZE = 128 * 1024

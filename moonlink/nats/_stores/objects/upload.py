@@ -17,8 +17,7 @@ import trio
 from ...._common.content import Payload
 from ...._common.errors import Outcome, Timeout
 from ..._jetstream.publisher import Publisher, PublishTicket
-from .index import Index
-from .records import ChangeInDoubt, ObjectInfo, format_digest
+from .index import ChangeInDoubt, Index, ObjectInfo, format_digest
 
 _WINDOW_BYTES = 2 * 2**20
 _WINDOW_CHUNKS = 64

@@ -1,3 +1,0 @@
-"""The one place that states the version."""
-
-VERSION = "0.1.0"
