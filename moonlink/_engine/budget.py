@@ -24,7 +24,16 @@ class Budget:
     which nobody has to queue: admitting strictly one by one costs a task switch per message.
     """
 
-    __slots__ = ("_bytes", "_growing", "_items", "_line", "_turn_ends", "max_bytes", "max_items")
+    __slots__ = (
+        "_bytes",
+        "_growing",
+        "_is_awaited",
+        "_items",
+        "_line",
+        "_turn_ends",
+        "max_bytes",
+        "max_items",
+    )
 
     def __init__(self, max_items: int, max_bytes: int) -> None:
         self.max_items = max_items
@@ -33,6 +42,7 @@ class Budget:
         self._bytes = 0
         self._growing: Growing | None = None
         self._line = Line()
+        self._is_awaited = False  # Whether the first in line has looked, and gone back to sleep.
         self._turn_ends = 0.0
 
     def in_use(self) -> tuple[int, int]:
@@ -66,12 +76,18 @@ class Budget:
     def release(self, load: Load) -> None:
         self._items -= load.items
         self._bytes -= load.size
-        if self._line:
+        if self._is_awaited:
+            self._is_awaited = False
             self._line.wake_first()
 
     async def wait(self, items: int, size: int, is_open: Callable[[], bool]) -> bool:
         """Wait in line until this fits, and return true; or return false once not `is_open`."""
-        is_served = await self._line.wait(lambda: self._fits(items, size), is_open)
+
+        def fits() -> bool:
+            self._is_awaited = not self._fits(items, size)
+            return not self._is_awaited
+
+        is_served = await self._line.wait(fits, is_open)
         self._turn_ends = clock() + TURN
         return is_served
 

@@ -120,6 +120,9 @@ class Parcel(Waiter):
         """Return the error for a deadline that passed."""
         return Timeout("the timeout ran out")
 
+    def on_failed(self, error: MoonlinkError) -> None:
+        """Act on having been settled with this error."""
+
     def on_settled(self, callback: Callable[[Self], object]) -> None:
         """Have whatever refers to this parcel told, once, that it is settled."""
         self._callbacks += (callback,)
@@ -239,6 +242,8 @@ class Parcel(Waiter):
         callbacks, self._callbacks = self._callbacks, ()
         if queue is not None:
             queue.forget(self)
+        if error is not None:
+            self.on_failed(error)
         for callback in callbacks:
             callback(self)
         if self._task is not None:

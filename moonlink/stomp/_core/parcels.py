@@ -36,7 +36,7 @@ class Outbound(Parcel):
         self, frames: bytes, receipt: str | None, deadline: float = math.inf, waits: bool = True
     ) -> None:
         """Unless it ``waits``, it is done once written, and its receipt is for `flush` alone."""
-        awaits_answer = waits and receipt is not None
+        awaits_answer = receipt is not None and bool(waits)
         Parcel.__init__(self, (frames,), len(frames), (None,), deadline, awaits_answer)
         self.receipt = receipt
 
@@ -122,8 +122,14 @@ class Send(Outbound):
 class Submission(Send):
     """A SEND whose caller has gone on, and may never look at the ticket."""
 
-    __slots__ = ()
+    __slots__ = ("receipts",)
     fails_flush = True
+
+    receipts: "Receipts"
+    """Those of the link that has admitted it."""
+
+    def on_failed(self, error: MoonlinkError) -> None:
+        self.receipts.note_failed(error)
 
 
 class HandlersSend(Submission):
@@ -300,9 +306,9 @@ class Receipts:
         overtaken = sum(each <= self._sends_read for each in unconfirmed)
         return overtaken + max(0, self._sends_written - self._sends_read)
 
-    def note_if_failed(self, submission: Submission) -> None:
-        error = submission.error
-        if error is None or isinstance(error, ClientClosed):
+    def note_failed(self, error: MoonlinkError) -> None:
+        """Have the next flush report a `Submission`'s failure."""
+        if isinstance(error, ClientClosed):
             return
         if self._outbox.cause is None:
             self.reports.refused(error)

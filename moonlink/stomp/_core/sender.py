@@ -230,7 +230,7 @@ class Sender:
 
     def submit(self, parcel: Submission) -> SendTicket:
         """Admit a SEND that is known to fit, and whose caller goes on."""
-        parcel.on_settled(self.receipts.note_if_failed)
+        parcel.receipts = self.receipts
         self.outbox.put(parcel)
         return SendTicket(parcel)
 
