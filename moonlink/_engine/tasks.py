@@ -168,6 +168,15 @@ class Pacer(Turn):
         self._thread_guard = thread_guard
 
     async def rest(self) -> None:
+        """Let every task that is ready run before the next turn."""
+        self._thread_guard.require()
+        # trio runs the tasks of one pass in any order, so a single yield may come back first.
+        await trio.lowlevel.checkpoint()
+        await trio.lowlevel.checkpoint()
+        self.begin_turn()
+
+    async def yield_once(self) -> None:
+        """For a call that yields every time, and so never uses up a turn."""
         self._thread_guard.require()
         await trio.lowlevel.checkpoint()
         self.begin_turn()
