@@ -195,8 +195,8 @@ class BatchFeeder(Generic[MessageT]):
             async for message in channel.messages:
                 others = channel.source.take_batch(min(self.free_places, _TAKEN_AT_ONCE) - 1)
                 self.free_places -= 1 + len(others)
-                for job in map(channel.take, [message, *others]):
-                    if policy.admit(job, self):
+                for each in message, *others:
+                    if policy.admit(job := channel.take(each), self):
                         self._batches.add(job)
                     else:
                         nursery.start_soon(policy.see_through, job, policy.prepare)

@@ -33,6 +33,18 @@ async def test_a_turn_ends_with_its_1024th_call_and_a_rest_begins_the_next(pacer
             await pacer.rest()
 
 
+async def test_a_task_that_is_ready_runs_before_the_next_turn(pacer):
+    async def note(number):
+        ran.append(number)
+
+    ran = []
+    async with trio.open_nursery() as nursery:
+        for number in range(50):  # trio would put the two in either order.
+            nursery.start_soon(note, number)
+            await pacer.rest()
+            assert ran[-1:] == [number]
+
+
 def test_a_turn_ends_after_a_millisecond(pacer, real_time):
     real_time.now += 0.0009
     assert pacer.has_turn()

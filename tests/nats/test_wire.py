@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from moonlink import ProtocolError
 from moonlink.nats import wire
+from moonlink.nats._wire import encoder
 from tests.nats.scripted import msg
 
 
@@ -372,3 +373,9 @@ def test_a_header_value_is_checked_also_under_a_name_that_has_been_sent_before(v
     assert b"Known: fine\r\n\r\n" in wire.encode_pub("a", b"", headers={"Known": "fine"})
     with pytest.raises(error, match="Known"):
         wire.encode_pub("a", b"", headers={"Known": value})
+
+
+@given(st.lists(st.from_regex(r"[^\0- ]{1,9}", fullmatch=True), min_size=1), st.binary())
+def test_answers_that_are_framed_together_are_what_each_would_be_alone(replies, body):
+    alone = [encoder.frame(encoder.answer_head(reply), b"", body) for reply in replies]
+    assert encoder.frame_answers(replies, body) == b"".join(alone)

@@ -39,6 +39,14 @@ async def test_all_that_a_stomp_client_sends_has_one_span(spans, stomp_peer):
     assert spans.all("messaging.destination.name") == ["/queue/a", "/queue/b", "/queue/c"]
 
 
+async def test_a_method_that_was_taken_before_instrumenting_is_traced_too(spans, nc):
+    publish = nc.publish
+    await publish("a.1", b"")
+    otel.instrument(nc)
+    await publish("a.2", b"")
+    assert spans.all("messaging.destination.name") == ["a.2"]
+
+
 async def test_another_client_is_left_alone(spans, nc, nats_peer):
     async with nats.connect(dial=nats_peer.dial) as other:
         otel.instrument(other)

@@ -191,6 +191,42 @@ async def test_it_stops_in_an_outage_and_says_what_may_come_again(js, proxy, cap
     assert "1 finished job(s) were not settled" in caplog.text
 
 
+@pytest.mark.parametrize("is_noticed", [False, True])
+async def test_the_acks_of_a_batch_outlast_a_lost_link(js, proxy, is_noticed):
+    async def handle(messages):
+        runs.extend(message.data for message in messages)
+        proxy.refuse()
+        proxy.cut()
+        if is_noticed:
+            await nc.wait_state(State.RECONNECTING)
+
+    runs, observer = [], await durable(js)
+    await store(js, 300)
+    worker = Worker(handle, batch=300, linger=60)
+    async with connect_to(proxy, reconnect=QUICKLY) as nc, trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, await nats.JetStream(nc).consumer("S", "c"))
+        await eventually(lambda: worker.statistics().done == 300)
+        await nc.wait_state(State.RECONNECTING)
+        assert (await observer.info()).num_ack_pending == 300
+        proxy.resume()
+        await reaches(observer, num_ack_pending=0)
+        await worker.stop()
+    assert runs == [b"%d" % number for number in range(300)]
+
+
+async def test_acks_that_are_denied_are_told_of(caplog):
+    worker = Worker(nothing, batch=3, linger=60)
+    async with (
+        with_a_limited_user('"$JS.API.>"') as (js, consumer),
+        trio.open_nursery() as nursery,
+    ):
+        await store(js, 3)
+        await nursery.start(worker.serve, consumer)
+        await eventually(lambda: worker.statistics().done == 3)
+        await worker.stop()
+    assert caplog.text.count("a job may not have been settled") == 3
+
+
 @pytest.mark.slow
 async def test_killing_the_consumers_leader_loses_no_job():
     done = set()
