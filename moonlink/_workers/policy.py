@@ -138,6 +138,8 @@ class Policy(Generic[MessageT]):
                     is_held = await self._wait(job)
                 elif job.record.reason is not None:
                     is_held = await self._give_up(job)
+                elif not job.is_open:  # Its link was lost while it waited, so it comes again.
+                    is_held = await self.put_back(job)
                 elif self.add_to_batch is None or job.record.runs_alone:
                     is_held = await self.run(job)
                 else:
@@ -284,7 +286,10 @@ class Policy(Generic[MessageT]):
         # An error in the clean-up of a cancelled handler says nothing about the job.
         await trio.lowlevel.checkpoint_if_cancelled()
         if job.is_settled:
-            return await self.finish(job)
+            # It is not remembered as done. If the handler's ack is lost, it has to run again.
+            job.is_finished = True
+            await job.finish()
+            return False
         failures, refusal = job.record.failures + 1, rejection(error, self._options.reject_on)
         delay = self._delay_after_failure(job, jitter)
         if isinstance(error, Later):

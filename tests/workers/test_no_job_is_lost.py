@@ -2,11 +2,12 @@
 
 import itertools
 import sys
+from contextlib import suppress
 
 import pytest
 import trio
 
-from moonlink import MoonlinkError, Worker, nats
+from moonlink import Disconnected, MoonlinkError, Worker, nats
 from tests.stomp.helpers import on
 from tests.support import eventually
 from tests.workers.rigs import (
@@ -182,6 +183,48 @@ async def test_an_output_that_is_cut_off_fails_the_job_and_not_the_clients_exit(
     assert "a message that it sent was not confirmed" in errors[0].__notes__[0]
     assert worker.statistics().retried == 1
     assert (await rig.next_dead()).data == b"output"
+
+
+@on("activemq", "activemq-peer")
+async def test_a_job_runs_again_if_its_output_and_its_own_ack_were_cut_off(rig):
+    async def handle(message):
+        if not is_sent.is_set():
+            rig.proxy.pause()
+        await rig.send(client, rig.dead_letter, b"output")
+        await message.ack()
+        is_sent.set()
+
+    is_sent, worker = trio.Event(), Worker(handle, on_error=ignore)
+    async with working(rig, worker) as client:
+        await rig.put(b"job")
+        await is_sent.wait()
+        await trio.testing.wait_all_tasks_blocked()
+        rig.proxy.cut()
+        rig.proxy.resume()
+        await eventually(lambda: worker.statistics().done)
+        with suppress(MoonlinkError):  # The first ack is reported.
+            await client.flush()
+    assert [each.data for each in await rig.take_all(rig.dead_letter)] == [b"output"]
+
+
+@on("activemq-peer")
+async def test_a_job_whose_link_was_lost_while_it_waited_is_not_run_for_that_delivery(rig):
+    async def handle(message):
+        is_first = not started.is_set()
+        started.set()
+        await trio.sleep(10 if is_first else 0)
+        await message.ack()
+
+    started, errors = trio.Event(), []
+    worker = Worker(handle, on_error=lambda _, e: errors.append(type(e)))
+    async with working(rig, worker):
+        await rig.put(b"job")
+        await started.wait()
+        for _ in range(2):  # The second delivery waits for the first run, and loses its link too.
+            await trio.sleep(3)
+            rig.proxy.cut()
+        await sleep_until(lambda: worker.statistics().done, 100)
+    assert errors == [Disconnected]
 
 
 @on("jetstream-peer")
