@@ -1,5 +1,6 @@
 """A program that sets no option loses nothing."""
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 
@@ -12,6 +13,7 @@ from moonlink import (
     MoonlinkError,
     Outcome,
     Reconnect,
+    State,
     Timeout,
     Unconfirmed,
     stomp,
@@ -88,13 +90,17 @@ async def test_a_send_to_a_full_queue_fails_the_flush_or_the_exit(broker, queue)
 
 
 @on("rabbitmq", real=True)
-async def test_a_client_that_uses_queues_hears_of_a_full_one_behind_a_topic(broker, queue):
+@pytest.mark.parametrize("in_transaction", [False, True])
+async def test_a_client_that_uses_queues_hears_of_a_full_one_behind_a_topic(
+    broker, queue, in_transaction
+):
     topic, name = queue.replace("/queue/", "/topic/"), f"{queue.removeprefix('/queue/')}-behind"
     await limit_to_one(broker, name)
     async with connect(broker) as client:
         async with client.subscribe(topic, durable=name, headers={"x-queue-name": name}):
             pass
-        await client.send(queue, b"")
+        async with client.transaction() if in_transaction else nullcontext(client) as sender:
+            await sender.send(queue, b"")
         await client.send(topic, b"fits")
         await client.flush()
         await client.send(topic, b"refused")
@@ -115,15 +121,76 @@ async def test_no_way_of_sending_feeds_a_queue_that_does_not_exist(broker, queue
     assert await leftovers(broker, queue, 2) == [b"first", b"second"]
 
 
-async def test_many_tasks_ask_about_a_queue_once_and_within_their_timeout(script, clock):
-    script.ignored = {"SUBSCRIBE"}
+def answer_questions(script, answers):
+    """Have each question about a queue get the next of these. With None, it gets no answer."""
+
+    def answer(frame):
+        if "x-stream-offset" in frame.headers and (label := answers.pop(0)) is not None:
+            script.line.say("ERROR", {"message": label})
+
+    script.reactions["SUBSCRIBE"] = answer
+
+
+async def sends(client, count=1, **options):
+    """Send from so many tasks at once, and return how each call ended."""
+
+    async def send():
+        try:
+            await client.send("/amq/queue/a", b"", **options)
+            endings.append(None)
+        except MoonlinkError as error:
+            endings.append((type(error), error.outcome))
+
+    endings = []
+    async with trio.open_nursery() as nursery:
+        for _ in range(count):
+            nursery.start_soon(send)
+    return endings
+
+
+async def test_many_tasks_share_one_question_about_a_queue(script, clock):
+    answer_questions(script, ["not_found", "precondition_failed"])
     async with script.connect(server="RabbitMQ/4.2.5") as client:
-        line, began = script.line, trio.current_time()
-        async with trio.open_nursery() as nursery:
-            for _ in range(20):
-                nursery.start_soon(partial(client.send, "/amq/queue/a", b"", timeout=2))
-        assert (len(script.lines), len(line.of("SEND"))) == (2, 20)
-        assert trio.current_time() - began == pytest.approx(1)
+        assert await sends(client, 20) == [(BrokerError, Outcome.NOT_SENT)] * 20
+        assert await sends(client, 20) == [None] * 20
+        assert (len(script.lines), len(script.lines[0].of("SEND"))) == (3, 20)
+
+
+async def test_a_question_that_gets_no_answer_lets_nothing_through(script, clock):
+    answer_questions(script, [None, "not_found"])
+    async with script.connect(server="RabbitMQ/4.2.5") as client:
+        assert await sends(client, timeout=0.2) == [(Timeout, Outcome.NOT_SENT)]
+        assert await sends(client, timeout=60) == [(BrokerError, Outcome.NOT_SENT)]
+        assert not script.lines[0].of("SEND")
+
+
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [("precondition_failed", (BrokerError, Outcome.NOT_SENT)), ("access_refused", None)],
+)
+async def test_a_queue_is_asked_about_again_unless_that_is_denied(script, clock, first, last):
+    answer_questions(script, [first, "not_found", "not_found"])
+    async with script.connect(server="RabbitMQ/4.2.5") as client:
+        assert await sends(client) == [None]
+        await trio.sleep(61)
+        assert await sends(client) == [None]
+        await trio.sleep(1)
+        assert await sends(client) == [last]
+
+
+async def test_a_publisher_asks_about_the_queues_of_what_it_took_in_an_outage(script, clock):
+    answer_questions(script, ["not_found"])
+    async with script.connect(server="RabbitMQ/4.2.5", reconnect=Reconnect()) as client:
+
+        async def publish():
+            async with client.publisher() as publisher:
+                script.line.hang_up()
+                await client.wait_state(State.RECONNECTING)
+                await publisher.send("/amq/queue/a", b"")
+
+        with pytest.raises(Unconfirmed, match=r"1 not sent.*there is no queue"):
+            await publish()
+    assert not any(line.of("SEND") for line in script.lines)
 
 
 async def test_only_a_flush_waits_for_a_receipt_that_nobody_asked_for(script, clock):
@@ -332,7 +399,8 @@ async def test_a_subscription_waits_for_its_id_no_longer_than_its_timeout(script
 async def test_a_broker_that_takes_no_second_connection_is_asked_only_once(script, clock):
     async with script.connect(server="RabbitMQ/4.2") as client, client.subscribe(Q) as messages:
         script.line.deliver(messages, b"1")
-        script.reactions["CONNECT"] = lambda _: script.line.say("ERROR", {"message": "too many"})
+        refusal = {"message": "Bad CONNECT"}, b"Virtual host '/' access denied"  # At its limit.
+        script.reactions["CONNECT"] = lambda _: script.line.say("ERROR", *refusal)
         message = await messages.receive()
         for _ in range(2):
             await client.forward(message, "/amq/queue/b")

@@ -186,10 +186,9 @@ _RABBITMQ = Dialect(
     denial=re.compile(r"access_refused$|ACCESS_REFUSED - "),
     noise=_RABBITMQ_NOISE,
     silent_closes=(
-        "a message meets a full reject-publish queue, or a queue that is being deleted (a topic's "
-        "is when its subscriber leaves, so give topics a client that sends to no queue and asks "
-        "for no receipt), a frame is over 4 MiB or 100 headers, a header's name or a "
-        "correlation-id is over 255 bytes, heart-beats were missed, or it is shutting down"
+        "a message meets a full reject-publish queue or that of a subscriber who is leaving, "
+        "a frame is over 4 MiB or 100 headers, a header's name or a correlation-id is over "
+        "255 bytes, heart-beats were missed, or it is shutting down"
     ),
 )
 _ARTEMIS = Dialect(

@@ -143,6 +143,7 @@ class Handshaker:
             agreed, close_when_blocked = replace(agreed, send_interval=dialect.idle_limit), False
         outbox.allow_messages_of(self._max_frame_bytes)
         may_never_answer = dialect.gives_receipts and not dialect.is_known
+        questions = QueueQuestions(partial(self._probe, address), timers)
         sender = Sender(
             address,
             outbox,
@@ -153,12 +154,12 @@ class Handshaker:
             self._pacer,
             self._session.new_id,
             partial(self._open_side_connection, address),
-            KnownQueues(partial(self._probe, address)) if dialect.confirms_missing_queues else None,
+            KnownQueues(questions) if dialect.confirms_missing_queues else None,
         )
         heartbeats = HeartbeatMonitor(
             address, agreed, close_when_blocked, outbox, timers, lambda: transport.last_progress
         )
-        routes = Routes(sender, timers, QueueQuestions(partial(self._probe, address), timers))
+        routes = Routes(sender, timers, questions)
         return StompProtocol(routes, decoder, heartbeats, self._session, self._reports)
 
     async def _probe(self, address: Address, destination: str) -> Kind:

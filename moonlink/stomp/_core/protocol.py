@@ -230,6 +230,8 @@ class StompProtocol(LinkProtocol):
         losses.in_doubt += self._receipts.sends_in_doubt()
         self._closed.set()
         self._receipts.note_closed()
+        if self.sender.known_queues is not None:
+            self.sender.known_queues.note_closed()
         self.routes.clear()
         self._session.detach(cause)
 

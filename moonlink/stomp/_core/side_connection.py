@@ -13,7 +13,7 @@ from typing import Literal, Self, TypeAlias
 
 import trio
 
-from ..._common.errors import BrokerError, Disconnected, MoonlinkError, Outcome, Timeout
+from ..._common.errors import AuthenticationFailed, BrokerError, Disconnected, Outcome, Timeout
 from ..._engine.link import is_logged
 from ..._engine.tasks import WaitList
 from ..._engine.timers import Timers
@@ -26,12 +26,15 @@ from .errors import error_of
 from .frame_log import log_received, log_sent
 from .headers import Pairs
 
-Kind: TypeAlias = Literal["stream", "queue", "missing", "locked", "unknown"]
+Kind: TypeAlias = Literal["stream", "queue", "missing", "locked", "unknown", "unanswered"]
+"""``"unknown"`` is a broker that will not say, and ``"unanswered"`` one that was not reached."""
 
 _SECONDS = 5.0
 _GOODBYE_SECONDS = 0.25
 _READ_BYTES = 2**16
 _NAMES_KEPT = 4096
+_SECONDS_TRUSTED = 60.0
+_SECONDS_BETWEEN_TRIES = 0.5
 _KIND_BY_ERROR: dict[str, Kind] = {
     "precondition_failed": "queue",
     "not_found": "missing",
@@ -111,16 +114,8 @@ def existing_queue(name: str) -> str:
     return f"/amq/queue/{name.replace('/', '%2F')}"
 
 
-async def _ask_briefly(
-    probe: Callable[[str], Awaitable[Kind]], destination: str, seconds: float = _SECONDS
-) -> Kind:
-    with trio.move_on_after(seconds), suppress(MoonlinkError):
-        return await probe(destination)
-    return "unknown"
-
-
 class QueueQuestions:
-    """What a link's reader wants to know about queues. It cannot wait, so the supervisor asks."""
+    """What a link wants to know about queues. The supervisor asks, as the reader cannot wait."""
 
     def __init__(self, probe: Callable[[str], Awaitable[Kind]], timers: Timers) -> None:
         self._probe = probe
@@ -138,10 +133,13 @@ class QueueQuestions:
             while not self._open:
                 await self._asked.wait()
             destination, then = self._open[0]
-            kind: Kind = "unknown"
+            kind: Kind = "unanswered"
             # Nobody could catch what a secret's function or `dial` raises here.
-            with suppress(Exception):
-                kind = await _ask_briefly(self._probe, destination)
+            with trio.move_on_after(_SECONDS), suppress(Exception):
+                try:
+                    kind = await self._probe(destination)
+                except AuthenticationFailed:  # Also how it refuses one connection too many.
+                    kind = "unknown"
             self._open.popleft()
             self._timers.after(0, partial(then, kind))
 
@@ -149,42 +147,65 @@ class QueueQuestions:
 class KnownQueues:
     """The queues that one link has asked about, as RabbitMQ confirms a SEND to a missing one."""
 
-    def __init__(self, probe: Callable[[str], Awaitable[Kind]]) -> None:
-        self._probe = probe
-        self._names: set[str] = set()
-        self._turn = trio.Lock()  # Or each of many tasks would open a connection.
+    def __init__(self, questions: QueueQuestions) -> None:
+        self._questions = questions
+        self._trusted_until: dict[str, float] = {}
+        self._asking: dict[str, list[Kind]] = {}  # Each list gets the answer, for all who wait.
+        self._answered = WaitList()
+        self._is_closed = False
 
-    def is_unchecked(self, destination: str) -> bool:
-        return (
-            destination.startswith("/amq/queue/")
-            and not destination.startswith("/amq/queue/amq.rabbitmq.reply-to")  # It is no queue.
-            and destination not in self._names
-        )
+    def must_wait_for(self, destination: str) -> bool:
+        """Whether a SEND needs `require` first. An old answer is renewed behind its back."""
+        if not destination.startswith("/amq/queue/") or self._is_closed:
+            return False
+        if (until := self._trusted_until.get(destination)) is None:
+            return not destination.startswith("/amq/queue/amq.rabbitmq.reply-to")  # It is no queue.
+        if until <= trio.current_time():
+            self._trusted_until[destination] = trio.current_time() + _SECONDS_TRUSTED
+            self._ask(destination)
+        return False
 
-    async def require(self, destination: str, deadline: float = math.inf) -> None:
-        """Raise if the broker says that there is no such queue. One that will not say passes.
-
-        This leaves half of the time until ``deadline`` for sending.
-        """
-        if not self.is_unchecked(destination):
-            return
+    async def require(self, destination: str, deadline: float) -> None:
+        """Return once the queue exists, the broker will not say, or the link has closed."""
         with trio.move_on_at(deadline):
-            async with self._turn:
-                if self.is_unchecked(destination):
-                    await self._check(destination, (deadline - trio.current_time()) / 2)
-                return
+            while self.must_wait_for(destination):
+                answer = (
+                    self._ask(destination) if len(self._asking) < _NAMES_KEPT else ["unanswered"]
+                )
+                while not (answer or self._is_closed):
+                    await self._answered.wait()
+                if "missing" in answer:
+                    raise BrokerError(
+                        f"there is no queue {destination}, and RabbitMQ would drop the message",
+                        outcome=Outcome.NOT_SENT,
+                    )
+                if "unanswered" in answer:
+                    await trio.sleep(_SECONDS_BETWEEN_TRIES)
+            return
         raise Timeout(
-            f"the timeout ran out before RabbitMQ was asked whether {destination} exists",
+            f"the timeout ran out before RabbitMQ had said, on a second connection, whether "
+            f"{destination} exists",
             outcome=Outcome.NOT_SENT,
         )
 
-    async def _check(self, destination: str, seconds: float) -> None:
-        seconds = min(max(seconds, 0), _SECONDS)
-        if await _ask_briefly(self._probe, destination, seconds) == "missing":
-            raise BrokerError(
-                f"there is no queue {destination}, and RabbitMQ would drop the message",
-                outcome=Outcome.NOT_SENT,
-            )
-        if len(self._names) >= _NAMES_KEPT:
-            self._names.clear()
-        self._names.add(destination)
+    def note_closed(self) -> None:
+        self._is_closed = True
+        self._answered.wake_all()
+
+    def _ask(self, destination: str) -> list[Kind]:
+        if destination not in self._asking:
+            self._asking[destination] = []
+            self._questions.ask(destination, partial(self._note_answer, destination))
+        return self._asking[destination]
+
+    def _note_answer(self, destination: str, kind: Kind) -> None:
+        self._asking.pop(destination).append(kind)
+        self._answered.wake_all()
+        if kind == "missing":
+            self._trusted_until.pop(destination, None)
+        elif kind != "unanswered":
+            if len(self._trusted_until) >= _NAMES_KEPT:
+                del self._trusted_until[next(iter(self._trusted_until))]
+            # The broker logs each denial, so a user who may not ask does so only once.
+            seconds = math.inf if kind == "unknown" else _SECONDS_TRUSTED
+            self._trusted_until[destination] = trio.current_time() + seconds

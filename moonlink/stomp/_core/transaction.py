@@ -73,7 +73,7 @@ class Transaction:
         await trio.lowlevel.checkpoint_if_cancelled()
         await sender.wait_for_room(parcel, deadline)
         self._open.tx_state.admit("SEND", 1)
-        if sender.known_queues is not None and sender.known_queues.is_unchecked(destination):
+        if sender.known_queues is not None and sender.known_queues.must_wait_for(destination):
             self._open.unchecked.add(destination)
         await self._open.put(parcel)
         return SendTicket(parcel)
@@ -164,10 +164,10 @@ class _OpenTransaction:
     async def commit(self, timeout: float) -> None:
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
+            deadline = deadline_after(timeout)
             if (known_queues := self.sender.known_queues) is not None:
                 for destination in self.unchecked:
-                    await known_queues.require(destination)
-            deadline = deadline_after(timeout)
+                    await known_queues.require(destination, deadline)
             if self.sender.dialect.transaction_receipts == "before commit":
                 await self._wait_for_answers(deadline, Outcome.NOT_SENT)
             self.sender.require_accepting()
