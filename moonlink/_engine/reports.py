@@ -9,13 +9,15 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from types import MethodType
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 import trio
 
 from .._common.errors import MoonlinkError, Outcome, Unconfirmed, restate, when_told
 from .._common.events import Event, LinkRestored, MessagesDropped
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
 
 
@@ -52,10 +54,9 @@ def traceable(function: _FunctionT) -> _FunctionT:
     return cast(_FunctionT, wraps(function)(wrapper))
 
 
-def untraced(method: _FunctionT) -> _FunctionT:
-    """Return a `traceable` method of an object, for the library's own traffic."""
-    assert inspect.ismethod(method)
-    return cast(_FunctionT, MethodType(inspect.unwrap(method), method.__self__))
+def untraced(function: Callable[Concatenate[Any, _P], _T], owner: object) -> Callable[_P, _T]:
+    """Bind a `traceable` method to its object so that it makes no span."""
+    return MethodType(inspect.unwrap(function), owner)
 
 
 logger = logging.getLogger("moonlink")

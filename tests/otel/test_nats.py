@@ -5,7 +5,7 @@ import trio
 from opentelemetry.trace import SpanKind, StatusCode
 
 from moonlink import MessageTooLarge, NoResponders, Outcome, Timeout, nats, otel, testing
-from moonlink.nats._jetstream.api import api_of
+from moonlink.nats._jetstream.management import api_of
 from moonlink.nats._jetstream.message import Delivery
 
 

@@ -1,6 +1,7 @@
 """What killed uploads, downloads and renames leave, and how that goes away."""
 
 import sys
+from contextlib import suppress
 
 import pytest
 import trio
@@ -52,15 +53,45 @@ async def test_an_uploads_age_is_that_of_its_latest_chunk(js, store):
 
 async def test_an_upload_that_has_lost_chunks_replaces_nothing(js, store):
     async def pausing():
-        yield b"a"
+        yield b"ab"
         await eventually(lambda: store.reclaim(older_than=0))
-        yield b"b"
+        yield b"c"
 
     earlier = await store.put("a", b"earlier")
     with pytest.raises(nats.JetStreamError, match="reclaimed"):
         await store.put("a", pausing(), chunk_size=1)
     assert await store.get("a") == b"earlier"
     assert await stored_chunks(js) == {earlier.nuid: 1}
+
+
+@pytest.mark.parametrize("step", ["create_consumer", "purge_stream"])
+async def test_an_idle_upload_that_ends_during_a_reclaim_is_whole_or_replaces_nothing(
+    js, store, monkeypatch, step
+):
+    async def pausing():
+        yield b"ab"
+        await may_end.wait()
+
+    async def upload():
+        with suppress(nats.JetStreamError):
+            stored.append(await store.put("a", pausing(), chunk_size=1))
+        has_ended.set()
+
+    async def let_it_end_first(*args, **options):
+        monkeypatch.undo()
+        may_end.set()
+        await has_ended.wait()
+        return await getattr(store._index.js, step)(*args, **options)
+
+    may_end, has_ended, stored = trio.Event(), trio.Event(), []
+    await store.put("a", b"earlier")
+    monkeypatch.setattr(store._index.js, step, let_it_end_first)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(upload)
+        while not has_ended.is_set():
+            await store.reclaim(older_than=0)
+    was_claimed = step == "purge_stream"
+    assert (len(stored), await store.get("a")) == ((0, b"earlier") if was_claimed else (1, b"ab"))
 
 
 @newest_and_peer

@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..._common.errors import NoResponders, PermissionDenied
@@ -58,9 +58,9 @@ class Api:
         self.internals = internals = internals_of(nc)
         self.connection, self.sender = internals.connection, internals.sender
         self.timeout = timeout
-        self.request = untraced(nc.request)
-        self.submit_request = untraced(nc.submit_request)
-        self.publish_nowait = partial(untraced(nc.publish_nowait), tracked=False)
+        self.request = untraced(Client.request, nc)
+        self.submit_request = untraced(Client.submit_request, nc)
+        self.publish_nowait = partial(untraced(Client.publish_nowait, nc), tracked=False)
         self.require_own_thread = self.connection.thread_guard.require
         self.reports = self.connection.reports
         self.pull_budget = _pull_budgets.setdefault(nc, PullByteBudget())
@@ -168,15 +168,6 @@ class Api:
         return JetStreamNotEnabled(
             f"nothing answers under {self.prefix}: JetStream is not enabled there", code=503
         )
-
-
-class _HasApi(Protocol):
-    _api: Api
-
-
-def api_of(owner: _HasApi) -> Api:
-    """Return that of a `JetStream`, or of an object that one has made."""
-    return owner._api  # noqa: SLF001
 
 
 def _parse(path: str, reply: Msg) -> Json:

@@ -443,6 +443,10 @@ class Management:
         await self._api.call(endpoint("CONSUMER.UNPIN", stream, name), group=group)
 
 
+def api_of(js: Management) -> Api:
+    return js._api  # noqa: SLF001
+
+
 def _checked_reset(config: StreamConfig | ConsumerConfig, reset: Sequence[str]) -> list[str]:
     unset = [f.name for f in dataclasses.fields(config) if getattr(config, f.name) is None]
     if isinstance(reset, str) or not set(reset) <= set(unset) - {"extra"}:

@@ -155,10 +155,6 @@ class Reader(Drainable):
         """The consumer, as last seen."""
         return self.inbox.info
 
-    @info.setter
-    def info(self, info: ConsumerInfo) -> None:
-        self.inbox.info = info
-
     def _absorb(self, msg: Msg) -> None:
         if (delivery := self.source.absorb(msg)) is not None:
             self._order.accept(delivery)

@@ -9,11 +9,12 @@ from typing import Any, Literal, TypedDict
 
 from ..._common.errors import MessageTooLarge, MoonlinkError, Outcome, PermissionDenied
 from ..._common.options import require_count, require_seconds
-from .._jetstream.api import Api, api_of, endpoint
+from .._jetstream.api import Api, endpoint
 from .._jetstream.config import DeliverPolicy, Placement, StreamConfig, StreamInfo
 from .._jetstream.context import Streams
 from .._jetstream.declaring import change_stream, declare_stream
 from .._jetstream.errors import AlreadyExists, JetStreamError, MessageNotFound, StreamNotFound
+from .._jetstream.management import api_of
 from .._jetstream.mapping import differing_fields, users_metadata
 from .._jetstream.message import Delivery, StoredMsg, count_in
 from .._jetstream.ordered import OrderedReader, reader_of

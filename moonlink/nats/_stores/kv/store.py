@@ -12,10 +12,11 @@ from ...._common.blocks import async_block
 from ...._common.content import HeadersLike, Payload, snapshot
 from ...._common.errors import MoonlinkError, PermissionDenied
 from ...._common.options import require_count, require_seconds
-from ..._jetstream.api import Api, api_of
+from ..._jetstream.api import Api
 from ..._jetstream.config import StreamConfig, least_ttl
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import JetStreamError, WrongLastSequence
+from ..._jetstream.management import api_of
 from ..._jetstream.message import JetStreamMsg
 from ..._jetstream.publishing import store_fields
 from ..buckets import ROLLUP, BucketStatus, BucketStream

@@ -5,6 +5,7 @@ read just before, so of two writers at once each knows which chunks it has made 
 """
 
 import base64
+import hashlib
 import json
 import math
 import re
@@ -19,7 +20,8 @@ import trio
 
 from ...._common.content import Headers
 from ...._common.errors import Disconnected, MoonlinkError, Outcome, PermissionDenied
-from ..._jetstream.api import api_of, endpoint
+from ..._jetstream.api import endpoint
+from ..._jetstream.config import ConsumerConfig
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import (
     AlreadyExists,
@@ -28,6 +30,7 @@ from ..._jetstream.errors import (
     WrongLastSequence,
     understanding,
 )
+from ..._jetstream.management import api_of
 from ..._jetstream.mapping import dump, load
 from ..._jetstream.message import JetStreamMsg
 from ..buckets import ROLLUP, BucketStream, is_full, speaking_of, stream_name
@@ -328,7 +331,7 @@ class Index:
         return self._write_prefix or ""
 
     async def count_chunks(self, info: ObjectInfo) -> Callable[[], Awaitable[None]]:
-        """Ask now. The result raises if `reclaim`, or a limit, has removed any of an upload's."""
+        """Ask now. The result raises if `reclaim`, or a limit, takes any of an upload's chunks."""
         api, subject = self.api, self.chunk_subject(info.nuid)
         path = endpoint("STREAM.INFO", self.stream)
         ticket = None if api.is_denied(path) else await api.submit(path, subjects_filter=subject)
@@ -340,9 +343,14 @@ class Index:
             if isinstance(ticket.error, PermissionDenied):
                 api.note_denied(path)
                 return
+            reply, is_claimed = api.answer(path, ticket), False
             with understanding(path):
-                counts = api.answer(path, ticket)["state"].get("subjects") or {}
-            if counts.get(subject, 0) < info.chunks:
+                if reply["state"]["consumer_count"]:
+                    is_claimed = await self._is_claimed(subject)
+                    # A claim goes once its chunks are purged, so they are counted again.
+                    reply = await api.call(path, subjects_filter=subject)
+                count = (reply["state"].get("subjects") or {}).get(subject, 0)
+            if is_claimed or count < info.chunks:
                 raise JetStreamError(
                     f"object {info.name!r} of {self.bucket!r} is not stored: some of its chunks "
                     "were reclaimed, or expired, before the upload ended",
@@ -350,6 +358,21 @@ class Index:
                 )
 
         return require_all
+
+    async def _is_claimed(self, subject: str) -> bool:
+        """Whether `reclaim` is about to purge it."""
+        # Whoever reads objects may delete a consumer, but not always look one up.
+        path = endpoint("CONSUMER.DELETE", self.stream, _claim_on(subject))
+        any_consumer = f"{path.rpartition('.')[0]}.*"
+        try:
+            if not self.api.is_denied(any_consumer):
+                await self.api.call(path)
+                return True
+        except NotFound:
+            pass
+        except PermissionDenied:
+            self.api.note_denied(any_consumer)
+        return False
 
     async def note_rename(self, info: ObjectInfo, new_name: str) -> ObjectInfo:
         """Have an object's record point to the name that is about to share its chunks."""
@@ -498,6 +521,18 @@ def _vacating(info: ObjectInfo) -> Callable[[ObjectInfo | None], ObjectInfo]:
 
 
 # Removing the chunks that no object names.
+#
+# A purge cannot be made conditional, and an idle upload may end at any moment. So a subject is
+# first claimed, and then purged only if it has had no new chunk. An upload stores its last chunk
+# and then looks for a claim, so one of the two always sees the other. A claim is a consumer, since
+# that needs no room in a full store.
+
+
+_CLAIM_SECONDS = 60.0
+
+
+def _claim_on(subject: str) -> str:
+    return f"moonlink-reclaim-{hashlib.sha256(subject.encode(errors='replace')).hexdigest()[:16]}"
 
 
 async def reclaim(index: Index, older_than: float) -> int:
@@ -507,9 +542,22 @@ async def reclaim(index: Index, older_than: float) -> int:
     for subject, last in idle.items():
         # In a purge, a subject that another client spelt with a wildcard would match others.
         if subject not in named and {"*", ">"}.isdisjoint(subject.split(".")):
-            removed += await index.js.purge_stream(
-                index.stream, subject=subject, before_seq=last + 1
-            )
+            removed += await _purge_if_idle(index, subject, last)
+    return removed
+
+
+async def _purge_if_idle(index: Index, subject: str, last: int) -> int:
+    js, claim = index.js, _claim_on(subject)
+    config = ConsumerConfig(
+        name=claim, filter_subject=subject, ack_policy="none", inactive_threshold=_CLAIM_SECONDS
+    )
+    await js.create_consumer(index.stream, config)
+    latest = await index.bucket_stream.find(subject, consistent=True)
+    if latest is not None and latest.seq != last:
+        return 0  # The claim is left to expire, as another call may be relying on it.
+    removed = await js.purge_stream(index.stream, subject=subject, before_seq=last + 1)
+    with suppress(NotFound):
+        await js.delete_consumer(index.stream, claim)
     return removed
 
 

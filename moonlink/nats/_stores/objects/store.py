@@ -284,7 +284,7 @@ class ObjectStore:
         for longer loses its chunks, and its `put` raises.
 
         It raises `CorruptObject`, and removes nothing, while the store has a ``malformed`` object.
-        If it is cancelled, some of the chunks may be gone.
+        If it is cancelled, some of the chunks may be gone, and a consumer may stay for a minute.
         """
         if isinstance(older_than, bool) or older_than != 0:
             require_seconds("older_than", older_than)

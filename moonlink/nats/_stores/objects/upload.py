@@ -91,9 +91,13 @@ class Chunker:
         self._exhausted = False
 
     async def next(self) -> bytes:
-        """Return the next chunk. Only the last is short, and after it they are empty."""
+        """Return the next chunk. Only the last is short, and after it they are empty.
+
+        The last comes only once the source has ended, so that to `reclaim` an upload which is about
+        to be named never looks idle.
+        """
         parts, wanted = [], self.size
-        while wanted and not self._exhausted:
+        while (wanted or not self._rest) and not self._exhausted:
             if not self._rest:
                 self.release()
                 piece: Payload | str = await self._read()
@@ -104,7 +108,7 @@ class Chunker:
             parts.append(bytes(self._rest[:wanted]))
             self._rest = self._rest[wanted:]
             wanted -= len(parts[-1])
-        return b"".join(parts)
+        return b"".join(filter(None, parts))
 
     def release(self) -> None:
         """Let go of the source's buffer, which cannot be resized or closed while it is viewed."""
