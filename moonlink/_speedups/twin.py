@@ -54,7 +54,7 @@ class Frames(Generic[TicketT]):
     """The PUB and HPUB frames of one batch, up to ``max_size`` bytes.
 
     Each has a key, which is its head or, in C, just its subject if that says as much. Neighbours
-    with the very same key share a ticket.
+    with the same key may share a ticket.
     """
 
     __slots__ = ("_key", "_max_size", "_parcel", "_parts", "_ticket", "_ticket_type", "size")
@@ -76,7 +76,7 @@ class Frames(Generic[TicketT]):
         """Take a message that the encoder has checked, or return `None` if there is no room."""
         size = len(body)
         if block:
-            head = b"\r\nH" + head[2:]
+            head = head.replace(b"PUB", b"HPUB", 1)
             sizes = b" %d %d\r\n%b" % (len(block), len(block) + size, block)
         else:
             try:
@@ -90,7 +90,7 @@ class Frames(Generic[TicketT]):
         self._parts.append(head)
         self._parts.append(sizes)
         self._parts.append(body)
-        if head is not self._key:
+        if head != self._key:
             self._key = head
             ticket: Any = _new(self._ticket_type)  # Its __init__ would cost twice as much.
             ticket._parcel, ticket._key, self._ticket = self._parcel, head, ticket  # noqa: SLF001
