@@ -174,12 +174,13 @@ def conditions(everything, options, broker_versions):
     ran = {name for each in everything for name in each.rounds} | {"moonlink", "trio", "uvloop"}
     used = [name for name in PACKAGES if name in ran]
     software = [*sorted(broker_versions), *(f"{name} {version(name)}" for name in used)]
+    fewest, most = min(counts, default=0), max(counts, default=0)
     return (
         f"- Hardware: {model[1] if model else platform.machine()}, "
         f"{len(os.sched_getaffinity(0))} cores, {gibibytes:.0f} GiB, {platform.system()}.\n"
         f"- Software: {platform.python_implementation()} {platform.python_version()}, "
         f"{', '.join(software)}.\n"
-        f"- Rounds: {min(counts, default=0)} to {max(counts, default=0)} for each workload, "
+        f"- Rounds: {fewest if fewest == most else f'{fewest} to {most}'} for each workload, "
         f"of about {options.seconds:g} s for each contestant."
     )
 
