@@ -11,7 +11,14 @@ from datetime import datetime, timedelta
 import pytest
 import trio
 
-from moonlink import NoResponders, PermissionDenied, Reject, State, Worker, nats
+from moonlink import (
+    NoResponders,
+    PermissionDenied,
+    Reject,
+    State,
+    Worker,
+    nats,
+)
 from moonlink.nats._jetstream import job_store
 from tests.jetstream.helpers import durable, newest, newest_and_peer, reaches, store
 from tests.jetstream.peer import PEER, connect_to
@@ -26,6 +33,7 @@ from tests.workers.rigs import (
     reject,
     stored,
     until_deployed_again,
+    working,
 )
 
 
@@ -695,3 +703,28 @@ async def test_a_job_whose_last_delivery_came_during_a_stall_survives_a_deploy(r
         async with until_deployed_again(rig, Worker(handle)):
             await trio.sleep(40)
     assert runs == [b"job", b"job"]
+
+
+@on("jetstream", "jetstream-peer")
+async def test_a_copy_whose_answer_is_lost_is_stored_once_and_replaces_its_job(rig, monkeypatch):
+    async def cut_once_it_is_sent():
+        await trio.testing.wait_all_tasks_blocked()
+        rig.proxy.cut()
+        rig.proxy.resume()
+
+    async def lose_the_answer(api, subject, *copy):
+        if ".wait." in subject:
+            await store_fields(api, subject, *copy)
+            await rig.js.purge_stream(JOBS, subject=subject)  # As if another worker had done it.
+            rig.proxy.pause()
+            nursery.start_soon(cut_once_it_is_sent)
+        return await store_fields(api, subject, *copy)
+
+    errors, store_fields = [], job_store.store_fields
+    monkeypatch.setattr(job_store, "store_fields", lose_the_answer)
+    worker = Worker(fail, retry=[600], on_error=lambda _, error: errors.append(type(error)))
+    async with trio.open_nursery() as nursery, working(rig, worker):
+        await rig.put(b"job")
+        await reaches(rig.consumer, num_pending=0, num_ack_pending=0)
+    assert errors == [KeyError]
+    assert await stored(rig.js, JOBS, "$MOONLINK.*.wait.>") == []

@@ -7,6 +7,7 @@ message of its own, so it also serves a job that waits on its source.
 
 import math
 import re
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sized
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import datetime
@@ -437,6 +438,8 @@ class _Job(Job[Delivery]):
         await jobs.declare_waiting()
         await self._save(self.record)
         notes = [(_ACK, message.ack_subject), (_CONSUMER_CREATED, jobs.watch.created.isoformat())]
+        # With an id it is sent again after a lost link. A copy in doubt would run beside this one.
+        notes.append(("Nats-Msg-Id", secrets.token_hex(8)))
         if jobs.keeps_order:
             # Whoever runs the copy keeps the original alive, and acknowledges it in the end.
             await jobs.store.store("wait", self.id, message.raw, [*notes, (_LEFT_PENDING, "true")])
