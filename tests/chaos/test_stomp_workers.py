@@ -58,3 +58,16 @@ def test_a_fault_explains_only_the_jobs_that_it_could_touch(fault_at, repeats, u
             pass
     _, problems = book.audit([0, 1])
     assert problems.total() == unexplained
+
+
+@pytest.mark.parametrize(("stores_once", "unexplained"), [(True, 1), (False, 0)])
+def test_only_a_broker_with_no_atomic_move_may_double_a_job_that_waits(stores_once, unexplained):
+    book, now = JobBook(1, slack=1, stores_once=stores_once), 1
+    book._now = lambda: now
+    book.sent(0)
+    with book.fault(1):
+        now = 2
+    for now in (10, 11):  # noqa: B007
+        with book.run(0):
+            pass
+    assert book.audit([0])[1].total() == unexplained

@@ -48,7 +48,7 @@ class JobBook:
         self._epoch = time.monotonic()
         self._runs = bytearray(b"\0") * size
         self._fates = bytearray(b"\0") * size
-        self._first_began = array("f", [0]) * size
+        self._exposed_from = array("f", [0]) * size
         self._last_ended = array("f", [0]) * size
         self._faults = []
         self._repeats = []
@@ -64,13 +64,18 @@ class JobBook:
         yield
         fault.end = self._now()
 
+    def sent(self, job):
+        """With no atomic move, a fault can double a job that then waits long for its first run."""
+        if not self._stores_once:
+            self._exposed_from[job] = self._now()
+
     @contextmanager
     def run(self, job):
         """Give the number of this run. A block that ends normally has finished the job."""
         now, runs = self._now(), min(self._runs[job] + 1, 255)
         self._runs[job] = runs
         if runs == 1:
-            self._first_began[job] = now
+            self._exposed_from[job] = self._exposed_from[job] or now
             self.begun += 1
         elif runs > _DUE_RUNS[kind_of(job)]:
             self._repeats.append((job, min(self._last_ended[job] + self._slack, now)))
@@ -108,7 +113,7 @@ class JobBook:
         return counts, problems
 
     def _explain(self, job, exposed_until):
-        exposed_from = self._first_began[job] - self._slack
+        exposed_from = self._exposed_from[job] - self._slack
         for fault in self._faults:
             if fault.start <= exposed_until and fault.end >= exposed_from:
                 if kind_of(job) not in (PLAIN, SLOW):  # Any fault can cut off a dead letter.

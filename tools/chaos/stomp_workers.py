@@ -84,6 +84,7 @@ class WorkersRun:
             ticket = None
             for number in numbers:
                 self._ledger.claim(number, Outcome.NOT_SENT)
+                self._jobs.sent(number)
                 with suppress(Disconnected, Timeout):
                     ticket = await client.submit(
                         self._queue, stamp(1, number), persistent=True, receipt=True, timeout=30
