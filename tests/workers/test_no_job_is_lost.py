@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 import trio
 
-from moonlink import Disconnected, MoonlinkError, Worker, nats
+from moonlink import Disconnected, MoonlinkError, NoResponders, Worker, nats
 from tests.stomp.helpers import on
 from tests.support import eventually
 from tests.workers.rigs import (
@@ -225,6 +225,25 @@ async def test_a_job_whose_link_was_lost_while_it_waited_is_not_run_for_that_del
             rig.proxy.cut()
         await sleep_until(lambda: worker.statistics().done, 100)
     assert errors == [Disconnected]
+
+
+@on(*JETSTREAM)
+@pytest.mark.parametrize("how", ["left", "caught", "cancelled"])
+async def test_a_request_that_a_handler_leaves_under_way_is_an_output(rig, how):
+    async def handle(message):
+        ticket = await client.submit_request("nobody")
+        if how == "cancelled":
+            ticket.cancel()
+        elif how == "caught":
+            with pytest.raises(NoResponders):
+                await ticket.confirmed()
+
+    errors = []
+    worker = Worker(handle, retry=[600], on_error=lambda _, e: errors.append(type(e)))
+    async with working(rig, worker) as client:
+        await rig.put(b"job")
+        await eventually(lambda: errors or worker.statistics().done)
+    assert errors == ([NoResponders] if how == "left" else [])
 
 
 @on("jetstream-peer")

@@ -59,7 +59,7 @@ class Api:
         self.connection, self.sender = internals.connection, internals.sender
         self.timeout = timeout
         self.request = untraced(Client.request, nc)
-        self.submit_request = untraced(Client.submit_request, nc)
+        self.submit_request = self.internals.submit_request
         self.publish_nowait = partial(untraced(Client.publish_nowait, nc), tracked=False)
         self.require_own_thread = self.connection.thread_guard.require
         self.reports = self.connection.reports
