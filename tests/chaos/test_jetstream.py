@@ -50,7 +50,7 @@ def store_batches_piecemeal(patch):
     async def publish_the_first(batch, subject, data):
         if not vars(batch).setdefault("is_begun", False):
             batch.is_begun = True
-            await batch._api.request(subject, data)
+            await batch._staging._api.request(subject, data)
 
     patch.setattr(Batch, "publish", publish_the_first)
 
@@ -72,6 +72,7 @@ def give_finished_jobs_back(patch):
 
     finish = _Job.finish
     patch.setattr(_Job, "finish", give_some_back)
+    patch.setattr(_Job, "finish_nowait", lambda job: False)
 
 
 def skip_entries(patch):
@@ -88,8 +89,8 @@ def take_held_leases(patch):
 
 
 def lose_chunks(patch):
-    async def change_and_purge(index, name, successor):
-        earlier = await change(index, name, successor)
+    async def change_and_purge(index, name, successor, **options):
+        earlier = await change(index, name, successor, **options)
         await index.js.purge_stream(index.stream, subject=index.all_chunks)
         return earlier
 

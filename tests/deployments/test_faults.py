@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from contextlib import aclosing
 
 import pytest
 import trio
@@ -163,7 +164,7 @@ async def test_a_watchers_first_pulls_allow_for_the_large_values_that_come_later
 
 async def test_a_put_fails_soon_after_the_clients_own_server_dies():
     async def source():
-        yield bytes(2**17)
+        yield bytes(2**17 + 1)
         await server.kill()
         await nc.wait_state(State.RECONNECTING)
         yield bytes(2**20)
@@ -171,5 +172,6 @@ async def test_a_put_fails_soon_after_the_clients_own_server_dies():
     async with real_nats_server(jetstream=True) as server, nats.connect(server.url) as nc:
         await nats.JetStream(nc).create_object_store("B")
         store = await nats.JetStream(nc, timeout=0.5).object_store("B")
-        with pytest.raises((Timeout, Disconnected)), trio.fail_after(6):
-            await store.put("a", source())
+        async with aclosing(source()) as pieces:
+            with pytest.raises((Timeout, Disconnected)), trio.fail_after(6):
+                await store.put("a", pieces)
