@@ -28,7 +28,7 @@ class Books:
         """Where each message is, going by its acknowledgement."""
         self.batches = array("I")
         """The start and the stop of each batch's numbers."""
-        self.jobs = JobBook(size, slack=1)
+        self.jobs = JobBook(size, slack=2)
         self.keys, self.leases, self.objects = KeyBook(), LeaseBook(), ObjectBook()
         self.counts, self.problems = Counter(), Counter()
 
