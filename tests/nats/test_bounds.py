@@ -20,7 +20,7 @@ from moonlink import (
     Timeout,
     nats,
 )
-from moonlink._speedups.twin import CACHED
+from moonlink._speedups import twin
 from tests.nats.scripted import listening, msg, scripted
 
 
@@ -55,6 +55,12 @@ async def assert_levels_off(action, *, slack=500):
     await action()
     growth = await allocated_blocks() - before
     assert growth < slack
+
+
+@pytest.fixture
+def small_caches(monkeypatch):
+    """Then however full earlier tests have left a cache, it varies by less than the slack."""
+    monkeypatch.setattr(twin, "CACHED", 32)
 
 
 @contextmanager
@@ -153,13 +159,12 @@ async def test_pongs_that_nobody_asked_for_confirm_nothing(autojump_clock):
         pytest.param(lambda n: f'INFO {{"f{n}": 1, "connect_urls": ["h{n}:1"]}}', id="news"),
     ],
 )
-async def test_endless_distinct_input_levels_off(line, caplog, autojump_clock):
+async def test_endless_distinct_input_levels_off(line, small_caches, caplog, autojump_clock):
     caplog.set_level(logging.ERROR, logger="moonlink")
     numbers = iter(range(10**6, 10**7))
 
     async def flood():
-        # Exactly this many, so that a cache which is emptied when full ends as full each time.
-        await server.send(*(line(next(numbers)) for _ in range(CACHED)))
+        await server.send(*(line(next(numbers)) for _ in range(5000)))
         await trio.sleep(1)
 
     limits = MailboxLimits(max_messages=10, on_overflow="drop_oldest")
@@ -169,11 +174,11 @@ async def test_endless_distinct_input_levels_off(line, caplog, autojump_clock):
         assert nc.state is State.CONNECTED
 
 
-async def test_publishing_to_endless_distinct_subjects_levels_off(autojump_clock):
+async def test_publishing_to_endless_distinct_subjects_levels_off(small_caches, autojump_clock):
     numbers = iter(range(10**6, 10**7))
 
     async def flood():
-        for _ in range(CACHED):
+        for _ in range(5000):
             await nc.publish(f"subject.{next(numbers)}")
         await nc.flush()
         server.seen.clear()
