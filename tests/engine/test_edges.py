@@ -36,6 +36,7 @@ from tests import public_api
 from tests.nats.scripted import scripted
 from tests.stomp.scripted import Script
 from tests.support import eventually, real_nats_server
+from tests.support.pacing import pace_by_trios_clock
 
 Q = "/queue/a"
 CLASSES = {name: value for name, value in public_api.exports() if inspect.isclass(value)}
@@ -200,7 +201,9 @@ async def test_no_connect_or_reconnect_builds_a_tls_context_on_the_loop(certific
 
 
 @pytest.mark.parametrize("crowd", ["window", "budget", "mailbox", "drain", "ticket"])
-def test_a_waiter_costs_the_same_in_a_crowd_of_any_size(crowd):
+def test_a_waiter_costs_the_same_in_a_crowd_of_any_size(crowd, monkeypatch):
+    pace_by_trios_clock(monkeypatch)
+
     class Steps(trio.abc.Instrument):
         count = 0
 
