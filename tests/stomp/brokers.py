@@ -50,6 +50,7 @@ class Broker:
     tls_port: int
     ws_port: int | None = None
     wss_port: int | None = None
+    last_start_up_line: str = field(default="", repr=False)
     command: list = field(default_factory=list, repr=False)
     environment: dict | None = field(default=None, repr=False)
     process: subprocess.Popen | None = field(default=None, repr=False)
@@ -81,9 +82,14 @@ class Broker:
 
     def start(self):
         """Start the broker, or start it again on the same ports and data, and wait for it."""
-        self.process = _spawn(self.command, self.environment, self.folder / "broker.log")
+        log = self.folder / "broker.log"
+        earlier = log.stat().st_size if log.exists() else 0
+        self.process = _spawn(self.command, self.environment, log)
         deadline = time.monotonic() + START_TIMEOUT
-        while not self._is_ready():
+        # RabbitMQ takes logins while it is still starting, and may then stall in the next one.
+        while not (
+            self.last_start_up_line.encode() in log.read_bytes()[earlier:] and self._answers()
+        ):
             if (status := self.process.poll()) is not None or time.monotonic() > deadline:
                 self.kill()
                 why = "it never answered" if status is None else f"exit status {status}"
@@ -99,8 +105,7 @@ class Broker:
         if self.process is not None:
             _kill(self.process)
 
-    def _is_ready(self):
-        # RabbitMQ opens its port before its users exist, so only a login proves anything.
+    def _answers(self):
         hello = "CONNECT\naccept-version:1.2\nhost:/\nlogin:{user}\npasscode:{password}\n\n\0"
         try:
             with socket.create_connection(("127.0.0.1", self.port), timeout=5) as probe:
@@ -323,6 +328,7 @@ def rabbitmq(series="3"):
             "RUNNING_UNDER_SYSTEMD": "true",  # The script then becomes the VM, so we can end it.
         }
         broker = Broker("rabbitmq", folder, *ports, command=[server], environment=environment)
+        broker.last_start_up_line = "Server startup complete"
         rights = {"vhost": "/", "configure": ".*", "read": ".*"}
         definitions = {
             "vhosts": [{"name": "/"}],
