@@ -5,6 +5,7 @@ import trio
 
 from moonlink import nats
 from moonlink.nats import ConsumerConfig, StreamConfig
+from moonlink.nats._jetstream.config import covers, filters_of
 from moonlink.nats._jetstream.stored import direct_message
 from moonlink.nats._wire.decoder import Msg
 from tests.jetstream.helpers import durable, newest, newest_and_peer, reaches, sequences, store
@@ -67,3 +68,48 @@ async def test_a_consumer_that_is_declared_durable_stops_expiring(js, threshold)
     await js.create_consumer("S", ConsumerConfig(name="c", inactive_threshold=60))
     await js.ensure_consumer("S", ConsumerConfig(durable_name="c", inactive_threshold=threshold))
     assert (await js.consumer_info("S", "c")).config.inactive_threshold == threshold
+
+
+@pytest.mark.parametrize(
+    ("retention", "waiting", "filters", "is_applied"),
+    [
+        ("interest", 1, ["i.a"], False),
+        ("interest", 1, ["i.a", "i.*.*"], False),
+        ("interest", 1, ["i.>"], True),
+        ("interest", 0, ["i.a"], True),
+        ("limits", 1, ["i.a"], True),
+    ],
+)
+async def test_declaring_a_consumer_deletes_nothing(
+    js, caplog, retention, waiting, filters, is_applied
+):
+    await js.create_stream(StreamConfig(name="I", subjects=["i.>"], retention=retention))
+    await js.ensure_consumer("I", ConsumerConfig(durable_name="c", filter_subject="i.*"))
+    for _ in range(waiting):
+        await js.publish("i.b", b"")
+    await reaches(await js.consumer("I", "c"), num_pending=waiting)
+
+    await js.ensure_consumer(
+        "I", ConsumerConfig(durable_name="c", filter_subjects=filters, ack_wait=7)
+    )
+    config = (await js.consumer_info("I", "c")).config
+    assert filters_of(config) == (filters if is_applied else ["i.*"])
+    assert (config.ack_wait, (await js.stream_info("I")).state.messages) == (7, waiting)
+    assert ("update_consumer()" in caplog.text) is not is_applied
+
+
+@pytest.mark.parametrize(
+    ("pattern", "subject", "expected"),
+    [
+        ("a.*", "a.b", True),
+        ("a.*", "a.*", True),
+        ("a.*", "a.>", False),
+        ("a.*", "a.b.c", False),
+        ("a.>", "a.*.>", True),
+        ("a.>", "a", False),
+        ("a.b", "a.*", False),
+        ("a+", "aa", False),
+    ],
+)
+def test_a_filter_covers_a_subject_or_a_narrower_filter(pattern, subject, expected):
+    assert covers([pattern], subject) is expected

@@ -1,7 +1,7 @@
 """Streams and consumers as they are configured, and as the server reports them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal, TypeAlias
@@ -408,3 +408,17 @@ class ConsumerInfo:
     paused: bool = False
     pause_remaining: float = 0.0
     priority_groups: list[PriorityGroupState] = field(default_factory=list)
+
+
+def filters_of(config: ConsumerConfig) -> list[str]:
+    return config.filter_subjects or [config.filter_subject or ">"]
+
+
+def covers(filters: Iterable[str], subject: str) -> bool:
+    """Whether one of these matches all that ``subject`` does, which may have wildcards too."""
+    wildcards = {"*": r"(?!>$)[^.]+", ">": ".+"}
+    patterns = (
+        r"\.".join(wildcards.get(token) or re.escape(token) for token in each.split("."))
+        for each in filters
+    )
+    return any(re.fullmatch(pattern, subject) for pattern in patterns)

@@ -13,7 +13,15 @@ import trio
 from ..._common.errors import Timeout
 from ..._common.options import require_instance
 from .api import Api, endpoint
-from .config import ConsumerConfig, StreamConfig, StreamInfo, require_stated_lifetime
+from .config import (
+    ConsumerConfig,
+    ConsumerInfo,
+    StreamConfig,
+    StreamInfo,
+    covers,
+    filters_of,
+    require_stated_lifetime,
+)
 from .consumer import Consumer
 from .errors import (
     AlreadyExists,
@@ -58,6 +66,9 @@ class Declaring(Management):
     async def ensure_consumer(self, stream: str, config: ConsumerConfig) -> Consumer:
         """Declare the consumer that ``config`` names, in the way of `ensure_stream`.
 
+        It never deletes a message either. So while an interest stream holds messages for the
+        consumer, its filter is not narrowed. `update_consumer` does that on purpose.
+
         If it is cancelled, it is carried out whole or not at all, but for a change of its pause.
         """
         require_instance("config", config, ConsumerConfig)
@@ -71,10 +82,18 @@ class Declaring(Management):
                 found = await self.consumer_info(stream, name)
             except ConsumerNotFound:
                 return await self.create_consumer(stream, config)
-            if not (changes := differing_fields(config, found.config)):
+            applied = config
+            if await _filter_could_delete(self._api, config, found):
+                _logger.warning(
+                    "consumer %r keeps its filter, since the one given could delete stored "
+                    "messages: to change it on purpose, call update_consumer()",
+                    name,
+                )
+                applied = replace(config, filter_subject=None, filter_subjects=None)
+            if not (changes := differing_fields(applied, found.config)):
                 return Consumer(self._api, found)
             with _naming(changes, f"consumer {name!r} of {stream!r}"):
-                return await self.update_consumer(stream, config)
+                return await self.update_consumer(stream, applied)
 
         return await _despite_rivals(self._api, declare)
 
@@ -175,6 +194,15 @@ async def _may_exceed_per_subject(js: Management, api: Api, found: StreamInfo, l
         return True
     counts = (await js.stream_info(found.config.name, subjects_filter=">")).state.subjects
     return any(count > limit for count in counts.values())
+
+
+async def _filter_could_delete(api: Api, given: ConsumerConfig, found: ConsumerInfo) -> bool:
+    """An interest stream drops at once what a consumer's new filter leaves out."""
+    is_narrower = not all(covers(filters_of(given), each) for each in filters_of(found.config))
+    if not (is_narrower and (found.num_pending or found.num_ack_pending)):
+        return False
+    reply = await api.call_if_permitted(endpoint("STREAM.INFO", found.stream_name))
+    return reply is None or load(reply, StreamInfo).config.retention == "interest"
 
 
 async def _despite_rivals(api: Api, declare: Callable[[], Awaitable[_T]]) -> _T:

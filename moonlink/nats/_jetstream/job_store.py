@@ -23,7 +23,7 @@ from .._core.jobs import copies_of, is_servers
 from .._wire import decoder
 from .._wire.encoder import header_block
 from .api import Api, endpoint
-from .config import ConsumerConfig, ConsumerInfo, StreamInfo
+from .config import ConsumerInfo, StreamInfo, covers, filters_of
 from .errors import (
     AlreadyExists,
     JetStreamError,
@@ -51,7 +51,8 @@ _LIMIT_REFUSED = (10028, 10047, 10113, 10121, 10122)
 """The account demands ``max_bytes``, has less room than that, or caps ``max_ack_pending``."""
 _WHAT_TO_ALLOW = (
     f"The worker keeps waiting jobs and dead letters in the stream {STREAM}. Allow it to publish "
-    f"to $MOONLINK.>, $JS.API.STREAM.*.{STREAM}, $JS.API.STREAM.MSG.*.{STREAM}, "
+    f"to $MOONLINK.>, $JS.API.STREAM.INFO.{STREAM}, $JS.API.STREAM.CREATE.{STREAM}, "
+    f"$JS.API.STREAM.UPDATE.{STREAM}, $JS.API.STREAM.MSG.*.{STREAM}, "
     f"$JS.API.CONSUMER.*.{STREAM}.> and $JS.API.CONSUMER.MSG.NEXT.{STREAM}.*, and allow the "
     "account one more stream and one more consumer for each that a worker serves."
 )
@@ -296,7 +297,7 @@ class DeadLetterSubject:
             return None
         info = load(reply, StreamInfo)
         retention, is_source = info.config.retention, name == self._source.stream_name
-        if retention != "limits" and is_source and _reads(self._source.config, subject):
+        if retention != "limits" and is_source and covers(filters_of(self._source.config), subject):
             raise ValueError(
                 f"dead_letter={subject!r} is read by this worker's own consumer, and the "
                 f"{retention} stream {name!r} removes what is acknowledged: name another subject"
@@ -341,22 +342,9 @@ class DeadLetterSubject:
         if not self._api.is_denied(path):
             with suppress(PermissionDenied):
                 found = [load(c, ConsumerInfo) for c in await self._api.collect(path, "consumers")]
-                return any(_reads(each.config, self.subject) for each in found)
+                return any(covers(filters_of(each.config), self.subject) for each in found)
             self._api.note_denied(path)
         return stream.state.consumer_count > 0
-
-
-def _reads(consumer: ConsumerConfig, subject: str) -> bool:
-    patterns = consumer.filter_subjects or [consumer.filter_subject or ">"]
-    return any(_matches(pattern.split("."), subject.split(".")) for pattern in patterns)
-
-
-def _matches(pattern: list[str], tokens: list[str]) -> bool:
-    if pattern[-1] == ">":
-        pattern = pattern[:-1] + ["*"] * max(len(tokens) - len(pattern) + 1, 1)
-    return len(pattern) == len(tokens) and all(
-        wanted in ("*", token) for wanted, token in zip(pattern, tokens, strict=True)
-    )
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ from ...._common.content import HeadersLike, Payload, snapshot
 from ...._common.errors import MoonlinkError, PermissionDenied
 from ...._common.options import require_count, require_seconds
 from ..._jetstream.api import Api
-from ..._jetstream.config import StreamConfig, least_ttl
+from ..._jetstream.config import StreamConfig, covers, least_ttl
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import JetStreamError, WrongLastSequence
 from ..._jetstream.management import api_of
@@ -443,7 +443,7 @@ class KeyValue:
             return False
         subject = f"$KV.{mirror.name.removeprefix(STREAM_PREFIX)}.{key}"
         filters = [each.src for each in mirror.subject_transforms or ()] or [mirror.filter_subject]
-        return not any(_matches(each or ">", subject) for each in filters)
+        return not covers((each or ">" for each in filters), subject)
 
     def _subjects(self, patterns: tuple[str, ...]) -> list[str]:
         return [self._prefix + checked_pattern(pattern) for pattern in patterns or [">"]]
@@ -515,12 +515,6 @@ def _may_lag(entry: KeyValueEntry | None, revision: int | None, written: int) ->
     if revision is not None:
         return entry is None and revision <= written
     return (0 if entry is None else entry.revision) < written
-
-
-def _matches(pattern: str, subject: str) -> bool:
-    wildcards = {"*": "[^.]+", ">": ".+"}
-    tokens = (wildcards.get(token) or re.escape(token) for token in pattern.split("."))
-    return re.fullmatch(r"\.".join(tokens), subject) is not None
 
 
 def _transformed_prefix(config: StreamConfig) -> str | None:
