@@ -166,7 +166,7 @@ _ACTIVEMQ = Dialect(
 _RABBITMQ = Dialect(
     name="rabbitmq",
     title="RabbitMQ",
-    # Not to topics and exchanges: it would hang up whenever one of their subscribers leaves.
+    # Not to topics: it would hang up whenever one of their subscribers leaves.
     unasked_receipts="to queues",
     expiry_header="expiration",
     highest_priority=255,

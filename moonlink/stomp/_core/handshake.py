@@ -154,7 +154,7 @@ class Handshaker:
             self._pacer,
             self._session.new_id,
             partial(self._open_side_connection, address),
-            KnownQueues(questions) if dialect.confirms_missing_queues else None,
+            KnownQueues(questions, self._reports) if dialect.confirms_missing_queues else None,
         )
         heartbeats = HeartbeatMonitor(
             address, agreed, close_when_blocked, outbox, timers, lambda: transport.last_progress

@@ -189,7 +189,7 @@ def refuse_route(routes: Routes, route: Route, error: MoonlinkError) -> None:
     held_messages, route.owed = bool(route.owed), None  # The broker has taken them back.
 
     def on_answer(kind: Kind) -> None:
-        if kind == "queue" or (kind in ("unknown", "unanswered") and held_messages):
+        if kind == "queue" or (kind in ("unknown", "busy", "unanswered") and held_messages):
             raise Disconnected(
                 f"{routes.sender.address} cancelled the subscription to {route.mailbox.subject!r}, "
                 "as it does when a message is left unsettled past its consumer timeout"

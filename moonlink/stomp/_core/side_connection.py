@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, Self, TypeAlias
 
@@ -15,6 +16,7 @@ import trio
 
 from ..._common.errors import AuthenticationFailed, BrokerError, Disconnected, Outcome, Timeout
 from ..._engine.link import is_logged
+from ..._engine.reports import Reports
 from ..._engine.tasks import WaitList
 from ..._engine.timers import Timers
 from ..._net.addresses import Address
@@ -26,14 +28,16 @@ from .errors import error_of
 from .frame_log import log_received, log_sent
 from .headers import Pairs
 
-Kind: TypeAlias = Literal["stream", "queue", "missing", "locked", "unknown", "unanswered"]
-"""``"unknown"`` is a broker that will not say, and ``"unanswered"`` one that was not reached."""
+Kind: TypeAlias = Literal["stream", "queue", "missing", "locked", "unknown", "busy", "unanswered"]
+"""``"unknown"`` is a broker that will not say, ``"busy"`` one that has refused the connection, and
+``"unanswered"`` one that was not reached."""
 
 _SECONDS = 5.0
 _GOODBYE_SECONDS = 0.25
 _READ_BYTES = 2**16
 _NAMES_KEPT = 4096
-_SECONDS_TRUSTED = 60.0
+_SECONDS_TRUSTED = 120.0
+_SECONDS_BETWEEN_RENEWALS = 30.0
 _SECONDS_BETWEEN_TRIES = 0.5
 _KIND_BY_ERROR: dict[str, Kind] = {
     "precondition_failed": "queue",
@@ -139,30 +143,38 @@ class QueueQuestions:
                 try:
                     kind = await self._probe(destination)
                 except AuthenticationFailed:  # Also how it refuses one connection too many.
-                    kind = "unknown"
+                    kind = "busy"
             self._open.popleft()
             self._timers.after(0, partial(then, kind))
+
+
+@dataclass(slots=True)
+class _Trust:
+    renews_at: float
+    ends_at: float
 
 
 class KnownQueues:
     """The queues that one link has asked about, as RabbitMQ confirms a SEND to a missing one."""
 
-    def __init__(self, questions: QueueQuestions) -> None:
+    def __init__(self, questions: QueueQuestions, reports: Reports) -> None:
         self._questions = questions
-        self._trusted_until: dict[str, float] = {}
+        self._reports = reports
+        self._trust: dict[str, _Trust] = {}
         self._asking: dict[str, list[Kind]] = {}  # Each list gets the answer, for all who wait.
         self._answered = WaitList()
         self._is_closed = False
 
     def must_wait_for(self, destination: str) -> bool:
-        """Whether a SEND needs `require` first. An old answer is renewed behind its back."""
+        """Whether a SEND needs `require` first."""
         if not destination.startswith("/amq/queue/") or self._is_closed:
             return False
-        if (until := self._trusted_until.get(destination)) is None:
+        trust, now = self._trust.get(destination), trio.current_time()
+        if trust is None or trust.ends_at <= now:
             return not destination.startswith("/amq/queue/amq.rabbitmq.reply-to")  # It is no queue.
-        if until <= trio.current_time():
-            self._trusted_until[destination] = trio.current_time() + _SECONDS_TRUSTED
-            self._ask(destination)
+        if trust.renews_at <= now:  # Ahead of its end, so that a busy sender never waits.
+            trust.renews_at = now + _SECONDS_BETWEEN_RENEWALS
+            self._ask(destination, is_renewal=True)
         return False
 
     async def require(self, destination: str, deadline: float) -> None:
@@ -192,20 +204,24 @@ class KnownQueues:
         self._is_closed = True
         self._answered.wake_all()
 
-    def _ask(self, destination: str) -> list[Kind]:
+    def _ask(self, destination: str, *, is_renewal: bool = False) -> list[Kind]:
         if destination not in self._asking:
             self._asking[destination] = []
-            self._questions.ask(destination, partial(self._note_answer, destination))
+            self._questions.ask(destination, partial(self._note_answer, destination, is_renewal))
         return self._asking[destination]
 
-    def _note_answer(self, destination: str, kind: Kind) -> None:
+    def _note_answer(self, destination: str, is_renewal: bool, kind: Kind) -> None:
         self._asking.pop(destination).append(kind)
         self._answered.wake_all()
         if kind == "missing":
-            self._trusted_until.pop(destination, None)
+            self._trust.pop(destination, None)
+            if is_renewal:
+                reason = f"{destination} has been deleted, and RabbitMQ dropped what was sent since"
+                self._reports.refused(BrokerError(reason, outcome=Outcome.UNKNOWN))
         elif kind != "unanswered":
-            if len(self._trusted_until) >= _NAMES_KEPT:
-                del self._trusted_until[next(iter(self._trusted_until))]
+            if len(self._trust) >= _NAMES_KEPT:
+                del self._trust[next(iter(self._trust))]
             # The broker logs each denial, so a user who may not ask does so only once.
-            seconds = math.inf if kind == "unknown" else _SECONDS_TRUSTED
-            self._trusted_until[destination] = trio.current_time() + seconds
+            now = math.inf if kind == "unknown" else trio.current_time()
+            trust = _Trust(now + _SECONDS_BETWEEN_RENEWALS, now + _SECONDS_TRUSTED)
+            self._trust[destination] = trust
