@@ -12,7 +12,7 @@ from .._common.errors import ClientClosed, Disconnected, LockedOut, MoonlinkErro
 from .._common.events import Event, State, Statistics
 from .._common.options import require_instance
 from .connection import Connection, Greeting
-from .handler import note_raised
+from .handler import note_flush_raised
 from .lifecycle import STATES, Move, Phase
 from .link import ProtocolT
 from .parcel import GRACE
@@ -128,6 +128,8 @@ async def _leave_normally(connection: Connection[Any]) -> None:
                 Disconnected(f"{link.address} gave {silence}{link.protocol.explain_silence()}")
             )
     connection.stop()
+    if trouble is not None or failures.as_error() is not None:
+        note_flush_raised(connection.reports)
     if isinstance(trouble, LockedOut):
         raise restate(trouble) from failures.as_error()
     connection.reports.raise_once(failures)
@@ -294,11 +296,11 @@ class BaseClient(Generic[ProtocolT]):
             if connection.link.cause is None or failures.as_error(is_flush=True) is None:
                 await (await connection.wait_for_link()).protocol.round_trip()
         except MoonlinkError:
-            note_raised()
+            note_flush_raised(reports)
             reports.raise_once(failures, is_flush=True)
             raise
         if failures.as_error(is_flush=True) is not None:
-            note_raised()
+            note_flush_raised(reports)
             reports.raise_once(failures, is_flush=True)
 
     async def drain(self) -> None:

@@ -115,8 +115,6 @@ class _LogRateLimit:
 class Reports:
     def __init__(self) -> None:
         self.telemetry: Telemetry | None = None
-        self.workers = 0
-        """How many are serving. Without one, sending need not look for a running handler."""
         self.failures = Failures()
         self.fresh_drops: Counter[str] = Counter()
         self.messages_sent = self.messages_received = 0
@@ -127,14 +125,6 @@ class Reports:
         self._listeners: dict[trio.MemorySendChannel[Event], trio.MemoryReceiveChannel[Event]] = {}
         self._rate_limits: dict[str, _LogRateLimit] = {}
         self._closed = False
-
-    @contextmanager
-    def serving_a_worker(self) -> Iterator[None]:
-        self.workers += 1
-        try:
-            yield
-        finally:
-            self.workers -= 1
 
     def lost(self, losses: Losses, cause: MoonlinkError) -> None:
         """Make the next flush raise `Unconfirmed`, if anything was lost."""

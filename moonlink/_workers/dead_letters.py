@@ -85,8 +85,7 @@ class DeadLetters(Generic[MessageT]):
             raise RuntimeError("dead letters can be used only inside their async with block")
 
     async def call_handler(self, message: MessageT, failures: int) -> None:
-        with self._reports.serving_a_worker():
-            if await call_handler(
-                self._options, self._activity, self._reports, (message,), (failures,)
-            ):
-                raise nak_error()
+        if await call_handler(
+            self._options, self._activity, self._reports, (message,), (failures,)
+        ):
+            raise nak_error()

@@ -4,13 +4,14 @@ import contextvars
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from threading import get_ident
 from typing import Any, Generic, TypeVar
 
 import trio
 
 from .._common.errors import MoonlinkError, Reject, Timeout
 from .._engine.drain import DRAIN_VARIABLES, Drainable
-from .._engine.handler import RunningHandler, running_handler
+from .._engine.handler import RunningHandler, running_handler, running_jobs
 from .._engine.reports import Reports
 from .._engine.tasks import Line
 from .jobs import Activity, Options
@@ -109,16 +110,17 @@ async def call_handler(
     if reports.telemetry is not None and not has_span:
         with reports.telemetry.handling(argument):
             return await call_handler(options, activity, reports, messages, failures, True)
-    handler = RunningHandler(reports, messages)
+    handler = RunningHandler(messages)
     activity.calls[handler] = messages, failures, activity.clock()
     try:
-        token = running_handler.set(handler)
+        token, running_jobs[handler] = running_handler.set(handler), get_ident()
         try:
             if options.timeout is None:
                 await options.handle(argument)
             else:
                 await _call_with_timeout(options, activity, argument, options.timeout)
         finally:
+            del running_jobs[handler]
             running_handler.reset(token)
             handler.messages = ()
         if handler.outputs:

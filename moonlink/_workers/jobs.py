@@ -165,6 +165,11 @@ class Job(ABC, Generic[MessageT]):
         """Whether the handler has acknowledged or terminated it."""
         return False
 
+    @property
+    def is_near_delivery_limit(self) -> bool:
+        """Whether its source will drop it after a few more returns."""
+        return False
+
     async def wait_for_earlier_jobs(self) -> None:
         """Return once the worker has every unfinished job that is ahead of it."""
 

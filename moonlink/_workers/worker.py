@@ -50,7 +50,7 @@ class WorkerRun(Generic[MessageT]):
         """Return whether another run is to follow."""
         jobs = self._jobs
         name = f"the worker of {jobs.channel.source.name!r}"
-        with jobs.tracker.serving(name) as self._work, self._entry, jobs.reports.serving_a_worker():
+        with jobs.tracker.serving(name) as self._work, self._entry:
             async with jobs.exclusively(started), jobs.open(), open_bare_nursery() as nursery:
                 self._nursery = nursery
                 if self._options.batch is not None:

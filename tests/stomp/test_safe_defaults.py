@@ -90,6 +90,30 @@ async def test_a_send_to_a_full_queue_fails_the_flush_or_the_exit(broker, queue)
 
 
 @on("rabbitmq", real=True)
+async def test_a_full_queue_behind_an_exchange_fails_the_flush_or_the_exit(broker, queue):
+    name = queue.removeprefix("/queue/")
+    destination = f"/exchange/amq.direct/{name}"
+    await limit_to_one(broker, name)
+    async with connect(broker) as client:
+        async with client.subscribe(destination, durable=name, headers={"x-queue-name": name}):
+            pass
+        await client.send(destination, b"fits", receipt=True)
+    await require_seen_as_refused(broker, destination)
+
+
+@on("activemq")
+async def test_what_may_be_a_jms_map_message_is_not_forwarded_without_its_body(broker, queue):
+    async with connect(broker) as client, client.subscribe(queue) as messages:
+        await client.send(queue, "", text=True)
+        await client.send(queue, b"")
+        text, empty = await take(messages, 2)
+        with pytest.raises(ValueError, match="JMS map or object"):
+            await client.forward(text, f"{queue}-target")
+        await client.forward(empty, f"{queue}-target")
+    assert await leftovers(broker, f"{queue}-target", 1) == [b""]
+
+
+@on("rabbitmq", real=True)
 @pytest.mark.parametrize("in_transaction", [False, True])
 async def test_a_client_that_uses_queues_hears_of_a_full_one_behind_a_topic(
     broker, queue, in_transaction
@@ -164,17 +188,42 @@ async def test_a_question_that_gets_no_answer_lets_nothing_through(script, clock
         assert not script.lines[0].of("SEND")
 
 
-@pytest.mark.parametrize(
-    ("first", "last"),
-    [("precondition_failed", (BrokerError, Outcome.NOT_SENT)), ("access_refused", None)],
-)
-async def test_a_queue_is_asked_about_again_unless_that_is_denied(script, clock, first, last):
-    answer_questions(script, [first, "not_found", "not_found"])
+async def test_a_queue_that_is_deleted_under_a_sender_fails_its_flush_and_its_next_send(
+    script, clock
+):
+    answer_questions(script, ["precondition_failed", "not_found", "not_found"])
     async with script.connect(server="RabbitMQ/4.2.5") as client:
         assert await sends(client) == [None]
-        await trio.sleep(61)
+        await trio.sleep(31)
         assert await sends(client) == [None]
         await trio.sleep(1)
+        with pytest.raises(BrokerError, match="has been deleted"):
+            await client.flush()
+        assert await sends(client) == [(BrokerError, Outcome.NOT_SENT)]
+
+
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [
+        ("precondition_failed", (BrokerError, Outcome.NOT_SENT)),
+        ("too many connections", (BrokerError, Outcome.NOT_SENT)),
+        ("access_refused", None),
+    ],
+)
+async def test_an_old_answer_lets_nothing_through_unless_asking_is_denied(
+    script, clock, first, last
+):
+    def refuse_once(frame):
+        del script.reactions["CONNECT"]
+        script.line.say("ERROR", {"message": "Bad CONNECT"}, b"Access refused for user 'test'")
+
+    is_busy = first == "too many connections"
+    answer_questions(script, ["not_found"] if is_busy else [first, "not_found"])
+    async with script.connect(server="RabbitMQ/4.2.5") as client:
+        if is_busy:
+            script.reactions["CONNECT"] = refuse_once
+        assert await sends(client) == [None]
+        await trio.sleep(3600)
         assert await sends(client) == [last]
 
 

@@ -2,12 +2,13 @@
 
 import itertools
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import trio
 
-from moonlink import Disconnected, MoonlinkError, NoResponders, Worker, nats
+from moonlink import Disconnected, MoonlinkError, NoResponders, Unconfirmed, Worker, nats
+from moonlink._engine.handler import running_handler, running_jobs
 from tests.stomp.helpers import on
 from tests.support import eventually
 from tests.workers.rigs import (
@@ -149,7 +150,7 @@ async def test_a_retry_and_a_dead_letter_have_all_of_the_job(rig, caplog):
     await rig.assert_none_waits()
 
 
-@on(*JETSTREAM, "rabbitmq", "rabbitmq-peer")
+@on_acknowledging
 async def test_a_handlers_own_nak_is_a_failed_run(rig):
     async def handle(message):
         await (message.nak(delay=0.01) if hasattr(message, "nak") else message.nack())
@@ -183,6 +184,73 @@ async def test_an_output_that_is_cut_off_fails_the_job_and_not_the_clients_exit(
     assert "a message that it sent was not confirmed" in errors[0].__notes__[0]
     assert worker.statistics().retried == 1
     assert (await rig.next_dead()).data == b"output"
+
+
+@on_acknowledging
+async def test_an_output_through_another_client_fails_the_job_too(rig):
+    async def handle(message):
+        if not errors:
+            rig.proxy.pause()
+        await rig.send(other, rig.dead_letter, b"output")
+        is_sent.set()
+
+    errors, is_sent = [], trio.Event()
+    worker = Worker(handle, retry=[0.05], on_error=lambda _, e: errors.append(e))
+    async with (
+        rig.connect() as other,
+        rig.connect(rig.server) as client,
+        trio.open_nursery() as nursery,
+    ):
+        await nursery.start(worker.serve, await rig.source(client))
+        await rig.put(b"job")
+        await is_sent.wait()
+        await trio.testing.wait_all_tasks_blocked()
+        rig.proxy.cut()
+        rig.proxy.resume()
+        await eventually(lambda: worker.statistics().done)
+        await worker.stop()
+    assert worker.statistics().retried == 1
+    assert (await rig.next_dead()).data == b"output"
+
+
+@on("jetstream-peer", "activemq-peer", "rabbitmq4")
+@pytest.mark.parametrize("is_cut", [False, True])
+async def test_a_client_that_a_handler_opens_reports_for_itself(rig, kind, is_cut):
+    async def handle(message):
+        with pytest.raises(Unconfirmed) if is_cut else nullcontext():
+            async with rig.connect() as own:
+                if is_cut:
+                    rig.proxy.pause()
+                await rig.send(own, "out" if kind in JETSTREAM else "/topic/out", b"")
+                await trio.testing.wait_all_tasks_blocked()
+                if is_cut:
+                    rig.proxy.cut()
+
+    errors = []
+    worker = Worker(handle, retry=[600], on_error=lambda _, e: errors.append(e))
+    async with rig.connect(rig.server) as client, trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, await rig.source(client))
+        await rig.put(b"job")
+        await eventually(lambda: errors or worker.statistics().done)
+        await worker.stop()
+    assert errors == []
+
+
+@on("jetstream")
+async def test_a_handlers_thread_may_have_a_trio_run_and_a_client_of_its_own(rig):
+    async def publish():
+        async with nats.connect(rig.server.url) as own:
+            await own.submit_request(rig.dead_letter, b"output")
+
+    async def handle(message):
+        await trio.to_thread.run_sync(trio.run, publish)
+        seen.extend(running_handler.get().outputs)
+
+    seen, worker = [], Worker(handle)
+    async with working(rig, worker):
+        await rig.put(b"job")
+        await eventually(lambda: worker.statistics().done)
+    assert (seen, running_jobs) == ([], {})
 
 
 @on("activemq", "activemq-peer")
@@ -228,7 +296,7 @@ async def test_a_job_whose_link_was_lost_while_it_waited_is_not_run_for_that_del
 
 
 @on(*JETSTREAM)
-@pytest.mark.parametrize("how", ["left", "caught", "cancelled"])
+@pytest.mark.parametrize("how", ["left", "caught", "awaited", "cancelled", "left beside another"])
 async def test_a_request_that_a_handler_leaves_under_way_is_an_output(rig, how):
     async def handle(message):
         ticket = await client.submit_request("nobody")
@@ -237,13 +305,19 @@ async def test_a_request_that_a_handler_leaves_under_way_is_an_output(rig, how):
         elif how == "caught":
             with pytest.raises(NoResponders):
                 await ticket.confirmed()
+        elif how == "awaited":
+            await ticket.wait()
+        elif how == "left beside another":
+            with pytest.raises(nats.PublishFailed):
+                async with nats.JetStream(client).publisher() as publisher:
+                    await publisher.publish("nobody")
 
     errors = []
     worker = Worker(handle, retry=[600], on_error=lambda _, e: errors.append(type(e)))
     async with working(rig, worker) as client:
         await rig.put(b"job")
         await eventually(lambda: errors or worker.statistics().done)
-    assert errors == ([NoResponders] if how == "left" else [])
+    assert errors == ([NoResponders] if how.startswith("left") else [])
 
 
 @on("jetstream-peer")

@@ -8,6 +8,7 @@ import pytest
 import trio
 
 from moonlink import PermissionDenied, Reject, Worker
+from moonlink.stomp._core.job_queues import JobQueues
 from tests.stomp.brokers import rabbitmqctl
 from tests.stomp.helpers import on
 from tests.support import eventually
@@ -34,6 +35,22 @@ async def test_a_user_who_may_not_send_loses_no_job_and_is_told_what_to_allow(ri
     assert [type(each) for each in errors] == [KeyError, PermissionDenied] * 2
     assert "'moonlink.'" in errors[3].__notes__[0]
     await rig.assert_left(1)
+
+
+@on("rabbitmq-peer")
+async def test_a_worker_stops_before_a_quorum_queue_drops_a_job_that_has_no_other_place(
+    rig, monkeypatch
+):
+    async def deny(*arguments):
+        raise PermissionDenied("access_refused")
+
+    monkeypatch.setattr(JobQueues, "store", deny)  # The peer has no permissions.
+    await rig.put(b"job", headers={"x-queue-type": "quorum"})
+    with trio.fail_after(24 * 3600), pytest.raises(PermissionDenied) as caught:
+        await Worker(reject, on_error=ignore).serve(rig.client.subscribe(f"/amq{rig.origin}"))
+    assert "until it is dropped" in caught.value.__notes__[-1]
+    await rig.client.aclose()
+    assert [each.data for each in await rig.take_all(f"/amq{rig.origin}", 1)] == [b"job"]
 
 
 @on(*REAL_STOMP)

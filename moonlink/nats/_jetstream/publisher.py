@@ -9,7 +9,7 @@ import trio
 from ..._common.content import HeadersLike, Payload
 from ..._common.errors import MoonlinkError, Outcome, restate
 from ..._common.options import require_count
-from ..._engine.handler import note_output, note_raised
+from ..._engine.handler import note_flush_raised, note_output
 from ..._engine.parcel import Ticket
 from ..._engine.reports import traceable
 from ..._engine.tasks import WaitList
@@ -120,7 +120,7 @@ class Publisher:
                 self._admitted.wake_all()
         ticket = PublishTicket(request)
         self._open.append((request, ticket))
-        note_output(self._api.reports, ticket)
+        note_output(ticket, self)
         if ttl is not None and (self._least_ttl is None or ttl < self._least_ttl[0]):
             self._least_ttl = ttl, ticket
         return ticket
@@ -141,7 +141,7 @@ class Publisher:
         if self._first_failure is not None:
             self._last_report = self._report(self._first_failure)
         if self._last_report is not None and self._last_report is not known:
-            note_raised()
+            note_flush_raised(self)
             raise restate(self._last_report)
         if self._least_ttl is not None and self._least_ttl[1].done:
             (ttl, ticket), self._least_ttl = self._least_ttl, None

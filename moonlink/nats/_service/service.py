@@ -170,7 +170,7 @@ class Serving:
         began = trio.current_time()
         try:
             reports = self._connection.reports
-            token = running_handler.set(handler := RunningHandler(reports, (request,)))
+            token = running_handler.set(handler := RunningHandler((request,)))
             try:
                 result = await run_handler(endpoint.handler, request, reports)
             finally:

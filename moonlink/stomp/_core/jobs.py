@@ -43,7 +43,14 @@ from .job_queues import (
     source_name,
 )
 from .keyed import EXCLUSIVE_CONSUMER, RecordLog, require_fit_for_keys, take_lock
-from .message import Message, ack_state, header_block, origin_of
+from .message import (
+    Message,
+    ack_state,
+    header_block,
+    may_hide_its_body,
+    origin_of,
+    require_copyable,
+)
 from .protocol import StompProtocol
 from .session import MAX_PREFETCH, Registration, StompSession
 
@@ -326,11 +333,9 @@ class _Job(Job[Message]):
         )
 
     @property
-    def _is_whole(self) -> bool:
-        """A JMS map, object or stream message looks like an empty text."""
-        message = self.message
-        is_text = self._dialect.text is not None and "content-length" not in message.headers
-        return bool(message.data) or not is_text
+    def is_near_delivery_limit(self) -> bool:
+        returns = self.message.headers.get("x-delivery-count", "")[:9]
+        return self._is_redelivered and returns.isdecimal() and int(returns) >= _MOST_RETURNS
 
     async def recall(self) -> None:
         message, headers = self.message, self.message.headers
@@ -377,8 +382,7 @@ class _Job(Job[Message]):
 
     async def expiry(self) -> float:
         headers, name = self.message.headers, self._dialect.expiry_header
-        returns = headers.get("x-delivery-count", "")[:9] if self._is_redelivered else ""
-        if returns.isdecimal() and int(returns) >= _MOST_RETURNS and not self.is_copy:
+        if self.is_near_delivery_limit and not self.is_copy:
             return records.now()
         millis = headers.get(name, "") if name and self._jobs.redelivers else ""
         if self.is_copy or not millis.isdecimal() or (name == "expires" and int(millis) == 0):
@@ -387,7 +391,7 @@ class _Job(Job[Message]):
 
     async def store_dead_letter(self) -> str:
         jobs, named = self._jobs, self._jobs.dead_letter
-        if not self._is_whole and self._brokers_queue_keeps_it:
+        if may_hide_its_body(self.message) and self._brokers_queue_keeps_it:
             await self._settle(partial(self.message.nack, requeue=False))
             return "the broker's own dead-letter queue"
         notes = self.record.dead_letter_headers(self.origin, Source=jobs.queues.name)
@@ -427,11 +431,7 @@ class _Job(Job[Message]):
         return f"/amq{origin}" if dialect.declares_queues else origin
 
     def _copies(self, notes: records.Pairs, *, is_waiting: bool) -> list[records.Copy]:
-        if not self._is_whole:
-            raise ValueError(
-                "an empty text message may be a JMS map or object message, whose body STOMP does "
-                "not show, so a copy could lack it"
-            )
+        require_copyable(self.message)
         self._copy_id = self._copy_id or self.id or records.new_id()
         copies = copies_of(
             self.message, self._block, self._dialect, self._copy_id, notes, is_waiting=is_waiting

@@ -36,7 +36,8 @@ MAX_CUSTOM_HEADERS = 126
 _SET_BY_THE_CLIENT = frozenset(("destination", "content-length", "receipt", "transaction"))
 _PERSISTENT = ("persistent", "true")
 _HINTS = {"receipt": ": pass receipt=True", "persistent": ": pass persistent=False"}
-_PASSING_QUEUES = ("/topic/", "/exchange/", "/reply-queue/")  # Behind these, queues come and go.
+_PASSING_QUEUES = ("/topic/", "/exchange/amq.topic/", "/reply-queue/")
+"""Behind these, queues come and go with their subscribers."""
 _OPENINGS_KEPT = 4096
 _LONGEST_OPENING_KEPT = 256
 
@@ -146,9 +147,14 @@ class Sender:
     def note_output(self, ticket: SendTicket, parcel: Send) -> None:
         """Make the calling handler's job depend on this message."""
         if parcel.awaits_answer:
-            note_output(self.reports, ticket)
+            note_output(ticket, self.reports)
         elif self.dialect.gives_receipts:
-            note_output(self.reports, _SendsWithoutReceipt(self), 1)
+            self._last_output = ticket
+            note_output(_SendsWithoutReceipt(self), self.reports, 1)
+
+    def are_outputs_read(self) -> bool:
+        """Whether the broker is known to have read those that have no receipt."""
+        return self._last_output.local_write_complete and not self.receipts.sends_in_doubt()
 
     def require_receipts(self) -> None:
         if not self.dialect.gives_receipts:
@@ -287,13 +293,21 @@ class _SendsWithoutReceipt:
 
     sender: Sender
     done: bool = field(default=False, compare=False)
-    error: MoonlinkError | None = field(default=None, compare=False)
+    failure: MoonlinkError | None = field(default=None, compare=False)
+
+    @property
+    def error(self) -> MoonlinkError | None:
+        sender = self.sender
+        if sender.outbox.cause is not None and sender.are_outputs_read():
+            return None  # As when the handler has closed a client of its own.
+        cause = self.failure if self.done else sender.outbox.cause
+        return cause and restate(cause, Outcome.WRITTEN)
 
     async def wait(self) -> Outcome:
         try:
             await self.sender.round_trip()
         except MoonlinkError as error:
-            self.error = restate(error, Outcome.WRITTEN)
+            self.failure = error
         self.done = True
         return Outcome.WRITTEN
 
