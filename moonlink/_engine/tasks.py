@@ -151,7 +151,7 @@ _CALLS_PER_TURN = 1024
 clock = perf_counter
 
 
-class Pacer(Turn):
+class Pacer:
     """Says when a hot loop owes the scheduler a yield, which costs as much as five messages.
 
     Use it as follows, so that cancellation is still checked on every call::
@@ -162,10 +162,12 @@ class Pacer(Turn):
     comes to `rest`, which refuses it.
     """
 
-    __slots__ = ("_thread_guard",)
+    __slots__ = ("_thread_guard", "_turn", "has_turn")
 
     def __init__(self, thread_guard: ThreadGuard) -> None:
         self._thread_guard = thread_guard
+        self._turn = Turn()
+        self.has_turn = self._turn.has_turn
 
     async def rest(self) -> None:
         """Let every task that is ready run before the next turn."""
@@ -182,7 +184,7 @@ class Pacer(Turn):
         self.begin_turn()
 
     def begin_turn(self) -> None:
-        self.start(clock, TURN, _CALLS_PER_TURN - 1)
+        self._turn.start(clock, TURN, _CALLS_PER_TURN - 1)
 
     def note_woken(self) -> None:
         """A task that has just waited owes no yield."""
@@ -190,7 +192,7 @@ class Pacer(Turn):
             self.begin_turn()
 
     def end_turn(self) -> None:
-        self.start(clock, 0.0, 0)
+        self._turn.start(clock, 0.0, 0)
 
 
 # A task that runs beside a block, without wrapping the block's exception in a group.

@@ -8,6 +8,7 @@
 #include <stddef.h>
 #include <string.h>
 #include <structmember.h>
+#include <time.h>
 
 #define MAX_SUBJECT 256
 #define MAX_HEADER_NAME 256
@@ -73,7 +74,16 @@ typedef struct {
     unsigned long thread;
 } Turn;
 
+static PyObject *perf_counter;
+
 static int read_clock(PyObject *clock, double *now) {
+#ifdef CLOCK_MONOTONIC
+    struct timespec real; /* Only differences count, and this spares the call and its float. */
+    if (clock == perf_counter && clock_gettime(CLOCK_MONOTONIC, &real) == 0) {
+        *now = real.tv_sec + real.tv_nsec * 1e-9;
+        return 0;
+    }
+#endif
     PyObject *time = PyObject_CallNoArgs(clock);
     if (!time) return -1;
     *now = PyFloat_AsDouble(time);
@@ -96,7 +106,8 @@ static PyObject *turn_start(Turn *self, PyObject *args) {
     return Py_NewRef(Py_None);
 }
 
-static PyObject *turn_has_turn(Turn *self, PyObject *Py_UNUSED(unused)) {
+static PyObject *turn_has_turn(Turn *self, PyObject *const *Py_UNUSED(args),
+                               Py_ssize_t Py_UNUSED(count)) {
     if (self->calls <= 0 || self->thread != PyThread_get_thread_ident())
         return Py_NewRef(Py_False);
     self->calls--;
@@ -123,7 +134,8 @@ static void turn_dealloc(PyObject *self) { dealloc(self, (inquiry)turn_clear); }
 
 static PyMethodDef turn_methods[] = {
     {"start", (PyCFunction)turn_start, METH_VARARGS, NULL},
-    {"has_turn", (PyCFunction)turn_has_turn, METH_NOARGS, NULL},
+    /* Once it is bound, the interpreter calls this kind faster than METH_NOARGS. */
+    {"has_turn", (PyCFunction)(void (*)(void))turn_has_turn, METH_FASTCALL, NULL},
     {0},
 };
 static PyType_Slot turn_slots[] = {
@@ -132,8 +144,7 @@ static PyType_Slot turn_slots[] = {
     {0},
 };
 static PyType_Spec turn_spec = {"moonlink._speedups.compiled.Turn", sizeof(Turn), 0,
-                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE,
-                                turn_slots};
+                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, turn_slots};
 
 /* Text. Each put returns the new end of the output. One that checks returns NULL to decline. */
 
@@ -478,6 +489,10 @@ PyMODINIT_FUNC PyInit_compiled(void) {
         allowed[c] = IN_VALUE | (c == ':' ? 0 : IN_NAME) | (c == '*' || c == '>' ? 0 : IN_SUBJECT);
     for (int i = 0; i < TICKET_FIELDS + MESSAGE_FIELDS; i++)
         if (!(field_names[i] = PyUnicode_InternFromString(FIELDS[i]))) return NULL;
+    PyObject *time = PyImport_ImportModule("time");
+    perf_counter = time ? PyObject_GetAttrString(time, "perf_counter") : NULL;
+    Py_XDECREF(time);
+    if (!perf_counter) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (add_type(module, &turn_spec) < 0 || add_type(module, &frames_spec) < 0))
         Py_CLEAR(module);

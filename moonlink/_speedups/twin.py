@@ -3,8 +3,7 @@
 import re
 import threading
 from collections.abc import Callable
-from itertools import chain, repeat, starmap
-from operator import lt
+from itertools import repeat
 from typing import Any, Generic, TypeVar
 
 from trio.lowlevel import enable_ki_protection
@@ -17,6 +16,7 @@ _MAX_SUBJECT = 256
 _MAX_BLOCK = 4096
 _MAX_LINE = 1024
 _MAX_MESSAGES = 256
+_LONG_AGO = float("-inf")
 
 CACHED = 16384
 """A cache of this many entries is emptied. An lru_cache's upkeep would show with many subjects."""
@@ -38,16 +38,25 @@ _field_starts: dict[str, str] = {}
 _lines: dict[bytes, _Line] = {}
 
 
-class Turn(threading.local):
+class Turn:
     """A stretch of time, and a number of calls, that only the thread which started it may use."""
 
-    has_turn: Callable[[], bool] = bool
-    """Use up one call, and say whether the turn was still on."""
+    __slots__ = ("_clock", "_this_thread")
+
+    def __init__(self) -> None:
+        self._clock: Callable[[], float] = float
+        self._this_thread = threading.local()
 
     def start(self, clock: Callable[[], float], seconds: float, calls: int) -> None:
-        # Made of built-ins, because a method would cost twice as much.
-        is_in_time = map(lt, starmap(clock, repeat((), calls)), repeat(clock() + seconds))
-        self.has_turn = chain(is_in_time, repeat(False)).__next__
+        self._clock = clock
+        self._this_thread.ends = repeat(clock() + seconds, calls)  # Cheaper than a counter.
+
+    def has_turn(self) -> bool:
+        """Use up one call, and say whether the turn was still on."""
+        try:
+            return self._clock() < next(self._this_thread.ends, _LONG_AGO)
+        except AttributeError:
+            return False
 
 
 class Frames(Generic[TicketT]):

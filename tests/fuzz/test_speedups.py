@@ -11,6 +11,7 @@ import tracemalloc
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from time import perf_counter
 
 import pytest
 from hypothesis import given
@@ -159,6 +160,14 @@ def require_flat(step, times, watched):
         tracemalloc.stop()
     assert memory_after - memory < slack
     assert references_after == references
+
+
+def test_a_turn_by_the_real_clock_lasts_its_time_and_then_ends(either):
+    turn, began = either.Turn(), perf_counter()
+    turn.start(perf_counter, 0.01, 2**31 - 1)
+    while turn.has_turn():
+        pass
+    assert perf_counter() - began >= 0.0099
 
 
 @pytest.mark.parametrize("count", [20_000, pytest.param(10_000_000, marks=pytest.mark.slow)])
