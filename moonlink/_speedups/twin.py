@@ -32,7 +32,8 @@ _new = object.__new__
 
 _Line = tuple[str, str, str | None, int, int]
 
-_heads: dict[str, bytes] = {}
+_pub_heads: dict[str, bytes] = {}
+_hpub_heads: dict[str, bytes] = {}
 _size_lines: dict[int, bytes] = {}
 _field_starts: dict[str, str] = {}
 _lines: dict[bytes, _Line] = {}
@@ -108,27 +109,29 @@ class Frames(Generic[TicketT]):
     @enable_ki_protection
     def check_and_add(self, subject: Any, data: Any, reply: Any, headers: Any) -> TicketT | None:
         """Take a message as the user gave it, or return `None` unless it is plain and fits."""
+        heads = _pub_heads if headers is None else _hpub_heads
         try:
-            head = _heads[subject]
+            head = heads[subject]
         except (KeyError, TypeError):
             if not _is_plain_subject(subject):
                 return None
-            head = _remember(_heads, subject, b"\r\nPUB " + subject.encode())
+            verb = b"PUB" if headers is None else b"HPUB"
+            head = _remember(heads, subject, b"\r\n%b %b" % (verb, subject.encode()))
         if reply is not None:
             if not _is_plain_subject(reply):
                 return None
             head += b" " + reply.encode()
         if type(data) is not bytes:
             return None
-        if headers is not None:
-            block = _header_block(headers)
-            return None if block is None else self.add(head, block, data)
-        # The usual case of `add` again, because a call more costs a tenth of the speed.
         size = len(data)
-        try:
-            sizes = _size_lines[size]
-        except KeyError:
-            return self.add(head, b"", data)
+        if headers is None:
+            try:
+                sizes = _size_lines[size]
+            except KeyError:
+                return self.add(head, b"", data)
+        elif not (sizes := _sizes_and_block(headers, size)):
+            return None
+        # The end of `add` again, because a call more costs a tenth of the speed.
         size = self.size + (len(head) + len(sizes) + size)
         if size > self._max_size:
             return None
@@ -198,20 +201,24 @@ def _is_plain_subject(subject: object) -> bool:
     return type(subject) is str and len(subject) <= _MAX_SUBJECT and bool(_is_subject(subject))
 
 
-def _header_block(headers: object) -> bytes | None:
+def _sizes_and_block(headers: object, body_size: int) -> bytes:
+    """Return what stands between an HPUB's head and its body, or nothing to decline."""
     if type(headers) is not dict or not headers:
-        return None
+        return b""
     text = "NATS/1.0"
     for name, value in headers.items():
         if type(value) is not str or not value.isprintable():
-            return None
+            return b""
         try:
             text += _field_starts[name] + value
         except KeyError:
             if type(name) is not str or not _is_header_name(name):
-                return None
+                return b""
             text += _remember(_field_starts, name, f"\r\n{name}: ") + value
-    return text.encode() + b"\r\n\r\n" if text.isascii() and len(text) <= _MAX_BLOCK else None
+    size = len(text) + 4
+    if size > _MAX_BLOCK + 4 or not text.isascii():
+        return b""
+    return f" {size} {size + body_size}\r\n{text}\r\n\r\n".encode()
 
 
 def _remember(cache: dict[Any, ValueT], key: object, value: ValueT) -> ValueT:
