@@ -16,12 +16,12 @@ def test_the_width_is_2_ms_of_what_was_lately_confirmed_within_its_bounds():
         now, confirmed = now + 0.02, confirmed + bytes_a_second * 0.02
         sizer.adapt(now, confirmed)
         widths.append(sizer.width // KIB)
-    assert widths == [64, 384, 1024, 64]
+    assert widths == [64, 384, 2048, 64]
 
 
 @pytest.mark.parametrize(
     ("rates", "least", "most"),
-    [([4e6], 16, 64), ([1e9], 512, 1024), ([1e9, 4e6], 16, 64)],
+    [([4e6], 16, 64), ([1e9], 1024, 2048), ([1e9, 4e6], 16, 64)],
     ids=["slow", "fast", "fast and then slow"],
 )
 async def test_what_a_cut_leaves_unknown_follows_the_links_pace(autojump_clock, rates, least, most):
