@@ -378,10 +378,12 @@ class Policy(Generic[MessageT]):
             fate = "stays on the broker" if jobs.redelivers else "may be lost"
             error.add_note(f"The dead letter was not stored, so the job {fate}.")
             await self.report([job], error)
-            if job.is_near_delivery_limit and not isinstance(error, Disconnected | Timeout):
+            pause = min(_FIRST_PAUSE * 2 ** min(record.refusals, 10), _LONGEST_PAUSE)
+            # Only at the end of its hold, since each restart of the worker is a return too.
+            is_last_try = trio.current_time() + pause >= job.held_until
+            if is_last_try and job.is_near_delivery_limit and not may_pass:
                 error.add_note("The worker stops, as it would return the job until it is dropped.")
                 self._stop(error)
-            pause = min(_FIRST_PAUSE * 2 ** min(record.refusals, 10), _LONGEST_PAUSE)
             job.record = replace(record, due=now() + pause, refusals=record.refusals + 1)
             return jobs.redelivers or may_pass or await self.finish(job)
         self._activity.dead += 1

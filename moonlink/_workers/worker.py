@@ -200,9 +200,9 @@ def _log_traceback(message: object, error: Exception) -> None:
 class Worker(Generic[MessageT]):
     """Runs a handler for each message of a source, and settles the message by what it does.
 
-    A job leaves its source only when its handler has returned and what that sent through the same
-    client is confirmed, when a whole copy is stored elsewhere, or when you have said to let it go.
-    Making a worker does no I/O.
+    A job leaves its source only when its handler has returned and what that sent is confirmed,
+    when a whole copy is stored elsewhere, or when you have said to let it go. Making a worker does
+    no I/O.
 
     Args:
         handle: An async function that takes the message.

@@ -71,31 +71,30 @@ async def test_a_consumer_that_is_declared_durable_stops_expiring(js, threshold)
 
 
 @pytest.mark.parametrize(
-    ("retention", "waiting", "filters", "is_applied"),
+    ("retention", "waiting", "declared", "expected"),
     [
-        ("interest", 1, ["i.a"], False),
-        ("interest", 1, ["i.a", "i.*.*"], False),
-        ("interest", 1, ["i.>"], True),
-        ("interest", 0, ["i.a"], True),
-        ("limits", 1, ["i.a"], True),
+        ("interest", 1, ["i.a"], ["i.*"]),
+        ("interest", 1, ["i.a", "i.*.*"], ["i.*", "i.*.*"]),
+        ("interest", 1, ["i.>"], ["i.>"]),
+        ("interest", 0, ["i.a"], ["i.a"]),
+        ("limits", 1, ["i.a"], ["i.a"]),
     ],
 )
-async def test_declaring_a_consumer_deletes_nothing(
-    js, caplog, retention, waiting, filters, is_applied
+async def test_declaring_a_consumer_deletes_nothing_and_adds_what_is_new(
+    js, caplog, retention, waiting, declared, expected
 ):
     await js.create_stream(StreamConfig(name="I", subjects=["i.>"], retention=retention))
     await js.ensure_consumer("I", ConsumerConfig(durable_name="c", filter_subject="i.*"))
     for _ in range(waiting):
         await js.publish("i.b", b"")
-    await reaches(await js.consumer("I", "c"), num_pending=waiting)
 
     await js.ensure_consumer(
-        "I", ConsumerConfig(durable_name="c", filter_subjects=filters, ack_wait=7)
+        "I", ConsumerConfig(durable_name="c", filter_subjects=declared, ack_wait=7)
     )
     config = (await js.consumer_info("I", "c")).config
-    assert filters_of(config) == (filters if is_applied else ["i.*"])
-    assert (config.ack_wait, (await js.stream_info("I")).state.messages) == (7, waiting)
-    assert ("update_consumer()" in caplog.text) is not is_applied
+    assert (filters_of(config), config.ack_wait) == (expected, 7)
+    assert (await js.stream_info("I")).state.messages == waiting
+    assert ("update_consumer()" in caplog.text) is (declared != expected)
 
 
 @pytest.mark.parametrize(

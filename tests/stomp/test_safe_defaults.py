@@ -188,18 +188,28 @@ async def test_a_question_that_gets_no_answer_lets_nothing_through(script, clock
         assert not script.lines[0].of("SEND")
 
 
-async def test_a_queue_that_is_deleted_under_a_sender_fails_its_flush_and_its_next_send(
-    script, clock
+@pytest.mark.parametrize("flushes", [True, False])
+async def test_a_queue_that_is_deleted_under_a_sender_fails_the_flush_or_the_exit(
+    script, clock, flushes
 ):
-    answer_questions(script, ["precondition_failed", "not_found", "not_found"])
-    async with script.connect(server="RabbitMQ/4.2.5") as client:
-        assert await sends(client) == [None]
-        await trio.sleep(31)
-        assert await sends(client) == [None]
-        await trio.sleep(1)
+    async def run():
+        async with script.connect(server="RabbitMQ/4.2.5") as client:
+            assert await sends(client) == [None]
+            await trio.sleep(31)
+            assert await sends(client) == [None]
+            if flushes:
+                await client.flush()
+                pytest.fail("the flush raised nothing")
+
+    async def answer_late():
+        await trio.sleep(31.5)
+        script.line.say("ERROR", {"message": "not_found"})
+
+    answer_questions(script, ["precondition_failed", None])
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(answer_late)
         with pytest.raises(BrokerError, match="has been deleted"):
-            await client.flush()
-        assert await sends(client) == [(BrokerError, Outcome.NOT_SENT)]
+            await run()
 
 
 @pytest.mark.parametrize(

@@ -296,7 +296,9 @@ async def test_a_job_whose_link_was_lost_while_it_waited_is_not_run_for_that_del
 
 
 @on(*JETSTREAM)
-@pytest.mark.parametrize("how", ["left", "caught", "awaited", "cancelled", "left beside another"])
+@pytest.mark.parametrize(
+    "how", ["left", "caught", "left after a wait", "cancelled", "left beside another"]
+)
 async def test_a_request_that_a_handler_leaves_under_way_is_an_output(rig, how):
     async def handle(message):
         ticket = await client.submit_request("nobody")
@@ -305,7 +307,7 @@ async def test_a_request_that_a_handler_leaves_under_way_is_an_output(rig, how):
         elif how == "caught":
             with pytest.raises(NoResponders):
                 await ticket.confirmed()
-        elif how == "awaited":
+        elif how == "left after a wait":
             await ticket.wait()
         elif how == "left beside another":
             with pytest.raises(nats.PublishFailed):

@@ -46,10 +46,13 @@ async def test_a_worker_stops_before_a_quorum_queue_drops_a_job_that_has_no_othe
 
     monkeypatch.setattr(JobQueues, "store", deny)  # The peer has no permissions.
     await rig.put(b"job", headers={"x-queue-type": "quorum"})
-    with trio.fail_after(24 * 3600), pytest.raises(PermissionDenied) as caught:
-        await Worker(reject, on_error=ignore).serve(rig.client.subscribe(f"/amq{rig.origin}"))
-    assert "until it is dropped" in caught.value.__notes__[-1]
-    await rig.client.aclose()
+    for _ in range(2):  # A restart must not use up a return any faster.
+        began = trio.current_time()
+        async with rig.connect() as client:
+            with trio.fail_after(24 * 3600), pytest.raises(PermissionDenied) as caught:
+                await Worker(reject, on_error=ignore).serve(client.subscribe(f"/amq{rig.origin}"))
+        assert "until it is dropped" in caught.value.__notes__[-1]
+        assert trio.current_time() - began >= 20 * 60
     assert [each.data for each in await rig.take_all(f"/amq{rig.origin}", 1)] == [b"job"]
 
 
@@ -67,6 +70,18 @@ async def test_an_output_that_is_refused_fails_the_job(rig, call):
         await client.aclose()
     assert (worker.statistics().done, worker.statistics().retried) == (0, 1)
     await rig.assert_left(1)
+
+
+@on("activemq-peer")
+async def test_an_output_that_the_handler_has_cancelled_does_not_fail_the_job(rig):
+    async def handle(message):
+        (await client.submit(rig.dead_letter, b"")).cancel()
+
+    worker = Worker(handle)
+    async with working(rig, worker) as client:
+        await rig.put(b"job")
+        await trio.sleep(5)
+    assert (worker.statistics().done, worker.statistics().retried) == (1, 0)
 
 
 @on("rabbitmq4", "rabbitmq-peer")

@@ -66,8 +66,8 @@ class Declaring(Management):
     async def ensure_consumer(self, stream: str, config: ConsumerConfig) -> Consumer:
         """Declare the consumer that ``config`` names, in the way of `ensure_stream`.
 
-        It never deletes a message either. So while an interest stream holds messages for the
-        consumer, its filter is not narrowed. `update_consumer` does that on purpose.
+        While an interest stream holds messages, a filter gains subjects and loses none, since
+        their messages would be deleted. `update_consumer` narrows it on purpose.
 
         If it is cancelled, it is carried out whole or not at all, but for a change of its pause.
         """
@@ -82,14 +82,7 @@ class Declaring(Management):
                 found = await self.consumer_info(stream, name)
             except ConsumerNotFound:
                 return await self.create_consumer(stream, config)
-            applied = config
-            if await _filter_could_delete(self._api, config, found):
-                _logger.warning(
-                    "consumer %r keeps its filter, since the one given could delete stored "
-                    "messages: to change it on purpose, call update_consumer()",
-                    name,
-                )
-                applied = replace(config, filter_subject=None, filter_subjects=None)
+            applied = await _with_safe_filter(self._api, config, found)
             if not (changes := differing_fields(applied, found.config)):
                 return Consumer(self._api, found)
             with _naming(changes, f"consumer {name!r} of {stream!r}"):
@@ -196,13 +189,25 @@ async def _may_exceed_per_subject(js: Management, api: Api, found: StreamInfo, l
     return any(count > limit for count in counts.values())
 
 
-async def _filter_could_delete(api: Api, given: ConsumerConfig, found: ConsumerInfo) -> bool:
+async def _with_safe_filter(api: Api, given: ConsumerConfig, found: ConsumerInfo) -> ConsumerConfig:
     """An interest stream drops at once what a consumer's new filter leaves out."""
-    is_narrower = not all(covers(filters_of(given), each) for each in filters_of(found.config))
-    if not (is_narrower and (found.num_pending or found.num_ack_pending)):
-        return False
-    reply = await api.call_if_permitted(endpoint("STREAM.INFO", found.stream_name))
-    return reply is None or load(reply, StreamInfo).config.retention == "interest"
+    present, wanted = filters_of(found.config), filters_of(given)
+    if not (kept := [each for each in present if not covers(wanted, each)]):
+        return given
+    # The consumer's own counts lag behind a publish, and leave out what has passed max_deliver.
+    if reply := await api.call_if_permitted(endpoint("STREAM.INFO", found.stream_name)):
+        stream = load(reply, StreamInfo)
+        if stream.config.retention != "interest" or not stream.state.messages:
+            return given
+    _logger.warning(
+        "consumer %r keeps %s in its filter, since leaving that out could delete stored messages: "
+        "to do so on purpose, call update_consumer()",
+        found.name,
+        ", ".join(kept),
+    )
+    both = kept + [each for each in wanted if not covers(kept, each)]
+    changed = None if set(both) == set(present) else both
+    return replace(given, filter_subject=None, filter_subjects=changed)
 
 
 async def _despite_rivals(api: Api, declare: Callable[[], Awaitable[_T]]) -> _T:

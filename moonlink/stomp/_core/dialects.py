@@ -42,7 +42,7 @@ class Dialect:
     # Sending.
 
     gives_receipts: bool = True
-    unasked_receipts: Literal["to queues", "always"] | None = None
+    unasked_receipts: Literal["except to topics", "always"] | None = None
     """Which SENDs ask for a receipt unbidden, as only that shows whether a queue took them."""
     expiry_header: Literal["expires", "expiration"] | None = None
     """The first is a time, the second a duration."""
@@ -166,8 +166,8 @@ _ACTIVEMQ = Dialect(
 _RABBITMQ = Dialect(
     name="rabbitmq",
     title="RabbitMQ",
-    # Not to topics: it would hang up whenever one of their subscribers leaves.
-    unasked_receipts="to queues",
+    # It would hang up whenever a topic's subscriber leaves.
+    unasked_receipts="except to topics",
     expiry_header="expiration",
     highest_priority=255,
     declares_queues=True,

@@ -8,6 +8,7 @@ from typing import ClassVar
 import trio
 
 from ..._common.errors import ClientClosed, MoonlinkError, Outcome, Timeout, restate, told
+from ..._engine.handler import note_raised
 from ..._engine.outbox import Outbox
 from ..._engine.parcel import OUT, QUEUED, WRITING, Parcel, Ticket
 from ..._engine.reports import Reports
@@ -167,6 +168,7 @@ class SendTicket(Ticket):
             self._parcel.abandon()
             assert self.error is not None
             told(self.error)  # The caller has asked for this, so no flush need report it.
+            note_raised(self)
         return self.outcome is Outcome.NOT_SENT
 
 

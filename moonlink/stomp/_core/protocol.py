@@ -238,6 +238,8 @@ class StompProtocol(LinkProtocol):
     async def round_trip(self) -> None:
         sender, requeuer = self.sender, self.routes.requeuer
         await requeuer.wait_until_returned()
+        if sender.known_queues is not None:
+            await sender.known_queues.wait_for_answers()
         queue = requeuer.empty_queue
         if queue is None or sender.dialect.unasked_receipts == "always" or sender.outbox.cause:
             await sender.round_trip()

@@ -39,6 +39,7 @@ _NAMES_KEPT = 4096
 _SECONDS_TRUSTED = 120.0
 _SECONDS_BETWEEN_RENEWALS = 30.0
 _SECONDS_BETWEEN_TRIES = 0.5
+_SECONDS_A_FLUSH_WAITS = 1.0
 _KIND_BY_ERROR: dict[str, Kind] = {
     "precondition_failed": "queue",
     "not_found": "missing",
@@ -199,6 +200,12 @@ class KnownQueues:
             f"{destination} exists",
             outcome=Outcome.NOT_SENT,
         )
+
+    async def wait_for_answers(self) -> None:
+        """For a flush, which would miss a renewal's bad news. A slow one goes to the next."""
+        with trio.move_on_after(_SECONDS_A_FLUSH_WAITS):
+            while self._asking and not self._is_closed:
+                await self._answered.wait()
 
     def note_closed(self) -> None:
         self._is_closed = True
