@@ -249,9 +249,10 @@ class Receipts:
                 parcel.on_settled(self._forget)
                 self.pending[parcel.receipt] = parcel
                 self.was_asked_for_a_send |= parcel.is_message
-            elif isinstance(parcel, Send) and parcel.in_transaction:
-                self.was_asked_for_a_send = True
             elif isinstance(parcel, Send):
+                if parcel.in_transaction:
+                    self.was_asked_for_a_send = True
+                    continue
                 self._sends += 1
                 if parcel.receipt:
                     self._unasked[parcel.receipt] = self._sends

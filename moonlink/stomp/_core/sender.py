@@ -42,11 +42,11 @@ _OPENINGS_KEPT = 4096
 _LONGEST_OPENING_KEPT = 256
 
 
-def deadline_after(timeout: float) -> float:
+def deadline_after(timeout: float, now: Callable[[], float] = trio.current_time) -> float:
     if type(timeout) is not float or not timeout > 0:  # The usual case needs no call.
         require_seconds("timeout", timeout)
     try:
-        return trio.current_time() + timeout
+        return now() + timeout
     except RuntimeError:
         raise wrong_thread_error() from None
 
