@@ -165,43 +165,23 @@ async def test_a_handlers_own_nak_is_a_failed_run(rig):
 
 
 @on_acknowledging
-async def test_an_output_that_is_cut_off_fails_the_job_and_not_the_clients_exit(rig):
+@pytest.mark.parametrize("through", ["its own client", "another"])
+async def test_an_output_that_is_cut_off_fails_the_job_and_not_the_clients_exit(rig, through):
     async def handle(message):
         if not errors:
             rig.proxy.pause()
-        await rig.send(client, rig.dead_letter, b"output")
-        is_sent.set()
-
-    errors, is_sent = [], trio.Event()
-    worker = Worker(handle, retry=[0.05], on_error=lambda _, e: errors.append(e))
-    async with working(rig, worker) as client:
-        await rig.put(b"job")
-        await is_sent.wait()
-        await trio.testing.wait_all_tasks_blocked()
-        rig.proxy.cut()
-        rig.proxy.resume()
-        await eventually(lambda: worker.statistics().done)
-    assert "a message that it sent was not confirmed" in errors[0].__notes__[0]
-    assert worker.statistics().retried == 1
-    assert (await rig.next_dead()).data == b"output"
-
-
-@on_acknowledging
-async def test_an_output_through_another_client_fails_the_job_too(rig):
-    async def handle(message):
-        if not errors:
-            rig.proxy.pause()
-        await rig.send(other, rig.dead_letter, b"output")
+        await rig.send(sender, rig.dead_letter, b"output")
         is_sent.set()
 
     errors, is_sent = [], trio.Event()
     worker = Worker(handle, retry=[0.05], on_error=lambda _, e: errors.append(e))
     async with (
-        rig.connect() as other,
-        rig.connect(rig.server) as client,
+        rig.connect() as sender,
+        rig.connect(rig.server) if through == "another" else nullcontext(sender) as client,
         trio.open_nursery() as nursery,
     ):
         await nursery.start(worker.serve, await rig.source(client))
+        await client.flush()
         await rig.put(b"job")
         await is_sent.wait()
         await trio.testing.wait_all_tasks_blocked()
@@ -209,6 +189,7 @@ async def test_an_output_through_another_client_fails_the_job_too(rig):
         rig.proxy.resume()
         await eventually(lambda: worker.statistics().done)
         await worker.stop()
+    assert "a message that it sent was not confirmed" in errors[0].__notes__[0]
     assert worker.statistics().retried == 1
     assert (await rig.next_dead()).data == b"output"
 
