@@ -180,6 +180,16 @@ async def test_many_tasks_share_one_question_about_a_queue(script, clock):
         assert (len(script.lines), len(script.lines[0].of("SEND"))) == (3, 20)
 
 
+async def test_a_vague_error_is_not_taken_for_the_answer_to_a_question(script, clock):
+    def answer(frame):
+        script.line.say("ERROR", {"message": "Processing error"})
+        script.line.say("ERROR", {"message": "not_found"})
+
+    script.reactions["SUBSCRIBE"] = answer
+    async with script.connect(server="RabbitMQ/3.10.8") as client:
+        assert await sends(client) == [(BrokerError, Outcome.NOT_SENT)]
+
+
 async def test_a_question_that_gets_no_answer_lets_nothing_through(script, clock):
     answer_questions(script, [None, "not_found"])
     async with script.connect(server="RabbitMQ/4.2.5") as client:

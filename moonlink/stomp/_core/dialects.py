@@ -134,6 +134,8 @@ class Dialect:
     """How the ``message`` or the body of an ERROR begins when a permission is lacking."""
     noise: tuple[str, ...] = _RABBITMQ_NOISE + _ARTEMIS_NOISE
     """How the reasons of ERRORs begin that are to be ignored."""
+    vague_reason: str | None = None
+    """The reason of an ERROR that may come just ahead of the one that names the cause."""
     fatal: tuple[str, ...] = ()
     """How those begin after which the link is of no more use."""
     silent_closes: str = ""
@@ -185,6 +187,7 @@ _RABBITMQ = Dialect(
     transaction_receipts="after commit",
     denial=re.compile(r"access_refused$|ACCESS_REFUSED - "),
     noise=_RABBITMQ_NOISE,
+    vague_reason="Processing error",  # For a frame that finds its channel closed already.
     silent_closes=(
         "a message meets a full reject-publish queue or that of a subscriber who is leaving, "
         "a frame is over 4 MiB or 100 headers, a header's name or a correlation-id is over "

@@ -35,6 +35,9 @@ _REQUESTER_GONE = re.compile(
 _STACK_TRACE = re.compile(r"\n\tat ")
 _MAX_REASON_CHARACTERS = 500
 
+SECONDS_FOR_A_BETTER_REASON = 0.25
+"""How long an ERROR with the dialect's vague reason is held back."""
+
 
 def error_of(error: Frame, dialect: Dialect) -> MoonlinkError:
     reason = _reason_of(error)

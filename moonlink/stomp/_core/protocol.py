@@ -24,7 +24,7 @@ from ..._engine.timers import SECOND_LOOK, Timers
 from ..._net.addresses import Address
 from .._wire.decoder import SUBSCRIPTION, Decoder, Frame
 from .._wire.encoder import Session as Agreement
-from .errors import error_of
+from .errors import SECONDS_FOR_A_BETTER_REASON, error_of
 from .frame_log import log_received, log_sent
 from .message import Message, ack_state
 from .parcels import NO_RECEIPTS_HINT, Marker
@@ -160,6 +160,7 @@ class StompProtocol(LinkProtocol):
         self._session = session
         self._reports = reports
         self._last_error: tuple[float, MoonlinkError] | None = None
+        self._vague_error: MoonlinkError | None = None
         self._closed = trio.Event()
 
     def begin(self) -> None:
@@ -195,6 +196,8 @@ class StompProtocol(LinkProtocol):
                 self._heartbeats.note_heard()  # It was not the broker that kept silent meanwhile.
 
     def before_write(self, parcels: list[Parcel]) -> bytes:
+        if self._vague_error is not None:  # It cannot be about these.
+            self._give_vague_error()
         self._receipts.expect(parcels)
         return self._heartbeats.begin_write()
 
@@ -206,6 +209,7 @@ class StompProtocol(LinkProtocol):
         self._heartbeats.end_write()
 
     def explain(self, cause: Disconnected, *, at_end_of_input: bool) -> Disconnected:
+        self._give_vague_error()
         if at_end_of_input:
             try:
                 self._decoder.feed_eof()
@@ -270,6 +274,8 @@ class StompProtocol(LinkProtocol):
 
     def _on_answer(self, frame: Frame) -> None:
         if frame.command == "RECEIPT":
+            if self._vague_error is not None:
+                self._give_vague_error()
             self._receipts.on_receipt(frame.headers.get("receipt-id", ""))
             return
         if frame.command != "ERROR":
@@ -284,7 +290,19 @@ class StompProtocol(LinkProtocol):
         self._last_error = trio.current_time(), error
         self._reports.announce(BrokerComplaint(error))
         route = self.routes.by_id.get(frame.headers.get("subscription", "").encode())
+        if route is None and receipt is None:
+            if str(error) == dialect.vague_reason:
+                if self._vague_error is None:
+                    self.routes.timers.after(SECONDS_FOR_A_BETTER_REASON, self._give_vague_error)
+                self._vague_error = error
+                return
+            self._vague_error = None  # This one leaves the same frames in doubt.
         if route is not None:
             refuse_route(self.routes, route, error)
         if route is None or receipt in self._receipts.pending:
             self._receipts.on_error(receipt, error, are_named=dialect.errors_name_receipts)
+
+    def _give_vague_error(self) -> None:
+        error, self._vague_error = self._vague_error, None
+        if error is not None:
+            self._receipts.on_error(None, error, are_named=False)

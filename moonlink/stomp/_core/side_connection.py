@@ -24,7 +24,7 @@ from ..._net.transport import Transport
 from .._wire.decoder import Decoder, Frame, Version
 from .._wire.encoder import encode
 from .dialects import Dialect
-from .errors import error_of
+from .errors import SECONDS_FOR_A_BETTER_REASON, error_of
 from .frame_log import log_received, log_sent
 from .headers import Pairs
 
@@ -88,16 +88,25 @@ class SideConnection:
     async def _ask(self, frame: bytes) -> Frame:
         if is_logged():
             log_sent(self._address, frame, self._version)
-        with suppress(trio.BrokenResourceError):
+        vague = None
+        with trio.CancelScope() as waiting, suppress(trio.BrokenResourceError):
             await self._transport.send_all(frame)
             while data := await self._transport.receive_some(_READ_BYTES):
                 frames = self._decoder.feed(data)
                 for each in list(log_received(self._address, frames) if is_logged() else frames):
-                    if each.command != "MESSAGE":
+                    if each.command == "ERROR" and self._is_vague(each):
+                        vague = each
+                        waiting.deadline = trio.current_time() + SECONDS_FOR_A_BETTER_REASON
+                    elif each.command == "ERROR" or (each.command != "MESSAGE" and vague is None):
                         return each
+        if vague is not None:
+            return vague
         reasons = self._dialect.silent_closes
         hint = f", as it does when {reasons}" if reasons else ""
         raise Disconnected(f"{self._address} hung up with no answer{hint}", outcome=Outcome.UNKNOWN)
+
+    def _is_vague(self, error: Frame) -> bool:
+        return str(error_of(error, self._dialect)) == self._dialect.vague_reason
 
     async def aclose(self) -> None:
         try:
