@@ -3,11 +3,12 @@
 import random
 import time
 import uuid
+from contextlib import suppress
 
 import pytest
 import trio
 
-from moonlink import PermissionDenied, Reject, Worker
+from moonlink import MoonlinkError, PermissionDenied, Reject, State, Worker
 from moonlink.stomp._core.job_queues import JobQueues
 from tests.stomp.brokers import rabbitmqctl
 from tests.stomp.helpers import on
@@ -82,6 +83,30 @@ async def test_an_output_that_the_handler_has_cancelled_does_not_fail_the_job(ri
         await rig.put(b"job")
         await trio.sleep(5)
     assert (worker.statistics().done, worker.statistics().retried) == (1, 0)
+
+
+@on("rabbitmq4")
+@pytest.mark.parametrize("asks_more", [False, True])
+async def test_a_denied_output_to_a_topic_fails_the_job_though_receipts_overtake_it(rig, asks_more):
+    async def handle(message):
+        await denied.submit("/topic/out", b"")
+        if asks_more:
+            with suppress(MoonlinkError):
+                async with denied.transaction():
+                    pass
+            await denied.wait_state(State.CLOSED)
+
+    def is_done():
+        return worker.statistics().done
+
+    worker = Worker(handle, retry=[600], on_error=ignore)
+    async with working(rig, worker):
+        for count in range(1, 11):  # Often, as the denial and the receipts are in a race.
+            async with rig.connect(rig.server, user="reader", reconnect=None) as denied:
+                await rig.put(b"%d" % count)
+                await eventually(lambda n=count: worker.statistics().retried == n or is_done())
+                await denied.aclose()
+            assert not is_done()
 
 
 @on("rabbitmq4", "rabbitmq-peer")

@@ -10,6 +10,7 @@ import trio
 
 from ..._common.content import HeadersLike, Payload, header_pairs
 from ..._common.errors import (
+    ClientClosed,
     Disconnected,
     MessageTooLarge,
     MoonlinkError,
@@ -144,17 +145,20 @@ class Sender:
             return self.new_receipt()
         return self.unasked_receipt(destination)
 
-    def note_output(self, ticket: SendTicket, parcel: Send) -> None:
+    def note_output(
+        self, ticket: SendTicket, parcel: Send, round_trip: Callable[[], Awaitable[None]]
+    ) -> None:
         """Make the calling handler's job depend on this message."""
         if parcel.awaits_answer:
             note_output(ticket, self.reports)
         elif self.dialect.gives_receipts:
             self._last_output = ticket
-            note_output(_SendsWithoutReceipt(self), self.reports, 1)
+            note_output(_SendsWithoutReceipt(self, round_trip), self.reports, 1)
 
-    def are_outputs_read(self) -> bool:
-        """Whether the broker is known to have read those that have no receipt."""
-        return self._last_output.local_write_complete and not self.receipts.sends_in_doubt()
+    def has_left_with_outputs_read(self) -> bool:
+        """Whether the client was closed, and the broker had read those that have no receipt."""
+        is_read = self._last_output.local_write_complete and not self.receipts.sends_in_doubt()
+        return is_read and isinstance(self._lifecycle.cause, ClientClosed)
 
     def require_receipts(self) -> None:
         if not self.dialect.gives_receipts:
@@ -292,20 +296,22 @@ class _SendsWithoutReceipt:
     """A handler's on one link. They count as confirmed once the broker has read them."""
 
     sender: Sender
+    round_trip: Callable[[], Awaitable[None]] = field(compare=False)
+    """The protocol's, which a refusal cannot come after."""
     done: bool = field(default=False, compare=False)
     failure: MoonlinkError | None = field(default=None, compare=False)
 
     @property
     def error(self) -> MoonlinkError | None:
         sender = self.sender
-        if sender.outbox.cause is not None and sender.are_outputs_read():
+        if sender.outbox.cause is not None and sender.has_left_with_outputs_read():
             return None  # As when the handler has closed a client of its own.
         cause = self.failure if self.done else sender.outbox.cause
         return cause and restate(cause, Outcome.WRITTEN)
 
     async def wait(self) -> Outcome:
         try:
-            await self.sender.round_trip()
+            await self.round_trip()
         except MoonlinkError as error:
             self.failure = error
         self.done = True
