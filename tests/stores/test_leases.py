@@ -5,8 +5,9 @@ import time
 
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 
-from moonlink import nats
+from moonlink import Reconnect, nats
 from tests.jetstream.helpers import newest, newest_and_peer
 from tests.jetstream.peer import PEER, connect_to, use_real_time
 from tests.support import eventually, real_nats_cluster
@@ -242,6 +243,12 @@ async def hold_many(nursery, kv, count):
         await nursery.start(hold, f"key{number}")
 
 
+async def hold_many_until_cancelled(nc, task_status):
+    async with trio.open_nursery() as nursery:
+        await hold_many(nursery, await nats.JetStream(nc).key_value("config"), 200)
+        task_status.started(nursery.cancel_scope)
+
+
 @pytest.mark.slow
 @newest
 async def test_thousands_of_leases_that_end_at_once_are_all_released(kv, server):
@@ -276,7 +283,41 @@ async def test_a_silent_server_holds_up_many_releases_no_longer_than_one(kv, pro
             proxy.pause()
             began = trio.current_time()
             nursery.cancel_scope.cancel()
-        assert trio.current_time() - began == pytest.approx(1)
+        assert trio.current_time() - began == pytest.approx(5)
+        proxy.resume()
+
+
+@on_the_peer
+@pytest.mark.parametrize(("stall", "options"), [(4, {}), (20, {"close_timeout": 60})])
+async def test_releases_outlast_a_stall(kv, proxy, stall, options):
+    async with connect_to(proxy, **options) as nc, trio.open_nursery() as nursery:
+        holders = await nursery.start(hold_many_until_cancelled, nc)
+        proxy.pause()
+        holders.cancel()
+        await trio.sleep(stall)
+        proxy.resume()
+    assert await kv.keys() == []
+
+
+@on_the_peer
+async def test_a_release_outlasts_a_lost_link(kv, proxy):
+    async with connect_to(proxy, reconnect=Reconnect()) as nc, trio.open_nursery() as nursery:
+        holders = await nursery.start(hold_many_until_cancelled, nc)
+        proxy.pause()
+        holders.cancel()
+        await wait_all_tasks_blocked()
+        proxy.cut()
+        proxy.resume()
+    assert await kv.keys() == []
+
+
+@on_the_peer
+async def test_a_release_is_not_waited_for_once_the_key_is_free_anyway(kv, proxy):
+    async with connect_to(proxy) as nc:
+        async with (await nats.JetStream(nc).key_value("config")).lease("leader", ttl=2):
+            proxy.pause()
+            began = trio.current_time()
+        assert trio.current_time() - began == pytest.approx(2)
         proxy.resume()
 
 

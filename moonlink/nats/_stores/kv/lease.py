@@ -11,7 +11,7 @@ nothing of it until its next renewal. It replaces the holder's entry, so it repe
 import json
 import math
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -35,7 +35,6 @@ from .writes import Find
 _SAFE_SHARE = 0.9
 _RENEWALS_PER_TTL = 3
 _PAUSE = 0.1
-_RELEASE_WAIT = 1.0
 _RELEASES_AT_ONCE = 64
 _LEASE_HEADER = "Moonlink-Lease"
 TTL_HEADER = "Moonlink-Lease-Ttl"
@@ -100,25 +99,11 @@ class Queues:
 
     def __init__(self) -> None:
         self._waiters: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
-        self._releases = trio.Semaphore(_RELEASES_AT_ONCE)
-        self._answered_at = self._found_silent_at = -math.inf
+        self.releases = trio.Semaphore(_RELEASES_AT_ONCE)
 
     def waiting_for(self, key: str) -> trio.Lock:
         """Only the first waiter asks the server, or each would answer every hand-over."""
         return self._waiters.setdefault(key, trio.Lock())
-
-    async def release(self, attempt: Callable[[], Awaitable[None]], timeout: float) -> None:
-        """Its time runs from its turn. Once the server is silent, all who wait give up."""
-        queued_at = trio.current_time()
-        async with self._releases:
-            if self._found_silent_at > queued_at:
-                return
-            began_at = trio.current_time()
-            with trio.move_on_after(timeout) as waiting:
-                await attempt()
-                self._answered_at = trio.current_time()
-            if waiting.cancelled_caught and self._answered_at <= began_at:
-                self._found_silent_at = trio.current_time()
 
 
 _queues: WeakValueDictionary[tuple[Client, str], Queues] = WeakValueDictionary()
@@ -172,10 +157,7 @@ class Claim:
                     raise LeaseLost(f"the lease on {self._key!r} was lost: {self._trouble}")
         finally:
             if self._may_hold:
-                # If this fails, the key is free after its ttl.
-                deadline = trio.current_time() + connection_of(self._nc).lifecycle.close_timeout
-                with trio.CancelScope(deadline=deadline, shield=True), suppress(MoonlinkError):
-                    await self._queues.release(self._release, min(_RELEASE_WAIT, self._ttl))
+                await self._release()
 
     async def _try_to_acquire(self) -> bool:
         try:
@@ -307,9 +289,23 @@ class Claim:
         return True
 
     async def _release(self) -> None:
-        is_ours = self._has_held or await self._is_still_ours()
-        while is_ours:
-            with suppress(WrongLastSequence):
-                await self._write_entry(self._key, b"", _RELEASE, revision=self._revision)
-                return
-            is_ours = await self._is_still_ours()
+        """If this fails, the key is free after its ttl."""
+        seconds = min(connection_of(self._nc).lifecycle.close_timeout, self._ttl)
+        with trio.move_on_after(seconds, shield=True), suppress(MoonlinkError):
+            async with self._queues.releases:
+                while not await self._try_to_release():  # noqa: ASYNC110 - it pauses between tries
+                    await trio.sleep(_PAUSE)
+
+    async def _try_to_release(self) -> bool:
+        try:
+            is_ours = self._has_held or await self._is_still_ours()
+            while is_ours:
+                with suppress(WrongLastSequence):
+                    await self._write_entry(self._key, b"", _RELEASE, revision=self._revision)
+                    break
+                is_ours = await self._is_still_ours()
+        except MoonlinkError as error:
+            if not is_transient(error):
+                raise
+            return False
+        return True
