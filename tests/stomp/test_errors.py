@@ -406,21 +406,21 @@ async def test_an_ack_after_the_block_says_where_the_message_is(script, clock, s
             await message.ack()
 
 
-@pytest.mark.parametrize("then", ["the cause", "a receipt", "a hang-up", "nothing"])
+@pytest.mark.parametrize("then", ["cause", "receipt", "receipt cause", "hang-up", "nothing"])
 async def test_rabbitmqs_vague_error_gives_way_only_to_one_that_names_the_cause(
     script, clock, then
 ):
     async def follow_up():
         await trio.sleep(0.1)
-        if then == "the cause":
-            script.line.say("ERROR", {"message": "resource_locked"})
-        elif then == "a receipt":
+        if "receipt" in then:
             script.line.confirm(script.line.of("SEND")[0])
-        elif then == "a hang-up":
+        if "cause" in then:
+            script.line.say("ERROR", {"message": "resource_locked"})
+        if then == "hang-up":
             script.line.hang_up()
 
     script.reactions["SEND"] = lambda _: script.line.say("ERROR", {"message": "Processing error"})
-    expected = "resource_locked" if then == "the cause" else "Processing error"
+    expected = "resource_locked" if "cause" in then else "Processing error"
     async with script.connect(server="RabbitMQ/3.10.8") as client, trio.open_nursery() as nursery:
         nursery.start_soon(follow_up)
         with pytest.raises(BrokerError, match=expected):

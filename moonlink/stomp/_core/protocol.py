@@ -160,7 +160,9 @@ class StompProtocol(LinkProtocol):
         self._session = session
         self._reports = reports
         self._last_error: tuple[float, MoonlinkError] | None = None
-        self._vague_error: MoonlinkError | None = None
+        # A vague ERROR waits for one that names the cause, and no receipt may overtake it.
+        self._held_error: MoonlinkError | None = None
+        self._held_receipts: list[str] = []
         self._closed = trio.Event()
 
     def begin(self) -> None:
@@ -196,8 +198,8 @@ class StompProtocol(LinkProtocol):
                 self._heartbeats.note_heard()  # It was not the broker that kept silent meanwhile.
 
     def before_write(self, parcels: list[Parcel]) -> bytes:
-        if self._vague_error is not None:  # It cannot be about these.
-            self._give_vague_error()
+        if self._held_error is not None:  # It cannot be about these.
+            self._report_held()
         self._receipts.expect(parcels)
         return self._heartbeats.begin_write()
 
@@ -209,7 +211,7 @@ class StompProtocol(LinkProtocol):
         self._heartbeats.end_write()
 
     def explain(self, cause: Disconnected, *, at_end_of_input: bool) -> Disconnected:
-        self._give_vague_error()
+        self._report_held()
         if at_end_of_input:
             try:
                 self._decoder.feed_eof()
@@ -274,9 +276,11 @@ class StompProtocol(LinkProtocol):
 
     def _on_answer(self, frame: Frame) -> None:
         if frame.command == "RECEIPT":
-            if self._vague_error is not None:
-                self._give_vague_error()
-            self._receipts.on_receipt(frame.headers.get("receipt-id", ""))
+            name = frame.headers.get("receipt-id", "")
+            if self._held_error is None:
+                self._receipts.on_receipt(name)
+            else:
+                self._held_receipts.append(name)
             return
         if frame.command != "ERROR":
             raise ProtocolError(f"a broker may not send {frame.command} on an open connection")
@@ -291,18 +295,22 @@ class StompProtocol(LinkProtocol):
         self._reports.announce(BrokerComplaint(error))
         route = self.routes.by_id.get(frame.headers.get("subscription", "").encode())
         if route is None and receipt is None:
-            if str(error) == dialect.vague_reason:
-                if self._vague_error is None:
-                    self.routes.timers.after(SECONDS_FOR_A_BETTER_REASON, self._give_vague_error)
-                self._vague_error = error
-                return
-            self._vague_error = None  # This one leaves the same frames in doubt.
+            if str(error) != dialect.vague_reason:
+                self._held_error = error  # It leaves the same frames in doubt as a vague one.
+                self._report_held()
+            elif self._held_error is None:
+                self._held_error = error
+                self.routes.timers.after(SECONDS_FOR_A_BETTER_REASON, self._report_held)
+            return
         if route is not None:
             refuse_route(self.routes, route, error)
         if route is None or receipt in self._receipts.pending:
             self._receipts.on_error(receipt, error, are_named=dialect.errors_name_receipts)
 
-    def _give_vague_error(self) -> None:
-        error, self._vague_error = self._vague_error, None
+    def _report_held(self) -> None:
+        error, self._held_error = self._held_error, None
+        receipts, self._held_receipts = self._held_receipts, []
         if error is not None:
-            self._receipts.on_error(None, error, are_named=False)
+            self._receipts.on_error(None, error, are_named=self.sender.dialect.errors_name_receipts)
+        for name in receipts:
+            self._receipts.on_receipt(name)
