@@ -1,5 +1,6 @@
 """A program that sets no option loses nothing."""
 
+import re
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
@@ -288,21 +289,35 @@ async def test_a_flush_does_not_wait_for_a_send_that_was_answered_with_an_error(
         await client.flush()
 
 
+@pytest.mark.parametrize("topic", ["/topic/a", "/exchange/amq.topic/a"])
+async def test_a_topic_is_asked_for_receipts_only_once_that_adds_no_risk(script, topic):
+    async with script.connect(server="RabbitMQ/4.2.5") as client:
+        for destination in topic, Q, topic:
+            await client.send(destination, b"")
+    assert ["receipt" in frame.headers for frame in script.line.of("SEND")] == [False, True, True]
+
+
 @on("rabbitmq4")
-async def test_a_topics_publisher_outlives_its_subscribers(broker, queue):
-    topic = queue.replace("/queue/", "/topic/")
+async def test_a_subscriber_that_leaves_is_not_taken_for_a_full_queue(broker, queue):
+    topic, errors = queue.replace("/queue/", "/topic/"), []
 
     async def publish():
-        while True:
-            await publisher.send(topic, b"")
-            await publisher.flush()
+        async with connect(broker, reconnect=Reconnect()) as publisher:
+            while True:
+                try:
+                    await publisher.send(topic, b"")
+                    await publisher.flush()
+                except MoonlinkError as error:
+                    errors.append(str(error))
 
-    async with connect(broker) as publisher, trio.open_nursery() as nursery:
+    async with trio.open_nursery() as nursery:
         nursery.start_soon(publish)
         for _ in range(20):
             async with connect(broker) as client, client.subscribe(topic) as messages:
                 await messages.receive()
         nursery.cancel_scope.cancel()
+    # About one time in a thousand, it deletes a queue between routing and delivery, and says so.
+    assert [each for each in errors if not re.search("failed to deliver|Processing", each)] == []
 
 
 @on("rabbitmq")
