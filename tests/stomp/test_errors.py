@@ -406,23 +406,54 @@ async def test_an_ack_after_the_block_says_where_the_message_is(script, clock, s
             await message.ack()
 
 
-@pytest.mark.parametrize("then", ["cause", "receipt", "receipt cause", "hang-up", "nothing"])
-async def test_rabbitmqs_vague_error_gives_way_only_to_one_that_names_the_cause(
-    script, clock, then
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [
+        ("error hang-up", "resource_locked"),
+        ("noise receipt error hang-up", "resource_locked"),
+        ("noise hang-up", "Processing error"),
+        ("error", "Processing error"),
+        ("receipt", "Processing error"),
+        ("", "Processing error"),
+    ],
+)
+async def test_rabbitmqs_vague_error_gives_way_only_to_the_cause_of_a_close(
+    script, clock, then, expected
 ):
     async def follow_up():
         await trio.sleep(0.1)
+        if "noise" in then:
+            script.line.say("ERROR", {"message": "No subscription found"})
         if "receipt" in then:
             script.line.confirm(script.line.of("SEND")[0])
-        if "cause" in then:
+        if "error" in then:
             script.line.say("ERROR", {"message": "resource_locked"})
-        if then == "hang-up":
+        if "hang-up" in then:
             script.line.hang_up()
 
     script.reactions["SEND"] = lambda _: script.line.say("ERROR", {"message": "Processing error"})
-    expected = "resource_locked" if "cause" in then else "Processing error"
     async with script.connect(server="RabbitMQ/3.10.8") as client, trio.open_nursery() as nursery:
         nursery.start_soon(follow_up)
         with pytest.raises(BrokerError, match=expected):
             await client.send("/queue/a", b"", receipt=True)
         await client.aclose()
+
+
+@pytest.mark.parametrize("second", ["Processing error", "Invalid destination"])
+async def test_a_vague_error_does_not_swallow_the_next_frames(script, clock, second):
+    async def subscribe():
+        with pytest.raises(BrokerError, match="Processing error"):
+            async with client.subscribe("/queue/a"):
+                pass
+
+    script.ignored = {"SUBSCRIBE", "SEND"}
+    async with script.connect(server="RabbitMQ/3.10.8") as client:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(subscribe)
+            await wait_all_tasks_blocked()
+            await client.send("/topic/b", b"")
+            script.ignored = set()
+            script.line.say("ERROR", {"message": "Processing error"})
+            script.line.say("ERROR", {"message": second})
+        with pytest.raises(BrokerError, match=second):
+            await client.flush()

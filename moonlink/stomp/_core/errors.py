@@ -48,6 +48,17 @@ def error_of(error: Frame, dialect: Dialect) -> MoonlinkError:
     return (PermissionDenied if is_denial else BrokerError)(reason)
 
 
+def is_vague(error: Frame, dialect: Dialect) -> bool:
+    return _reason_of(error) == dialect.vague_reason
+
+
+def names_cause(answer: Frame, dialect: Dialect) -> bool:
+    """Whether this is an ERROR that can say why its link then closed."""
+    if answer.command != "ERROR" or "subscription" in answer.headers:
+        return False
+    return not (is_vague(answer, dialect) or _reason_of(answer).startswith(dialect.noise))
+
+
 def refusal_of(error: Frame, *, gave_login: bool, named_dialect: bool) -> ConnectFailed:
     """The same for an ERROR in answer to CONNECT."""
     reason = _reason_of(error)

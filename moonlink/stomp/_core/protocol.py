@@ -24,7 +24,7 @@ from ..._engine.timers import SECOND_LOOK, Timers
 from ..._net.addresses import Address
 from .._wire.decoder import SUBSCRIPTION, Decoder, Frame
 from .._wire.encoder import Session as Agreement
-from .errors import SECONDS_FOR_A_BETTER_REASON, error_of
+from .errors import SECONDS_FOR_A_BETTER_REASON, error_of, is_vague, names_cause
 from .frame_log import log_received, log_sent
 from .message import Message, ack_state
 from .parcels import NO_RECEIPTS_HINT, Marker
@@ -160,9 +160,7 @@ class StompProtocol(LinkProtocol):
         self._session = session
         self._reports = reports
         self._last_error: tuple[float, MoonlinkError] | None = None
-        # A vague ERROR waits for one that names the cause, and no receipt may overtake it.
-        self._held_error: MoonlinkError | None = None
-        self._held_receipts: list[str] = []
+        self._held: list[Frame] = []  # A vague ERROR, and the answers that came behind it.
         self._closed = trio.Event()
 
     def begin(self) -> None:
@@ -198,8 +196,8 @@ class StompProtocol(LinkProtocol):
                 self._heartbeats.note_heard()  # It was not the broker that kept silent meanwhile.
 
     def before_write(self, parcels: list[Parcel]) -> bytes:
-        if self._held_error is not None:  # It cannot be about these.
-            self._report_held()
+        if self._held:  # They cannot be about these.
+            self._take_held()
         self._receipts.expect(parcels)
         return self._heartbeats.begin_write()
 
@@ -211,7 +209,10 @@ class StompProtocol(LinkProtocol):
         self._heartbeats.end_write()
 
     def explain(self, cause: Disconnected, *, at_end_of_input: bool) -> Disconnected:
-        self._report_held()
+        # The last ERROR before a close names its cause, and the close leaves the rest in doubt.
+        dialect = self.sender.dialect
+        self._held = [each for each in self._held if names_cause(each, dialect)][-1:] or self._held
+        self._take_held()
         if at_end_of_input:
             try:
                 self._decoder.feed_eof()
@@ -223,7 +224,7 @@ class StompProtocol(LinkProtocol):
                 cause = Disconnected(f"{cause}, after this ERROR: {error}")
                 cause.__cause__ = error
                 return cause
-        if (dialect := self.sender.dialect).silent_closes:
+        if dialect.silent_closes:
             return Disconnected(
                 f"{cause}, with no ERROR; {dialect.title} does that when {dialect.silent_closes}"
             )
@@ -275,15 +276,25 @@ class StompProtocol(LinkProtocol):
                 await self._closed.wait()
 
     def _on_answer(self, frame: Frame) -> None:
-        if frame.command == "RECEIPT":
-            name = frame.headers.get("receipt-id", "")
-            if self._held_error is None:
-                self._receipts.on_receipt(name)
-            else:
-                self._held_receipts.append(name)
-            return
-        if frame.command != "ERROR":
+        if frame.command not in ("RECEIPT", "ERROR"):
             raise ProtocolError(f"a broker may not send {frame.command} on an open connection")
+        if self._held:
+            self._held.append(frame)
+        elif frame.command == "ERROR" and is_vague(frame, self.sender.dialect):
+            self._held.append(frame)
+            self.routes.timers.after(SECONDS_FOR_A_BETTER_REASON, self._take_held)
+        else:
+            self._take_answer(frame)
+
+    def _take_held(self) -> None:
+        held, self._held = self._held, []
+        for frame in held:
+            self._take_answer(frame)
+
+    def _take_answer(self, frame: Frame) -> None:
+        if frame.command == "RECEIPT":
+            self._receipts.on_receipt(frame.headers.get("receipt-id", ""))
+            return
         dialect = self.sender.dialect
         error = error_of(frame, dialect)
         receipt = frame.headers.get("receipt-id")
@@ -294,23 +305,7 @@ class StompProtocol(LinkProtocol):
         self._last_error = trio.current_time(), error
         self._reports.announce(BrokerComplaint(error))
         route = self.routes.by_id.get(frame.headers.get("subscription", "").encode())
-        if route is None and receipt is None:
-            if str(error) != dialect.vague_reason:
-                self._held_error = error  # It leaves the same frames in doubt as a vague one.
-                self._report_held()
-            elif self._held_error is None:
-                self._held_error = error
-                self.routes.timers.after(SECONDS_FOR_A_BETTER_REASON, self._report_held)
-            return
         if route is not None:
             refuse_route(self.routes, route, error)
         if route is None or receipt in self._receipts.pending:
             self._receipts.on_error(receipt, error, are_named=dialect.errors_name_receipts)
-
-    def _report_held(self) -> None:
-        error, self._held_error = self._held_error, None
-        receipts, self._held_receipts = self._held_receipts, []
-        if error is not None:
-            self._receipts.on_error(None, error, are_named=self.sender.dialect.errors_name_receipts)
-        for name in receipts:
-            self._receipts.on_receipt(name)

@@ -24,7 +24,7 @@ from ..._net.transport import Transport
 from .._wire.decoder import Decoder, Frame, Version
 from .._wire.encoder import encode
 from .dialects import Dialect
-from .errors import SECONDS_FOR_A_BETTER_REASON, error_of
+from .errors import SECONDS_FOR_A_BETTER_REASON, error_of, is_vague
 from .frame_log import log_received, log_sent
 from .headers import Pairs
 
@@ -94,7 +94,7 @@ class SideConnection:
             while data := await self._transport.receive_some(_READ_BYTES):
                 frames = self._decoder.feed(data)
                 for each in list(log_received(self._address, frames) if is_logged() else frames):
-                    if each.command == "ERROR" and self._is_vague(each):
+                    if each.command == "ERROR" and is_vague(each, self._dialect):
                         vague = each
                         waiting.deadline = trio.current_time() + SECONDS_FOR_A_BETTER_REASON
                     elif each.command == "ERROR" or (each.command != "MESSAGE" and vague is None):
@@ -104,9 +104,6 @@ class SideConnection:
         reasons = self._dialect.silent_closes
         hint = f", as it does when {reasons}" if reasons else ""
         raise Disconnected(f"{self._address} hung up with no answer{hint}", outcome=Outcome.UNKNOWN)
-
-    def _is_vague(self, error: Frame) -> bool:
-        return str(error_of(error, self._dialect)) == self._dialect.vague_reason
 
     async def aclose(self) -> None:
         try:
