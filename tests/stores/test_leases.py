@@ -7,7 +7,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from moonlink import Reconnect, nats
+from moonlink import Disconnected, Reconnect, State, nats
 from tests.jetstream.helpers import newest, newest_and_peer
 from tests.jetstream.peer import PEER, connect_to, use_real_time
 from tests.support import eventually, real_nats_cluster
@@ -317,8 +317,24 @@ async def test_a_release_is_not_waited_for_once_the_key_is_free_anyway(kv, proxy
         async with (await nats.JetStream(nc).key_value("config")).lease("leader", ttl=2):
             proxy.pause()
             began = trio.current_time()
+            await trio.sleep(1.5)
         assert trio.current_time() - began == pytest.approx(2)
         proxy.resume()
+
+
+@on_the_peer
+async def test_a_release_is_not_tried_again_on_a_client_that_has_given_up(kv, proxy):
+    async def hold():
+        async with connect_to(proxy, reconnect=None) as nc:
+            bucket = await nats.JetStream(nc).key_value("config")
+            async with bucket.lease("leader"):
+                proxy.cut()
+                await nc.wait_state(State.CLOSED)
+
+    began = trio.current_time()
+    with pytest.raises(Disconnected):
+        await hold()
+    assert trio.current_time() == began
 
 
 async def test_a_full_bucket_raises_what_the_server_said(js):

@@ -290,8 +290,12 @@ class Claim:
 
     async def _release(self) -> None:
         """If this fails, the key is free after its ttl."""
-        seconds = min(connection_of(self._nc).lifecycle.close_timeout, self._ttl)
-        with trio.move_on_after(seconds, shield=True), suppress(MoonlinkError):
+        now, close_timeout = trio.current_time(), connection_of(self._nc).lifecycle.close_timeout
+        free_at = (self._sent_at if self._has_held else now) + self._ttl
+        with (
+            trio.move_on_at(min(now + close_timeout, free_at), shield=True),
+            suppress(MoonlinkError),
+        ):
             async with self._queues.releases:
                 while not await self._try_to_release():  # noqa: ASYNC110 - it pauses between tries
                     await trio.sleep(_PAUSE)
@@ -305,7 +309,7 @@ class Claim:
                     break
                 is_ours = await self._is_still_ours()
         except MoonlinkError as error:
-            if not is_transient(error):
+            if self._nc.state is State.CLOSED or not is_transient(error):
                 raise
             return False
         return True
