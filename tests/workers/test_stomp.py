@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 import trio
 
-from moonlink import MoonlinkError, PermissionDenied, Reject, State, Worker
+from moonlink import MoonlinkError, PermissionDenied, Reconnect, Reject, State, Worker
 from moonlink.stomp._core.job_queues import JobQueues
 from tests.stomp.brokers import rabbitmqctl
 from tests.stomp.helpers import on
@@ -107,6 +107,43 @@ async def test_a_denied_output_to_a_topic_fails_the_job_though_receipts_overtake
                 await eventually(lambda n=count: worker.statistics().retried == n or is_done())
                 await denied.aclose()
             assert not is_done()
+
+
+@on("rabbitmq4")
+async def test_a_denied_output_fails_the_job_though_its_client_has_since_been_closed(rig):
+    async def handle(message):
+        async with rig.connect(rig.server, user="reader", reconnect=Reconnect()) as denied:
+            await denied.submit("/topic/out", b"")
+            with suppress(MoonlinkError):
+                async with denied.transaction():
+                    pass
+            await eventually(lambda: denied.statistics().reconnects)
+            await denied.aclose()
+
+    worker = Worker(handle, retry=[600], on_error=ignore)
+    async with working(rig, worker):
+        await rig.put(*[b"job"] * 5)
+        await eventually(lambda: worker.statistics().done or worker.statistics().retried == 5)
+    assert worker.statistics().done == 0
+
+
+@on("rabbitmq4")
+async def test_an_output_to_a_topic_that_is_refused_early_fails_only_its_own_job(rig):
+    async def handle(message):
+        async with client.events() as events:
+            await client.send("/topic/out", b"", headers={"priority": message.data.decode()})
+            if message.data == b"x":
+                await events.receive()
+
+    worker = Worker(handle, retry=[600], on_error=ignore)
+    async with rig.connect(rig.server) as client, working(rig, worker):
+        await rig.put(b"x")
+        await eventually(lambda: worker.statistics().done or worker.statistics().retried)
+        assert worker.statistics().done == 0
+        await rig.put(b"1")
+        await eventually(lambda: worker.statistics().done or worker.statistics().retried > 1)
+        assert worker.statistics().retried == 1
+        await client.aclose()
 
 
 @on("rabbitmq4", "rabbitmq-peer")

@@ -146,19 +146,23 @@ class Sender:
         return self.unasked_receipt(destination)
 
     def note_output(
-        self, ticket: SendTicket, parcel: Send, round_trip: Callable[[], Awaitable[None]]
+        self,
+        ticket: SendTicket,
+        parcel: Send,
+        round_trip: Callable[[], Awaitable[None]],
+        earlier_doubt: MoonlinkError | None,
     ) -> None:
         """Make the calling handler's job depend on this message."""
         if parcel.awaits_answer:
             note_output(ticket, self.reports)
         elif self.dialect.gives_receipts:
             self._last_output = ticket
-            note_output(_SendsWithoutReceipt(self, round_trip), self.reports, 1)
+            note_output(_SendsWithoutReceipt(self, round_trip, earlier_doubt), self.reports, 1)
 
     def has_left_with_outputs_read(self) -> bool:
         """Whether the client was closed, and the broker had read those that have no receipt."""
         is_read = self._last_output.local_write_complete and not self.receipts.sends_in_doubt()
-        return is_read and isinstance(self._lifecycle.cause, ClientClosed)
+        return is_read and isinstance(self.outbox.cause, ClientClosed)
 
     def require_receipts(self) -> None:
         if not self.dialect.gives_receipts:
@@ -298,13 +302,17 @@ class _SendsWithoutReceipt:
     sender: Sender
     round_trip: Callable[[], Awaitable[None]] = field(compare=False)
     """The protocol's, which a refusal cannot come after."""
+    earlier_doubt: MoonlinkError | None = field(compare=False)
+    """The link's `last_doubt` before the first of them was admitted."""
     done: bool = field(default=False, compare=False)
     failure: MoonlinkError | None = field(default=None, compare=False)
 
     @property
     def error(self) -> MoonlinkError | None:
         sender = self.sender
-        if sender.outbox.cause is not None and sender.has_left_with_outputs_read():
+        if (doubt := sender.receipts.last_doubt) is not self.earlier_doubt:
+            return doubt and restate(doubt)
+        if sender.has_left_with_outputs_read():
             return None  # As when the handler has closed a client of its own.
         cause = self.failure if self.done else sender.outbox.cause
         return cause and restate(cause, Outcome.WRITTEN)
