@@ -135,6 +135,8 @@ class Job(ABC, Generic[MessageT]):
     held_until = math.inf
     """Until when, by trio's clock, the broker lets it go unsettled."""
     key_error: Exception | None = None
+    is_replaced = False
+    """Whether a copy has taken its place, so that it needs only an ack if it comes again."""
 
     def __init__(self, message: MessageT, is_copy: bool = False, id: str = "") -> None:
         self.message = message

@@ -153,6 +153,8 @@ class Policy(Generic[MessageT]):
 
     def release(self, job: Job[MessageT]) -> None:
         job.holder.note_let_go()
+        if job.is_replaced:
+            self._memory.note_finished(job.id)
         if self._options.key is not None:
             self._keys.leave(job)
         if self._by_id.get(job.id) is job:

@@ -371,6 +371,37 @@ async def test_two_durable_subscribers_never_run_each_others_jobs(rig, caplog):
 
 
 @on("rabbitmq-peer")
+async def test_a_job_does_not_multiply_when_each_move_loses_its_ack(rig, monkeypatch):
+    async def store_and_lose_the_ack(*args):
+        await store(*args)
+        if len(runs) == 1:  # An original is known again only if its ACK was never sent.
+            rig.proxy.cut()
+            await client.wait_state(State.RECONNECTING)
+        else:
+            rig.proxy.pause()
+            nursery.start_soon(cut_soon)
+
+    async def cut_soon():
+        await trio.sleep(0.1)
+        rig.proxy.cut()
+        rig.proxy.resume()
+
+    async def handle(message):
+        runs.append(message.data)
+        if len(runs) < 5:
+            raise KeyError
+
+    runs, store, worker = [], JobQueues.store, Worker(handle, retry=[5] * 9, on_error=ignore)
+    monkeypatch.setattr(JobQueues, "store", store_and_lose_the_ack)
+    async with working(rig, worker) as client, trio.open_nursery() as nursery:
+        await rig.put(b"job")
+        await trio.sleep(300)
+    assert (len(runs), worker.statistics().done) == (5, 1)
+    await rig.assert_left(0)
+    await rig.assert_none_waits()
+
+
+@on("rabbitmq-peer")
 async def test_like_jobs_are_each_run(rig):
     async def handle(message):
         await trio.sleep(1)

@@ -63,6 +63,7 @@ _MOST_RETURNS = 15
 _SENT_BACK_KEPT = 4096
 
 _HOLD_UNTIL = "Moonlink-Hold-Until"
+_COPY = "Moonlink-Copy"
 _PUT_BACK = "Moonlink-Put-Back"
 _SENT_BACK_TO = "Moonlink-Sent-Back-To"
 
@@ -304,6 +305,7 @@ class _Job(Job[Message]):
         self._log = None if is_copy else jobs.log
         self._is_redelivered = self._is_counted_as_crash = False
         self._copy_id: str | None = None
+        self._has_own_id = dialect.keeps_message_ids or (is_copy and _COPY in message.headers)
         self._block = block = header_block(message)
         if not jobs.redelivers:
             return
@@ -375,7 +377,7 @@ class _Job(Job[Message]):
         delay = min(record.due - now, STEPS[-1])
         step = ALONE if record.runs_alone else next(each for each in STEPS if delay <= each)
         notes = [*record.headers(), (_HOLD_UNTIL, f"{now + delay:.3f}"), *more]
-        copies = self._copies(notes, is_waiting=True)
+        copies = self._copies([*notes, (_COPY, records.new_id())], is_waiting=True)
         await jobs.require_wait_queues()
         await self._move([jobs.queues.waiting(step)], copies)
         return True
@@ -460,15 +462,18 @@ class _Job(Job[Message]):
                 error.add_note(_WHAT_TO_ALLOW)
             raise
         if self._log is None:  # Or else `finish` follows, and waits for the receipt.
-            await self._settle(self.message.ack)
+            self.is_replaced = self._is_known_if_repeated(await self._settle(self.message.ack))
 
     async def finish(self) -> bool:
         failure = await self._settle(partial(self.message.ack, receipt=self._log is not None))
         if self._log is not None and failure is None:
             await self._log.put(self.id, None)
-        # A like message must never be taken for this one, unless this one is certain to come too.
-        is_unsent = failure is not None and failure.outcome is Outcome.NOT_SENT
-        return self._jobs.redelivers and (self._dialect.keeps_message_ids or is_unsent)
+        return self._is_known_if_repeated(failure)
+
+    def _is_known_if_repeated(self, ack_failure: MoonlinkError | None) -> bool:
+        """A like message must never be taken for this one, unless this one is sure to come too."""
+        is_unsent = ack_failure is not None and ack_failure.outcome is Outcome.NOT_SENT
+        return self._jobs.redelivers and (self._has_own_id or is_unsent)
 
     async def put_back(self) -> None:
         jobs = self._jobs
