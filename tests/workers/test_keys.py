@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
-from moonlink import Later, PermissionDenied, Reject, Worker, nats
+from moonlink import Later, PermissionDenied, Reject, State, Worker, nats
+from tests.jetstream.helpers import reaches
 from tests.stomp.helpers import on
-from tests.support import eventually
+from tests.support import eventually, monitor, real_nats_server
 from tests.workers.rigs import (
     JETSTREAM,
     QUICKLY,
@@ -248,6 +249,56 @@ async def test_a_lock_that_a_blocking_handler_has_let_expire_is_logged(rig, capl
         await trio.sleep(100)
     assert runs == ["blocked", "done"]
     assert "lost the lock" in caplog.text
+
+
+@on("jetstream-peer")
+async def test_a_stop_in_a_short_outage_still_frees_the_lock(rig):
+    async def end_outage():
+        await trio.sleep(3)
+        rig.proxy.resume()
+
+    async with trio.open_nursery() as nursery, working(rig, Worker(nothing, key=key)) as client:
+        await trio.sleep(1)
+        rig.proxy.refuse()
+        rig.proxy.cut()
+        await client.wait_state(State.RECONNECTING)
+        nursery.start_soon(end_outage)
+    await rig.put(b"a0")
+    async with working(rig, successor := Worker(nothing, key=key)):
+        await trio.sleep(1)
+    assert successor.statistics().done == 1
+
+
+@pytest.mark.parametrize(("saved_deliveries", "left"), [(2, 0), (0, 2)])
+async def test_what_a_killed_server_forgot_breaks_neither_order_nor_stop(saved_deliveries, left):
+    async def has_saved_deliveries():
+        saved[:] = await state.read_bytes()
+        return saved[4:7] == bytes([saved_deliveries] * 3)  # Two sequences, and how many pend.
+
+    async def handle(message):
+        if message.data == b"a1":
+            await server.kill()
+            await state.write_bytes(saved)
+            await worker.stop()
+            await server.start()
+        elif saved_deliveries:
+            await eventually(has_saved_deliveries)
+
+    saved, worker = bytearray(), Worker(handle, key=key)
+    async with (
+        real_nats_server(jetstream=True) as server,
+        nats.connect(server.url, reconnect=QUICKLY) as client,
+    ):
+        store = (await monitor(server, "/jsz"))["config"]["store_dir"]
+        state = trio.Path(store, "$G/streams/S/obs/c/o.dat")
+        js = nats.JetStream(client)
+        await js.create_stream(nats.StreamConfig(name="S", subjects=["jobs"]))
+        consumer = await js.create_consumer("S", nats.ConsumerConfig(durable_name="c"))
+        for body in jobs(b"a", 2):
+            await js.publish("jobs", body)
+        await worker.serve(consumer)
+        assert worker.statistics().done == 2
+        await reaches(consumer, num_pending=left, num_ack_pending=0)
 
 
 @on("jetstream-peer")

@@ -27,7 +27,7 @@ from .config import ConsumerInfo, StreamInfo
 from .errors import JetStreamError, NotFound, is_transient, understanding
 from .inbox import Ending
 from .job_store import STREAM, DeadLetterSubject, JobStore, Listing
-from .keyed import ConsumerLock, Gaps, require_fit_for_keys
+from .keyed import ConsumerLock, Gaps, RecentAcks, require_fit_for_keys
 from .mapping import load, nanoseconds
 from .message import AckQueue, Delivery, Settlement, ack_tokens, count_in, term_body
 from .reader import MessageChannel, Reader
@@ -150,7 +150,8 @@ class ConsumerJobs(Jobs[Delivery]):
         named = options.dead_letter
         self.named = DeadLetterSubject(self.api, info, named) if named else None
         self.is_keyed = options.key is not None
-        self.lock = ConsumerLock(self.store, self.stand_by)
+        self.lock = ConsumerLock(self.store, self.stand_by, self._lifecycle.close_timeout)
+        self._recent_acks = RecentAcks(self.acks)
         self.gaps = Gaps(self._has_all_pending)
         self.most_held_by_key = (info.config.max_ack_pending or 0) + options.most_running
         self.held: dict[object, _Job] = {}
@@ -216,12 +217,20 @@ class ConsumerJobs(Jobs[Delivery]):
         )
 
     async def confirm_ack(self, message: Delivery) -> None:
-        """Return once the server has recorded it, or once it never will."""
-        while self.watch.is_current(message.received_at) and self._nc.state is not State.CLOSED:
+        """Return once the server has recorded it, or no later job of this run can depend on it."""
+        recent, watch, has_failed = self._recent_acks, self.watch, False
+        while self._nc.state is not State.CLOSED and await watch.may_repeat(message.received_at):
+            await recent.repeat_if_in_doubt(self._nc.statistics().reconnects, watch.is_current)
+            # A server that has forgotten the delivery is silent until a pull has repeated it.
+            if has_failed and self._reader.is_stopped:
+                return
             with suppress(Disconnected, NoResponders, Timeout):
                 await self.api.request(message.ack_subject, b"+ACK", timeout=self.api.timeout)
                 message.note_settled("ack")
+                recent.note_confirmed(message)
                 return
+            has_failed = True
+            recent.note_unanswered()
             await trio.sleep(_FRESH)
             await self.watch.refresh()
 

@@ -6,6 +6,7 @@ wait until the worker holds as many as the server has pending.
 """
 
 import secrets
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
@@ -16,12 +17,15 @@ from ..._engine.tasks import background_task
 from .config import ConsumerConfig
 from .errors import is_transient
 from .job_store import JobStore
+from .message import AckQueue, Delivery
 
 _MOST_PENDING = 65536
 _SAFE_SHARE = 0.9
 """The holder counts its time from before it wrote, and stops after this share of it."""
 _RENEWALS_PER_TTL = 4
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_SECONDS_UNTIL_SAVED = 1.0
+"""The server confirms an ack at once, but saves a consumer's state only ten times a second."""
 
 
 def require_fit_for_keys(config: ConsumerConfig, *, lasts: bool) -> None:
@@ -39,8 +43,11 @@ def require_fit_for_keys(config: ConsumerConfig, *, lasts: bool) -> None:
 
 
 class ConsumerLock:
-    def __init__(self, store: JobStore, stand_by: Callable[[float], Awaitable[None]]) -> None:
+    def __init__(
+        self, store: JobStore, stand_by: Callable[[float], Awaitable[None]], close_timeout: float
+    ) -> None:
         self._store = store
+        self._close_timeout = close_timeout
         self._stand_by = stand_by
         self._holder = secrets.token_hex(16)
         self._block = trio.CancelScope()
@@ -68,7 +75,8 @@ class ConsumerLock:
                 async with background_task(keep_renewing, "moonlink.lock"):
                     yield
         finally:
-            with trio.move_on_after(_LONGEST_PAUSE, shield=True), suppress(MoonlinkError):
+            seconds = _LONGEST_PAUSE if self.is_lost else min(self._close_timeout, ttl)
+            with trio.move_on_after(seconds, shield=True), suppress(MoonlinkError):
                 await self._store.release()
 
     async def _claim(self, ttl: float) -> bool:
@@ -109,3 +117,33 @@ class Gaps:
                         continue
                 await trio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+class RecentAcks:
+    """Those that a server which is killed may forget, though it has confirmed them.
+
+    If it then took a later ack, their jobs would run again after that one, in the next worker.
+    """
+
+    def __init__(self, queue: AckQueue) -> None:
+        self._queue = queue
+        self._acks: deque[tuple[float, str, float]] = deque()
+        self._sure_of_link: int | None = None
+
+    def note_confirmed(self, message: Delivery) -> None:
+        now = trio.current_time()
+        self._acks.append((now, message.ack_subject, message.received_at))
+        while self._acks[0][0] < now - _SECONDS_UNTIL_SAVED:
+            self._acks.popleft()
+
+    def note_unanswered(self) -> None:
+        """The consumer's server may have restarted behind the one that the link goes to."""
+        self._sure_of_link = None
+
+    async def repeat_if_in_doubt(self, link: int, is_current: Callable[[float], bool]) -> None:
+        if link != self._sure_of_link:
+            self._sure_of_link = link
+            for _, subject, arrived_at in self._acks:
+                if is_current(arrived_at):
+                    self._queue.send(subject, b"+ACK", arrived_at)
+        await self._queue.wait_until_confirmed()
