@@ -1,6 +1,7 @@
 """Order within a key. A job's body is its key and its number, such as ``a3``."""
 
 import random
+import shutil
 from contextlib import asynccontextmanager
 
 import pytest
@@ -299,6 +300,43 @@ async def test_what_a_killed_server_forgot_breaks_neither_order_nor_stop(saved_d
         await worker.serve(consumer)
         assert worker.statistics().done == 2
         await reaches(consumer, num_pending=left, num_ack_pending=0)
+
+
+async def test_no_old_ack_is_repeated_for_a_position_that_a_new_job_has(tmp_path):
+    async def handle(message):
+        if message.data == b"b0":  # The others of its key wait behind it.
+            await reaches(consumer, num_ack_pending=3, num_pending=0)
+            await js.publish("jobs", b"c0")
+            await trio.sleep_forever()
+
+    worker = Worker(handle, key=key)
+    async with (
+        real_nats_server(jetstream=True) as server,
+        nats.connect(server.url, reconnect=QUICKLY) as client,
+        trio.open_nursery() as nursery,
+    ):
+        store = (await monitor(server, "/jsz"))["config"]["store_dir"]
+        js = nats.JetStream(client)
+        await js.create_stream(nats.StreamConfig(name="S", subjects=["jobs"]))
+        consumer = await js.create_consumer("S", nats.ConsumerConfig(durable_name="c"))
+        await server.stop()
+        shutil.copytree(f"{store}/$G/streams/S", tmp_path / "S")
+        await server.start()
+        await eventually(lambda: client.statistics().reconnects == 1)
+        await nursery.start(worker.serve, consumer)
+        for body in jobs(b"a", 3):
+            await js.publish("jobs", body)
+        await reaches(consumer, num_ack_pending=0, num_pending=0)
+        await server.kill()
+        shutil.rmtree(f"{store}/$G/streams/S")
+        shutil.copytree(tmp_path / "S", f"{store}/$G/streams/S")
+        await server.start()
+        await eventually(lambda: client.statistics().reconnects == 2)
+        for body in jobs(b"b", 3):
+            await js.publish("jobs", body)
+        await eventually(lambda: worker.statistics().done == 4)
+        await reaches(consumer, num_ack_pending=3, num_pending=0)
+        nursery.cancel_scope.cancel()
 
 
 @on("jetstream-peer")

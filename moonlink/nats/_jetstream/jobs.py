@@ -27,7 +27,7 @@ from .config import ConsumerInfo, StreamInfo
 from .errors import JetStreamError, NotFound, is_transient, understanding
 from .inbox import Ending
 from .job_store import STREAM, DeadLetterSubject, JobStore, Listing
-from .keyed import ConsumerLock, Gaps, RecentAcks, require_fit_for_keys
+from .keyed import Ack, ConsumerLock, Gaps, RecentAcks, require_fit_for_keys
 from .mapping import load, nanoseconds
 from .message import AckQueue, Delivery, Settlement, ack_tokens, count_in, term_body
 from .reader import MessageChannel, Reader
@@ -151,7 +151,7 @@ class ConsumerJobs(Jobs[Delivery]):
         self.named = DeadLetterSubject(self.api, info, named) if named else None
         self.is_keyed = options.key is not None
         self.lock = ConsumerLock(self.store, self.stand_by, self._lifecycle.close_timeout)
-        self._recent_acks = RecentAcks(self.acks)
+        self._recent_acks = RecentAcks()
         self.gaps = Gaps(self._has_all_pending)
         self.most_held_by_key = (info.config.max_ack_pending or 0) + options.most_running
         self.held: dict[object, _Job] = {}
@@ -216,23 +216,31 @@ class ConsumerJobs(Jobs[Delivery]):
             sum(job.position <= info.delivered.stream_seq for job in held) >= info.num_ack_pending
         )
 
-    async def confirm_ack(self, message: Delivery) -> None:
+    async def confirm_ack(self, message: Delivery, position: int) -> None:
         """Return once the server has recorded it, or no later job of this run can depend on it."""
         recent, watch, has_failed = self._recent_acks, self.watch, False
         while self._nc.state is not State.CLOSED and await watch.may_repeat(message.received_at):
-            await recent.repeat_if_in_doubt(self._nc.statistics().reconnects, watch.is_current)
+            await self._repeat(recent.take_in_doubt(self._nc.statistics().reconnects, position))
             # A server that has forgotten the delivery is silent until a pull has repeated it.
             if has_failed and self._reader.is_stopped:
                 return
             with suppress(Disconnected, NoResponders, Timeout):
                 await self.api.request(message.ack_subject, b"+ACK", timeout=self.api.timeout)
                 message.note_settled("ack")
-                recent.note_confirmed(message)
+                recent.note_confirmed(Ack(position, message.ack_subject, message.received_at))
                 return
             has_failed = True
             recent.note_unanswered()
             await trio.sleep(_FRESH)
             await self.watch.refresh()
+
+    async def _repeat(self, acks: list[Ack]) -> None:
+        # A stream that has lost its last messages gives their positions to new jobs.
+        taken = {job.position for job in self.held.values()} if acks else ()
+        for position, subject, arrived_at in acks:
+            if position not in taken and self.watch.is_current(arrived_at):
+                self.acks.send(subject, b"+ACK", arrived_at)
+        await self.acks.wait_until_confirmed()
 
     @asynccontextmanager
     async def dead_letters(self) -> AsyncIterator[Listing]:
@@ -553,7 +561,7 @@ class _Job(Job[Delivery]):
                 await self._check_consumer()
             if jobs.is_keyed and not self.is_copy:
                 with suppress(MoonlinkError):
-                    await jobs.confirm_ack(self.message)
+                    await jobs.confirm_ack(self.message, self.position)
         finally:
             self._settle("ack", b"+ACK")
             if self._is_original_pending:

@@ -9,6 +9,7 @@ import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
 
 import trio
 
@@ -17,7 +18,6 @@ from ..._engine.tasks import background_task
 from .config import ConsumerConfig
 from .errors import is_transient
 from .job_store import JobStore
-from .message import AckQueue, Delivery
 
 _MOST_PENDING = 65536
 _SAFE_SHARE = 0.9
@@ -119,31 +119,38 @@ class Gaps:
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
 
+class Ack(NamedTuple):
+    position: int
+    subject: str
+    arrived_at: float
+
+
 class RecentAcks:
     """Those that a server which is killed may forget, though it has confirmed them.
 
     If it then took a later ack, their jobs would run again after that one, in the next worker.
     """
 
-    def __init__(self, queue: AckQueue) -> None:
-        self._queue = queue
-        self._acks: deque[tuple[float, str, float]] = deque()
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, Ack]] = deque()
+        self._in_doubt: set[Ack] = set()
         self._sure_of_link: int | None = None
 
-    def note_confirmed(self, message: Delivery) -> None:
+    def note_confirmed(self, ack: Ack) -> None:
         now = trio.current_time()
-        self._acks.append((now, message.ack_subject, message.received_at))
-        while self._acks[0][0] < now - _SECONDS_UNTIL_SAVED:
-            self._acks.popleft()
+        self._recent.append((now, ack))
+        while self._recent[0][0] < now - _SECONDS_UNTIL_SAVED:
+            self._recent.popleft()
 
     def note_unanswered(self) -> None:
         """The consumer's server may have restarted behind the one that the link goes to."""
         self._sure_of_link = None
 
-    async def repeat_if_in_doubt(self, link: int, is_current: Callable[[float], bool]) -> None:
+    def take_in_doubt(self, link: int, before: int) -> list[Ack]:
+        """Return those that have to be repeated ahead of the ack for this position."""
         if link != self._sure_of_link:
             self._sure_of_link = link
-            for _, subject, arrived_at in self._acks:
-                if is_current(arrived_at):
-                    self._queue.send(subject, b"+ACK", arrived_at)
-        await self._queue.wait_until_confirmed()
+            self._in_doubt.update(ack for _, ack in self._recent)
+        earlier = sorted(ack for ack in self._in_doubt if ack.position < before)
+        self._in_doubt.difference_update(earlier)
+        return earlier
