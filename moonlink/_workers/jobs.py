@@ -137,6 +137,8 @@ class Job(ABC, Generic[MessageT]):
     key_error: Exception | None = None
     is_replaced = False
     """Whether a copy has taken its place, so that it needs only an ack if it comes again."""
+    known_until = math.inf
+    """Until when, once it has been let go, a repeat with its id is taken to be this job."""
 
     def __init__(self, message: MessageT, is_copy: bool = False, id: str = "") -> None:
         self.message = message

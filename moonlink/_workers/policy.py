@@ -118,7 +118,7 @@ class Policy(Generic[MessageT]):
         job.holder = holder
         if not job.is_repeat:
             self._by_id[job.id] = job
-            self._memory.finished.pop(job.id, None)
+            self._memory.take_finished(job.id)
         if self._options.key is not None and not (job.is_duplicate or job.is_copy):
             try:
                 self._keys.enter(job, self._options.key(job.message))
@@ -154,7 +154,7 @@ class Policy(Generic[MessageT]):
     def release(self, job: Job[MessageT]) -> None:
         job.holder.note_let_go()
         if job.is_replaced:
-            self._memory.note_finished(job.id)
+            self._memory.note_finished(job.id, job.known_until)
         if self._options.key is not None:
             self._keys.leave(job)
         if self._by_id.get(job.id) is job:
@@ -201,8 +201,7 @@ class Policy(Generic[MessageT]):
             error.add_note("A job that waits for its retry could not be read, and stays there.")
             await self.report([job], error)
             return not job.postpone(_PAUSE_AFTER_UNREADABLE) and await self._hold(job, math.inf)
-        if job.id in self._memory.finished:
-            del self._memory.finished[job.id]
+        if self._memory.take_finished(job.id):
             return await self.finish(job)
         if (remembered := self._memory.records.pop(job.id, None)) is not None:
             job.record = max(remembered, job.record, key=lambda record: record.failures)
@@ -403,7 +402,7 @@ class Policy(Generic[MessageT]):
     async def finish(self, job: Job[MessageT]) -> bool:
         job.is_finished = True
         if await job.finish():
-            self._memory.note_finished(job.id)
+            self._memory.note_finished(job.id, job.known_until)
         return False
 
     async def put_back(self, job: Job[MessageT]) -> bool:

@@ -109,13 +109,17 @@ class Memory:
     """What a worker knows of jobs that may come again, and that the broker may not know."""
 
     def __init__(self) -> None:
-        self.finished: dict[str, None] = {}
+        self._finished: dict[str, float] = {}
         self.records: OrderedDict[str, Record] = OrderedDict()
 
-    def note_finished(self, id: str) -> None:
-        self.finished[id] = None
-        if len(self.finished) > 2 * _FINISHED_KEPT:
-            self.finished = dict.fromkeys(islice(self.finished, _FINISHED_KEPT, None))
+    def note_finished(self, id: str, until: float = math.inf) -> None:
+        self._finished[id] = until
+        if len(self._finished) > 2 * _FINISHED_KEPT:
+            self._finished = dict(islice(self._finished.items(), _FINISHED_KEPT, None))
+
+    def take_finished(self, id: str) -> bool:
+        """Forget a job, and return whether it was known to be finished."""
+        return id in self._finished and self._finished.pop(id) > trio.current_time()
 
     def keep(self, id: str, record: Record) -> bool:
         """Return false if there is no room."""

@@ -61,6 +61,8 @@ _SECONDS_TO_FINISH_A_MOVE = 2.0
 _MOST_RETURNS = 15
 """A quorum queue drops a message that has come back twenty times."""
 _SENT_BACK_KEPT = 4096
+_SECONDS_TO_COME_BACK = 10.0
+"""A job that has not returned this long after its link was lost may have gone to another worker."""
 
 _HOLD_UNTIL = "Moonlink-Hold-Until"
 _COPY = "Moonlink-Copy"
@@ -310,11 +312,12 @@ class _Job(Job[Message]):
         if not jobs.redelivers:
             return
         if dialect.keeps_message_ids and (found := _MESSAGE_ID.search(block)):
-            self.id = found[1].decode(errors="replace")
+            # A message that was sent to several queues has one id in them all.
+            digest = hashlib.sha256(b"%b\n%a" % (found[1], message.destination))
         else:  # Then like messages share it, which is why `finish` is so careful.
             digest = hashlib.sha256(_OF_ONE_DELIVERY.sub(b"", block))
             digest.update(message.data)
-            self.id = digest.hexdigest()[:32]
+        self.id = digest.hexdigest()[:32]
         self._is_redelivered = b"\nredelivered:true" in block
         self.is_repeat = is_copy or self._is_redelivered or _SENT_BACK_TO.encode() in block
         if dialect.limits_holding:
@@ -461,7 +464,8 @@ class _Job(Job[Message]):
             if any(each.startswith("/queue/moonlink.") for each in destinations):
                 error.add_note(_WHAT_TO_ALLOW)
             raise
-        if self._log is None:  # Or else `finish` follows, and waits for the receipt.
+        # With a log, `finish` follows, and waits for the receipt.
+        if self._log is None and not self.is_settled:
             self.is_replaced = self._is_known_if_repeated(await self._settle(self.message.ack))
 
     async def finish(self) -> bool:
@@ -473,6 +477,8 @@ class _Job(Job[Message]):
     def _is_known_if_repeated(self, ack_failure: MoonlinkError | None) -> bool:
         """A like message must never be taken for this one, unless this one is sure to come too."""
         is_unsent = ack_failure is not None and ack_failure.outcome is Outcome.NOT_SENT
+        if not self._has_own_id:
+            self.known_until = trio.current_time() + _SECONDS_TO_COME_BACK
         return self._jobs.redelivers and (self._has_own_id or is_unsent)
 
     async def put_back(self) -> None:
