@@ -409,10 +409,9 @@ async def test_an_ack_after_the_block_says_where_the_message_is(script, clock, s
 @pytest.mark.parametrize(
     ("then", "expected"),
     [
-        ("error hang-up", "resource_locked"),
-        ("noise receipt error hang-up", "resource_locked"),
+        ("cause", "resource_locked"),
+        ("noise receipt cause hang-up", "resource_locked"),
         ("noise hang-up", "Processing error"),
-        ("error", "Processing error"),
         ("receipt", "Processing error"),
         ("", "Processing error"),
     ],
@@ -426,7 +425,7 @@ async def test_rabbitmqs_vague_error_gives_way_only_to_the_cause_of_a_close(
             script.line.say("ERROR", {"message": "No subscription found"})
         if "receipt" in then:
             script.line.confirm(script.line.of("SEND")[0])
-        if "error" in then:
+        if "cause" in then:
             script.line.say("ERROR", {"message": "resource_locked"})
         if "hang-up" in then:
             script.line.hang_up()

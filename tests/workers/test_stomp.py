@@ -128,7 +128,7 @@ async def test_a_denied_output_fails_the_job_though_its_client_has_since_been_cl
 
 
 @on("rabbitmq4")
-async def test_an_output_to_a_topic_that_is_refused_early_fails_only_its_own_job(rig):
+async def test_an_output_to_a_topic_that_is_refused_early_fails_its_job_and_not_the_next(rig):
     async def handle(message):
         async with client.events() as events:
             await client.send("/topic/out", b"", headers={"priority": message.data.decode()})
@@ -144,6 +144,24 @@ async def test_an_output_to_a_topic_that_is_refused_early_fails_only_its_own_job
         await eventually(lambda: worker.statistics().done or worker.statistics().retried > 1)
         assert worker.statistics().retried == 1
         await client.aclose()
+
+
+@on("rabbitmq4")
+async def test_a_refused_output_does_not_fail_a_job_whose_own_were_confirmed(rig):
+    async def handle(message):
+        await client.send("/topic/out", b"", headers={"priority": message.data.decode()})
+        if message.data == b"1":
+            await client.flush()
+            await rig.put(b"x")
+            await eventually(lambda: failed)
+
+    failed = []
+    worker = Worker(handle, retry=[600], on_error=lambda message, _: failed.append(message.data))
+    async with rig.connect(rig.server) as client, working(rig, worker):
+        await rig.put(b"1")
+        await eventually(lambda: worker.statistics().done + len(failed) == 2)
+        await client.aclose()
+    assert failed == [b"x"]
 
 
 @on("rabbitmq4", "rabbitmq-peer")
@@ -399,6 +417,53 @@ async def test_a_job_does_not_multiply_when_each_move_loses_its_ack(rig, monkeyp
     assert (len(runs), worker.statistics().done) == (5, 1)
     await rig.assert_left(0)
     await rig.assert_none_waits()
+
+
+@on("rabbitmq-peer")
+async def test_a_later_like_job_is_not_taken_for_one_that_went_to_another_worker(rig):
+    async def lose_the_ack(message):
+        if not worker.statistics().done:
+            rig.proxy.refuse()
+            rig.proxy.cut()
+            await client.wait_state(State.RECONNECTING)
+
+    async def put():
+        async with rig.connect(rig.server) as sender:  # So that even its receipt's id is the same.
+            await sender.send(rig.origin, b"same")
+
+    worker = Worker(lose_the_ack)
+    async with working(rig, worker) as client:
+        await put()
+        await trio.sleep(1)
+        async with rig.connect(rig.server) as other, other.subscribe(rig.origin) as messages:
+            await (await messages.receive()).ack()
+            await trio.sleep(60)
+            await put()
+            await messages.receive()
+        rig.proxy.resume()
+        await trio.sleep(60)
+    assert worker.statistics().done == 2
+
+
+@on("activemq")
+async def test_a_message_that_was_sent_to_two_queues_is_two_jobs(rig):
+    async def handle(message):
+        if message.data == b"job":
+            ran.add(message.destination)
+
+    queues, ran = [f"{rig.origin}.a", f"{rig.origin}.b"], set()
+    await rig.client.send(",".join(queues), b"job", receipt=True)
+    for queue in queues:  # As by a worker that died, so that both come as repeats.
+        async with rig.connect(rig.server) as client, client.subscribe(queue) as messages:
+            await messages.receive()
+    worker = Worker(handle, on_error=ignore)
+    async with rig.connect() as client, trio.open_nursery() as nursery:
+        await nursery.start(worker.serve, client.subscribe(f"{rig.origin}.*"))
+        for queue in queues:  # A wildcard may get a queue's backlog only with its next message.
+            await rig.client.send(queue, b"other", receipt=True)
+        await eventually(lambda: ran == set(queues))
+        await worker.stop()
+        await client.aclose()
 
 
 @on("rabbitmq-peer")

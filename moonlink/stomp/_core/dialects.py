@@ -136,6 +136,8 @@ class Dialect:
     """How the reasons of ERRORs begin that are to be ignored."""
     vague_reason: str | None = None
     """The reason of an ERROR that may come just ahead of the one that names the cause."""
+    closing_labels: tuple[str, ...] = ()
+    """The ``message`` headers of such causes, after each of which the broker hangs up."""
     fatal: tuple[str, ...] = ()
     """How those begin after which the link is of no more use."""
     silent_closes: str = ""
@@ -188,6 +190,13 @@ _RABBITMQ = Dialect(
     denial=re.compile(r"access_refused$|ACCESS_REFUSED - "),
     noise=_RABBITMQ_NOISE,
     vague_reason="Processing error",  # For a frame that finds its channel closed already.
+    closing_labels=(
+        "access_refused",
+        "not_found",
+        "precondition_failed",
+        "resource_locked",
+        "AMQP channel died",
+    ),
     silent_closes=(
         "a message meets a full reject-publish queue or that of a subscriber who is leaving, "
         "a frame is over 4 MiB or 100 headers, a header's name or a correlation-id is over "
@@ -253,7 +262,9 @@ def _for_activemq(version: tuple[int, ...]) -> Dialect:
 def _for_rabbitmq(version: tuple[int, ...]) -> Dialect:
     dialect = _RABBITMQ
     if version >= (4, 4):  # Its STOMP plugin has been rewritten, and may lack the empty queue.
-        dialect = replace(dialect, most_transactions=16, most_transaction_frames=1024)
+        dialect = replace(
+            dialect, most_transactions=16, most_transaction_frames=1024, vague_reason=None
+        )
     else:
         dialect = replace(dialect, empty_queue="/amq/queue/amq.rabbitmq.reply-to")
     if version >= (4, 3):

@@ -52,11 +52,8 @@ def is_vague(error: Frame, dialect: Dialect) -> bool:
     return _reason_of(error) == dialect.vague_reason
 
 
-def names_cause(answer: Frame, dialect: Dialect) -> bool:
-    """Whether this is an ERROR that can say why its link then closed."""
-    if answer.command != "ERROR" or "subscription" in answer.headers:
-        return False
-    return not (is_vague(answer, dialect) or _reason_of(answer).startswith(dialect.noise))
+def closes_link(answer: Frame, dialect: Dialect) -> bool:
+    return answer.command == "ERROR" and answer.headers.get("message") in dialect.closing_labels
 
 
 def refusal_of(error: Frame, *, gave_login: bool, named_dialect: bool) -> ConnectFailed:

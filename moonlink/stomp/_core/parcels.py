@@ -241,8 +241,6 @@ class Receipts:
         self.are_certain = are_certain
         """Whether the broker is known to send receipts at all."""
         self.was_asked_for_a_send = False
-        self.last_doubt: MoonlinkError | None = None
-        """The last ERROR that named no frame, and may have been about a SEND with no receipt."""
 
     def expect(self, parcels: list[Parcel]) -> None:
         for parcel in parcels:
@@ -368,7 +366,6 @@ class Receipts:
                 f"The ERROR names no frame. It may be about one of {unanswered} earlier "
                 "message(s) that asked for no receipt."
             )
-            self.last_doubt = error
             self._accused = {p.receipt: error for p in victims if isinstance(p, Send)}
         self.reports.refused(error, is_shared=unanswered > 0)
         for transaction in self.transactions.values():

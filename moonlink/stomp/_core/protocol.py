@@ -24,9 +24,10 @@ from ..._engine.timers import SECOND_LOOK, Timers
 from ..._net.addresses import Address
 from .._wire.decoder import SUBSCRIPTION, Decoder, Frame
 from .._wire.encoder import Session as Agreement
-from .errors import SECONDS_FOR_A_BETTER_REASON, error_of, is_vague, names_cause
+from .errors import SECONDS_FOR_A_BETTER_REASON, closes_link, error_of, is_vague
 from .frame_log import log_received, log_sent
 from .message import Message, ack_state
+from .outputs import Outputs
 from .parcels import NO_RECEIPTS_HINT, Marker
 from .requests import Replies
 from .routes import Routes, refuse_route
@@ -153,6 +154,7 @@ class StompProtocol(LinkProtocol):
         self.sender = sender = routes.sender
         self.routes = routes
         self.replies = Replies(sender)
+        self.outputs = Outputs(sender, self.round_trip)
         super().__init__(self.replies.pending)
         self._receipts = sender.receipts
         self._decoder = decoder
@@ -209,9 +211,6 @@ class StompProtocol(LinkProtocol):
         self._heartbeats.end_write()
 
     def explain(self, cause: Disconnected, *, at_end_of_input: bool) -> Disconnected:
-        # The last ERROR before a close names its cause, and the close leaves the rest in doubt.
-        dialect = self.sender.dialect
-        self._held = [each for each in self._held if names_cause(each, dialect)][-1:] or self._held
         self._take_held()
         if at_end_of_input:
             try:
@@ -224,7 +223,7 @@ class StompProtocol(LinkProtocol):
                 cause = Disconnected(f"{cause}, after this ERROR: {error}")
                 cause.__cause__ = error
                 return cause
-        if dialect.silent_closes:
+        if (dialect := self.sender.dialect).silent_closes:
             return Disconnected(
                 f"{cause}, with no ERROR; {dialect.title} does that when {dialect.silent_closes}"
             )
@@ -243,6 +242,10 @@ class StompProtocol(LinkProtocol):
         self._session.detach(cause)
 
     async def round_trip(self) -> None:
+        with self.outputs.confirming():
+            await self._round_trip()
+
+    async def _round_trip(self) -> None:
         sender, requeuer = self.sender, self.routes.requeuer
         await requeuer.wait_until_returned()
         if sender.known_queues is not None:
@@ -278,7 +281,10 @@ class StompProtocol(LinkProtocol):
     def _on_answer(self, frame: Frame) -> None:
         if frame.command not in ("RECEIPT", "ERROR"):
             raise ProtocolError(f"a broker may not send {frame.command} on an open connection")
-        if self._held:
+        if self._held and closes_link(frame, self.sender.dialect):
+            self._held = []  # This is the cause, and the close leaves the rest in doubt.
+            self._take_answer(frame)
+        elif self._held:
             self._held.append(frame)
         elif frame.command == "ERROR" and is_vague(frame, self.sender.dialect):
             self._held.append(frame)
@@ -307,5 +313,7 @@ class StompProtocol(LinkProtocol):
         route = self.routes.by_id.get(frame.headers.get("subscription", "").encode())
         if route is not None:
             refuse_route(self.routes, route, error)
+        elif receipt is None:
+            self.outputs.note_anonymous_error(error)
         if route is None or receipt in self._receipts.pending:
             self._receipts.on_error(receipt, error, are_named=dialect.errors_name_receipts)

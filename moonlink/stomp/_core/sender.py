@@ -4,22 +4,18 @@ import math
 import secrets
 import sys
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 
 import trio
 
 from ..._common.content import HeadersLike, Payload, header_pairs
 from ..._common.errors import (
-    ClientClosed,
     Disconnected,
     MessageTooLarge,
-    MoonlinkError,
     Outcome,
     Timeout,
     restate,
 )
 from ..._common.options import require_seconds
-from ..._engine.handler import note_output
 from ..._engine.lifecycle import Lifecycle
 from ..._engine.outbox import Outbox
 from ..._engine.parcel import wait_until_settled
@@ -144,25 +140,6 @@ class Sender:
         if self.dialect.unasked_receipts is None:
             return self.new_receipt()
         return self.unasked_receipt(destination)
-
-    def note_output(
-        self,
-        ticket: SendTicket,
-        parcel: Send,
-        round_trip: Callable[[], Awaitable[None]],
-        earlier_doubt: MoonlinkError | None,
-    ) -> None:
-        """Make the calling handler's job depend on this message."""
-        if parcel.awaits_answer:
-            note_output(ticket, self.reports)
-        elif self.dialect.gives_receipts:
-            self._last_output = ticket
-            note_output(_SendsWithoutReceipt(self, round_trip, earlier_doubt), self.reports, 1)
-
-    def has_left_with_outputs_read(self) -> bool:
-        """Whether the client was closed, and the broker had read those that have no receipt."""
-        is_read = self._last_output.local_write_complete and not self.receipts.sends_in_doubt()
-        return is_read and isinstance(self.outbox.cause, ClientClosed)
 
     def require_receipts(self) -> None:
         if not self.dialect.gives_receipts:
@@ -293,37 +270,6 @@ class Sender:
             raise restate(self.outbox.cause)
         self.outbox.put(marker, charge=False)
         await marker.attend()
-
-
-@dataclass(unsafe_hash=True)
-class _SendsWithoutReceipt:
-    """A handler's on one link. They count as confirmed once the broker has read them."""
-
-    sender: Sender
-    round_trip: Callable[[], Awaitable[None]] = field(compare=False)
-    """The protocol's, which a refusal cannot come after."""
-    earlier_doubt: MoonlinkError | None = field(compare=False)
-    """The link's `last_doubt` before the first of them was admitted."""
-    done: bool = field(default=False, compare=False)
-    failure: MoonlinkError | None = field(default=None, compare=False)
-
-    @property
-    def error(self) -> MoonlinkError | None:
-        sender = self.sender
-        if (doubt := sender.receipts.last_doubt) is not self.earlier_doubt:
-            return doubt and restate(doubt)
-        if sender.has_left_with_outputs_read():
-            return None  # As when the handler has closed a client of its own.
-        cause = self.failure if self.done else sender.outbox.cause
-        return cause and restate(cause, Outcome.WRITTEN)
-
-    async def wait(self) -> Outcome:
-        try:
-            await self.round_trip()
-        except MoonlinkError as error:
-            self.failure = error
-        self.done = True
-        return Outcome.WRITTEN
 
 
 def _awaits_receipt(parcel: object) -> bool:
