@@ -8,7 +8,7 @@ message of its own, so it also serves a job that waits on its source.
 import math
 import re
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Sized
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import TypeAlias, cast
@@ -17,15 +17,15 @@ import trio
 
 from ..._common.errors import Disconnected, MoonlinkError, NoResponders, Timeout
 from ..._common.events import State
-from ..._engine.tasks import WaitList, background_task
+from ..._engine.tasks import background_task
 from ..._workers import records
 from ..._workers.jobs import Job, JobChannel, Jobs, Options
 from .._core.jobs import is_servers
 from .._wire.encoder import header_block
 from .api import endpoint
 from .config import ConsumerInfo, StreamInfo
-from .errors import JetStreamError, NotFound, is_transient, understanding
-from .inbox import Ending
+from .consumer_watch import FRESH, SECONDS_BETWEEN_LOOKS, ConsumerWatch
+from .errors import JetStreamError, understanding
 from .job_store import STREAM, DeadLetterSubject, JobStore, Listing
 from .keyed import Ack, ConsumerLock, Gaps, RecentAcks, require_fit_for_keys
 from .mapping import load, nanoseconds
@@ -35,14 +35,10 @@ from .reader import MessageChannel, Reader
 OpenReader: TypeAlias = Callable[[ConsumerInfo], tuple[MessageChannel, Reader]]
 
 _BEATS_PER_ACK_WAIT = 3
-_FRESH = 0.5
-"""For how many seconds the consumer is taken to be what it was."""
-_SECONDS_BETWEEN_LOOKS = 30.0
 _SHORT_LIVED = 60.0
 _EARLY = 0.1
 """A job that comes back so little ahead of its time is held, and not sent away again."""
 _LONGEST_NAK = 86400.0
-_DELETED = Ending.DELETED
 
 _ACK = "Moonlink-Ack"
 _CONSUMER_CREATED = "Moonlink-Consumer-Created"
@@ -51,87 +47,6 @@ _LETTER_AFTER = "Moonlink-Letter-After"
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?)(ns|us|µs|ms|s|m|h|)")
-
-
-class ConsumerWatch:
-    """A consumer may be edited, or deleted and made again, under its worker."""
-
-    def __init__(self, reader: Reader, on_change: Callable[[float], None]) -> None:
-        """``on_change`` is given the ``ack_wait`` that held before."""
-        self.created = reader.info.created
-        self.is_busy = False
-        """Whether a job has been taken since the consumer was last looked at."""
-        self._inbox = reader.inbox
-        self._api = reader.api
-        self._nc = reader.api.nc
-        self._now = reader.inbox.now
-        self._on_change = on_change
-        self._until_busy = WaitList()
-        self._refreshing = trio.Lock()
-        self._refreshed_at = self._replaced_at = -math.inf
-        self._checked_link = self._nc.statistics().reconnects
-
-    def note_busy(self) -> None:
-        self.is_busy = True
-        self._until_busy.wake_all()
-
-    async def follow(self, held: Sized) -> None:
-        """Look often while jobs come, seldom while some are only held, and never while idle."""
-        while True:
-            with trio.move_on_after(_SECONDS_BETWEEN_LOOKS if held else math.inf):
-                if not self.is_busy:
-                    await self._until_busy.wait()
-            self.is_busy = False
-            await self.refresh()
-            await trio.sleep(2 * _FRESH)
-
-    async def refresh(self, *, fresh: float = _FRESH) -> bool:
-        """Look at the consumer unless that has just been done. Return false if it failed."""
-        async with self._refreshing:
-            if self._nc.state not in (State.CONNECTED, State.DRAINING):
-                return False
-            if self._now() - self._refreshed_at < fresh:
-                return True
-            path = endpoint("CONSUMER.INFO", self._inbox.info.stream_name, self._inbox.info.name)
-            try:
-                self._adopt(load(await self._api.call(path), ConsumerInfo))
-            except NotFound:
-                self._replaced_at = self._now()
-            except MoonlinkError as error:
-                return not is_transient(error)
-            finally:
-                self._refreshed_at = self._now()
-            return True
-
-    def _adopt(self, info: ConsumerInfo) -> None:
-        if info.created != self.created:
-            self.created, self._replaced_at = info.created, self._now()
-        ack_wait, self._inbox.info = self._inbox.ack_wait, info
-        self._on_change(ack_wait)
-
-    def is_surely_current(self, arrived_at: float) -> bool:
-        """Whether `is_current`, and it or the latest look is so recent that no other is needed."""
-        fresh_since = self._now() - _FRESH
-        is_recent = arrived_at >= fresh_since or self._refreshed_at >= fresh_since
-        return is_recent and arrived_at > self._replaced_at and self._inbox.ending is not _DELETED
-
-    def is_current(self, arrived_at: float) -> bool:
-        """Whether an answer to a message that arrived then can reach only that message."""
-        return arrived_at > self._replaced_at and self._inbox.ending is not _DELETED
-
-    async def may_repeat(self, arrived_at: float) -> bool:
-        """The same after a lost link, during which anything may have happened."""
-        if arrived_at == math.inf:
-            return True
-        link = self._nc.statistics().reconnects
-        while self._checked_link != link or self._nc.state is State.RECONNECTING:
-            await self._nc.wait_state(State.CONNECTED, State.DRAINING)
-            link = self._nc.statistics().reconnects
-            if await self.refresh(fresh=0):
-                self._checked_link = link
-            else:
-                await trio.sleep(_FRESH)
-        return self.is_current(arrived_at)
 
 
 class ConsumerJobs(Jobs[Delivery]):
@@ -231,7 +146,7 @@ class ConsumerJobs(Jobs[Delivery]):
                 return
             has_failed = True
             recent.note_unanswered()
-            await trio.sleep(_FRESH)
+            await trio.sleep(FRESH)
             await self.watch.refresh()
 
     async def _repeat(self, acks: list[Ack]) -> None:
@@ -287,7 +202,7 @@ class ConsumerJobs(Jobs[Delivery]):
                     self.warn_of_unread_retries(error)
                 finally:
                     self._waiting, self._has_waiting = None, trio.Event()
-            with trio.move_on_after(_SECONDS_BETWEEN_LOOKS):
+            with trio.move_on_after(SECONDS_BETWEEN_LOOKS):
                 await self._has_waiting.wait()
 
     async def declare_waiting(self) -> None:
@@ -572,7 +487,7 @@ class _Job(Job[Delivery]):
 
     async def _check_consumer(self) -> None:
         if not self.is_copy or self._is_original_pending:
-            with trio.move_on_after(2 * _FRESH):
+            with trio.move_on_after(2 * FRESH):
                 await self._jobs.watch.refresh()
 
     async def _delete_stored(self) -> None:
@@ -596,7 +511,7 @@ class _Job(Job[Delivery]):
             await self.finish()
             return
         if self._is_last_delivery:
-            with trio.move_on_after(2 * _FRESH), suppress(MoonlinkError, ValueError):
+            with trio.move_on_after(2 * FRESH), suppress(MoonlinkError, ValueError):
                 if await self.set_aside():
                     return
             jobs.warn(
