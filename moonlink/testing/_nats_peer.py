@@ -5,6 +5,7 @@ import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from moonlink._common.options import require_count, require_instance, require_seconds
@@ -67,6 +68,10 @@ class _Subscription:
     last_turn: int = 0
 
 
+def _literal_prefix(pattern: bytes) -> tuple[bytes, ...]:
+    return tuple(takewhile(lambda token: token not in (b"*", b">"), pattern.split(b".")))
+
+
 def _matches(pattern: bytes, tokens: list[bytes]) -> bool:
     wanted = pattern.split(b".")
     if wanted[-1] == b">":
@@ -98,9 +103,8 @@ class NatsPeer(Peer):
         require_count("max_payload", max_payload)
         super().__init__(buffer_size=buffer_size)
         self._max_payload = max_payload
-        # By subject, and apart from the wildcards, which every publish has to try.
-        self._literals: dict[bytes, list[_Subscription]] = {}
-        self._wildcards: dict[bytes, list[_Subscription]] = {}
+        # So that a publish tries only those that begin as its subject does.
+        self._by_prefix: dict[tuple[bytes, ...], list[_Subscription]] = {}
         self._turn = 0
         self._jetstream: JetStream | None = None
 
@@ -192,9 +196,6 @@ class NatsPeer(Peer):
         if client.options.get("verbose", True):
             client.connection.send(b"+OK\r\n")
 
-    def _index_for(self, subject: bytes) -> dict[bytes, list[_Subscription]]:
-        return self._wildcards if {b"*", b">"} & set(subject.split(b".")) else self._literals
-
     def _subscribe(self, client: _Client, request: Subscribe) -> None:
         tokens = request.subject.split(b".")
         if b"" in tokens or b">" in tokens[:-1]:
@@ -209,16 +210,16 @@ class NatsPeer(Peer):
         if request.sid not in client.subscriptions:
             subscription = _Subscription(client, request.sid, request.subject, request.queue)
             client.subscriptions[request.sid] = subscription
-            self._index_for(request.subject).setdefault(request.subject, []).append(subscription)
+            self._by_prefix.setdefault(_literal_prefix(request.subject), []).append(subscription)
             if self._jetstream:
                 self._jetstream.note_interest()
 
     def _remove(self, subscription: _Subscription) -> None:
         del subscription.client.subscriptions[subscription.sid]
-        index = self._index_for(subscription.subject)
-        index[subscription.subject].remove(subscription)
-        if not index[subscription.subject]:
-            del index[subscription.subject]
+        prefix = _literal_prefix(subscription.subject)
+        self._by_prefix[prefix].remove(subscription)
+        if not self._by_prefix[prefix]:
+            del self._by_prefix[prefix]
         if self._jetstream:
             self._jetstream.note_interest()
 
@@ -231,11 +232,12 @@ class NatsPeer(Peer):
         tokens = subject.split(b".")
         if b"" in tokens:
             return []
-        found = list(self._literals.get(subject, ()))
-        for pattern, subscriptions in self._wildcards.items():
-            if _matches(pattern, tokens):
-                found += subscriptions
-        return found
+        return [
+            subscription
+            for length in range(len(tokens), -1, -1)
+            for subscription in self._by_prefix.get(tuple(tokens[:length]), ())
+            if _matches(subscription.subject, tokens)
+        ]
 
     def _listeners_on(self, subject: bytes) -> list[tuple[bytes, bytes | None]]:
         return [(each.subject, each.queue) for each in self._interested_in(subject)]

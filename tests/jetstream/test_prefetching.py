@@ -145,6 +145,30 @@ async def test_a_distant_reader_is_kept_busy(js, server):
             assert trio.current_time() - start == pytest.approx(2, rel=0.05)
 
 
+@pytest.mark.parametrize("kind", ["watch", "ordered", "consume"])
+async def test_a_drain_takes_no_more_round_trips_for_many_idle_readers(js, server, kind):
+    async def round_trips_to_drain(count):
+        async with distant(server) as (link, nc, far), AsyncExitStack() as stack:
+            kv, consumer = await far.key_value("b"), await far.consumer("S", "c")
+            readers = {
+                "watch": kv.watch,
+                "ordered": lambda: far.ordered("S"),
+                "consume": consumer.consume,
+            }
+            for _ in range(count):
+                reader = await stack.enter_async_context(readers[kind]())
+                with trio.move_on_after(0.01):
+                    await reader.receive()
+            link.round_trip, start = 0.01, trio.current_time()
+            await nc.drain()
+            return round((trio.current_time() - start) / link.round_trip)
+
+    await durable(js)
+    await js.create_key_value("b")
+    assert 0 < await round_trips_to_drain(200) == await round_trips_to_drain(1)
+    assert await js.consumer_names("KV_b") + await js.consumer_names("S") == ["c"]
+
+
 @pytest.mark.parametrize("stopping", ["leave", "drain", "worker"])
 async def test_stopping_on_a_slow_link_hands_back_what_is_on_its_way(js, server, stopping):
     consumer = await durable(js, ack_wait=3600)
