@@ -466,20 +466,17 @@ class _Job(Job[Message]):
             raise
         # With a log, `finish` follows, and waits for the receipt.
         if self._log is None and not self.is_settled:
-            self.is_replaced = self._is_known_if_repeated(await self._settle(self.message.ack))
+            self.is_replaced = await self.finish()
 
     async def finish(self) -> bool:
         failure = await self._settle(partial(self.message.ack, receipt=self._log is not None))
         if self._log is not None and failure is None:
             await self._log.put(self.id, None)
-        return self._is_known_if_repeated(failure)
-
-    def _is_known_if_repeated(self, ack_failure: MoonlinkError | None) -> bool:
-        """A like message must never be taken for this one, unless this one is sure to come too."""
-        is_unsent = ack_failure is not None and ack_failure.outcome is Outcome.NOT_SENT
-        if not self._has_own_id:
-            self.known_until = trio.current_time() + _SECONDS_TO_COME_BACK
-        return self._jobs.redelivers and (self._has_own_id or is_unsent)
+        if self._has_own_id:
+            return self._jobs.redelivers
+        # A like message must never be taken for this one, unless this one is sure to come too.
+        self.known_until = trio.current_time() + _SECONDS_TO_COME_BACK
+        return self._jobs.redelivers and failure is not None and failure.outcome is Outcome.NOT_SENT
 
     async def put_back(self) -> None:
         jobs = self._jobs
