@@ -177,7 +177,12 @@ def main():
     print(f"\n{report.tables(everything)}\n\n{conditions}")
     if options.write:
         write_docs(everything, conditions)
-    failed = [f"{each.workload.name} ({name})" for each in everything for name in each.failures]
+    failed = [
+        f"{each.workload.name} ({name})"
+        for each in everything
+        for name in each.failures
+        if name != contestants.BASELINE  # An earlier commit may lack what a workload measures.
+    ]
     if failed := failed + report.over_their_limits(everything):
         sys.exit(f"\nFailed: {', '.join(failed)}")
 
