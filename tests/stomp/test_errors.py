@@ -438,6 +438,21 @@ async def test_rabbitmqs_vague_error_gives_way_only_to_the_cause_of_a_close(
         await client.aclose()
 
 
+@pytest.mark.parametrize(("version", "waits"), [("4.3.0", True), ("4.4.0", False)])
+async def test_only_a_broker_that_has_a_vague_error_is_given_time_for_another(
+    script, clock, version, waits
+):
+    script.reactions["SEND"] = lambda frame: script.line.say(
+        "ERROR", {"message": "Processing error", "receipt-id": frame.headers["receipt"]}
+    )
+    async with script.connect(server=f"RabbitMQ/{version}") as client:
+        start = trio.current_time()
+        with pytest.raises(BrokerError, match="Processing error"):
+            await client.send("/queue/a", b"", receipt=True)
+        assert (trio.current_time() > start) == waits
+        await client.aclose()
+
+
 @pytest.mark.parametrize("second", ["Processing error", "Invalid destination"])
 async def test_a_vague_error_does_not_swallow_the_next_frames(script, clock, second):
     async def subscribe():

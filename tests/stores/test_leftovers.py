@@ -94,6 +94,28 @@ async def test_an_idle_upload_that_ends_during_a_reclaim_is_whole_or_replaces_no
     assert (len(stored), await store.get("a")) == ((0, b"earlier") if was_claimed else (1, b"ab"))
 
 
+@pytest.mark.parametrize("series", [PEER])
+async def test_a_cancelled_reclaim_can_be_repeated_and_its_consumer_goes(js, store, monkeypatch):
+    async def cancel(*args, **options):
+        scope.cancel()
+        await trio.sleep_forever()
+
+    kept = await store.put("a", b"abc", chunk_size=1)
+    await leave_chunks(js, "killed", 2)
+    for is_repeated in False, True:
+        with monkeypatch.context() as patch, trio.CancelScope() as scope:
+            patch.setattr(store._index.js, "purge_stream", cancel)
+            await store.reclaim(older_than=0)
+        assert len(await js.consumer_names("OBJ_files")) == 1
+        assert await stored_chunks(js) == {kept.nuid: 3, "killed": 2}
+        if is_repeated:
+            assert await store.reclaim(older_than=0) == 2
+        else:
+            await trio.sleep(61)
+        assert await js.consumer_names("OBJ_files") == []
+    assert await stored_chunks(js) == {kept.nuid: 3}
+
+
 @newest_and_peer
 async def test_nothing_is_reclaimed_beside_a_record_that_cannot_be_read(js, store):
     await leave_chunks(js, "perhaps", 1)
