@@ -90,6 +90,30 @@ async def test_a_write_whose_link_is_cut_is_stored_once(server, kv, is_served, s
     assert [(each.value, each.revision) for each in stored] == [(add_one(start), entry.revision)]
 
 
+@not_on_peer
+@either_way
+@pytest.mark.parametrize("call", ["modify", "create"])
+async def test_a_read_whose_link_is_cut_is_repeated(server, kv, is_served, call):
+    await kv.put("a", b"41")
+    await kv.delete("a")
+    async with cut_at(server, b".GET.KV_config", is_served) as js:
+        theirs = await js.key_value("config")
+        await (theirs.modify("a", add_one) if call == "modify" else theirs.create("a", b"1"))
+    assert [each.value for each in await kv.history("a")][-2:] == [b"", b"1"]
+
+
+@newest_and_peer
+async def test_a_read_that_is_never_answered_leaves_no_doubt(kv, proxy):
+    async with connect_to(proxy) as nc:
+        far = await nats.JetStream(nc, timeout=0.5).key_value("config")
+        proxy.pause()
+        with pytest.raises(Timeout) as caught:
+            await far.modify("a", add_one)
+        proxy.resume()
+    assert caught.value.outcome is Outcome.NOT_SENT
+    assert await kv.history("a") == []
+
+
 def lose_first_answer(monkeypatch, js, is_stored, meanwhile):
     async def publish_unanswered(*args, **options):
         monkeypatch.undo()

@@ -34,7 +34,7 @@ from .entries import (
 )
 from .lease import TTL_HEADER, Claim, Lease, queues_of, stated_ttl
 from .view import Follower, KeyValueView
-from .writes import Modification, own_writes
+from .writes import Modification, own_writes, read_before_write
 
 STREAM_PREFIX = "KV_"
 
@@ -188,7 +188,9 @@ class KeyValue:
                 refusal = error
             # A replica might show a deleted key's old value, but the refusal is the leader's.
             stated = _STATED_SEQUENCE.search(str(refusal))
-            last = await self._find(key, None, consistent=is_stale or stated is None)
+            last = await read_before_write(
+                self._find, key, self._api.timeout, consistent=is_stale or stated is None
+            )
             revision = 0 if last is None else last.revision
             is_stale = stated is not None and revision < int(stated[1])
             if last is not None and last.operation is KeyOperation.PUT and not is_stale:

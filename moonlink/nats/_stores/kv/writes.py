@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import trio
 
 from ...._common.content import Headers, Payload, snapshot
-from ...._common.errors import MoonlinkError, NoResponders
+from ...._common.errors import MoonlinkError, NoResponders, Outcome, restate
 from ..._core.client import Client
 from ..._jetstream.errors import WrongLastSequence, is_transient
 from .entries import KeyOperation, KeyValueEntry, Write
@@ -82,6 +82,22 @@ class Find(Protocol):
     ) -> KeyValueEntry | None: ...
 
 
+async def read_before_write(
+    find: Find, key: str, timeout: float, *, consistent: bool
+) -> KeyValueEntry | None:
+    """Ask again if the answer is lost. That leaves no doubt, as nothing has been stored yet."""
+    deadline = trio.current_time() + timeout
+    while True:
+        try:
+            return await find(key, None, consistent=consistent)
+        except MoonlinkError as error:
+            if not error.outcome_unknown:
+                raise
+            if trio.current_time() >= deadline:
+                raise restate(error, Outcome.NOT_SENT) from error.__cause__
+        await trio.sleep(_PAUSE)
+
+
 class Modification:
     """One call of `KeyValue.modify`. Its writes bear an id, by which it knows them again."""
 
@@ -108,7 +124,7 @@ class Modification:
     async def run(self, function: Modifier) -> KeyValueEntry:
         backoff = _FIRST_BACKOFF
         while True:
-            last = await self._find(self._key, None, consistent=True)
+            last = await read_before_write(self._find, self._key, self._timeout, consistent=True)
             result = function(last.value if last and last.operation is KeyOperation.PUT else None)
             value = snapshot(await result if inspect.isawaitable(result) else result)
             if revision := await self._store(value, 0 if last is None else last.revision):
