@@ -5,6 +5,7 @@ from typing import Generic, Self
 
 import trio
 
+from .._common.errors import MoonlinkError
 from .._engine.reports import Reports
 from .handlers import call_handler, nak_error
 from .jobs import Activity, MessageT, Options, StoredLetter
@@ -31,20 +32,30 @@ class DeadLetter(Generic[MessageT]):
         self.code = int(code) if code.isdecimal() else None
         self._stored = stored
         self._listing = listing
-        self._is_deleted = False
+        self._has_run = self._is_deleted = False
 
     async def run(self) -> None:
         """Call the worker's handler with the job, here and now, and then delete the letter.
 
         If the handler raises, or what it has sent is not confirmed, this raises that and the letter
         stays. So it does if this is cancelled, unless the deletion was already under way.
+
+        If the letter is gone, or went back to its STOMP queue with a lost link, this raises without
+        calling the handler. If only the deletion has failed, a second call only deletes.
         """
         self._listing.require_open()
         if self._is_deleted:
             raise RuntimeError("this dead letter has been run or deleted already")
         await trio.lowlevel.checkpoint()
-        await self._listing.call_handler(self.message, self.attempts)
-        await self.delete()
+        if not self._has_run:
+            await self._stored.require_there()
+            await self._listing.call_handler(self.message, self.attempts)
+            self._has_run = True
+        try:
+            await self.delete()
+        except MoonlinkError as error:
+            error.add_note("The job is done, but its dead letter may be listed again.")
+            raise
 
     async def delete(self) -> None:
         """Remove the letter for good. If this is cancelled, it may have been removed."""

@@ -234,6 +234,8 @@ class StoredLetter(Generic[MessageT]):
     """The dead letter's own."""
     message: MessageT
     """The job, as its handler saw it."""
+    require_there: Callable[[], Awaitable[None]]
+    """Raise if it is gone, or if this listing can no longer delete it."""
     delete: Callable[[], Awaitable[None]]
 
 

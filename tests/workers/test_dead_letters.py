@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from moonlink import Reject, Worker, nats
+from moonlink import Disconnected, Reject, Timeout, Worker, nats
 from tests.stomp.helpers import on
 from tests.support import eventually
 from tests.workers.rigs import (
@@ -68,6 +68,64 @@ async def test_looking_removes_nothing_and_run_and_delete_do(rig, is_named):
         assert await listed(rig, worker, client) == [b"1", b"3"]
     assert seen[b"0"] == [seen[b"0"][0]] * 2
     await rig.assert_left(0)
+
+
+async def give_up_on(rig, count):
+    async with working(rig, worker := Worker(reject, on_error=ignore)):
+        await rig.put(*bodies(count))
+        await eventually(lambda: worker.statistics().dead == count)
+
+
+@on(*JETSTREAM)
+async def test_a_letter_that_another_listing_has_run_is_not_run_again(rig):
+    async def handle(message):
+        runs.append(message.data)
+
+    await give_up_on(rig, 1)
+    runs, worker = [], Worker(handle)
+    async with (
+        worker.dead_letters(rig.consumer) as ours,
+        worker.dead_letters(rig.consumer) as theirs,
+    ):
+        letter = await anext(ours)
+        await (await anext(theirs)).run()
+        with pytest.raises(nats.MessageNotFound, match="since it was listed"):
+            await letter.run()
+    assert runs == [b"0"]
+
+
+@on(*STOMP)
+async def test_letters_that_went_back_with_a_lost_link_are_not_run(rig):
+    async def handle(message):
+        runs.append(message.data)
+
+    await give_up_on(rig, 2)
+    runs, worker = [], Worker(handle)
+    async with rig.connect() as client, worker.dead_letters(await rig.source(client)) as letters:
+        rig.proxy.cut()
+        await eventually(lambda: client.statistics().reconnects)
+        for letter in [await anext(letters), await anext(letters)]:
+            with pytest.raises(Disconnected, match="list it again"):
+                await letter.run()
+    assert not runs
+
+
+@on("jetstream-peer")
+async def test_a_letter_whose_deletion_failed_says_so_and_is_not_run_twice(rig):
+    async def handle(message):
+        runs.append(message.data)
+        rig.proxy.pause()
+
+    await give_up_on(rig, 1)
+    runs, worker = [], Worker(handle)
+    async with rig.connect() as client:
+        async with worker.dead_letters(await rig.source(client)) as letters:
+            letter = await anext(letters)
+            with pytest.raises(Timeout, match="The job is done"):
+                await letter.run()
+            rig.proxy.resume()
+            await letter.run()
+        assert (runs, await listed(rig, worker, client)) == ([b"0"], [])
 
 
 @on("jetstream-peer", "activemq-peer", "rabbitmq-peer")

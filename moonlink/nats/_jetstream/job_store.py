@@ -428,8 +428,15 @@ class Listing:
             f".{count_in(seq) or 0}.0.{stored_at or nanoseconds(stored.time.timestamp())}.0"
         )
         message = from_dead_letter(self._api, ack_subject, records.origin_of(headers), block, data)
-        seqs_to_delete = [stored.seq, *(part.seq for part in parts)]
-        return StoredLetter(headers, message, partial(self._delete, place, seqs_to_delete))
+        delete = partial(self._delete, place, [stored.seq, *(part.seq for part in parts)])
+        return StoredLetter(headers, message, partial(self._require, place, stored.seq), delete)
+
+    async def _require(self, place: _Place, seq: int) -> None:
+        try:
+            await self._get(place, seq=seq)
+        except MessageNotFound as error:
+            error.add_note("Somebody has run or deleted this dead letter since it was listed.")
+            raise
 
     async def _get(self, place: _Place, **query: object) -> StoredMsg:
         api, config = self._api, place.stream.config

@@ -18,7 +18,7 @@ from urllib.parse import unquote
 import trio
 
 from ..._common.content import Headers
-from ..._common.errors import BrokerError, MoonlinkError, PermissionDenied, Timeout
+from ..._common.errors import BrokerError, Disconnected, MoonlinkError, PermissionDenied, Timeout
 from ..._engine.connection import Connection
 from ..._engine.link import Link
 from ..._engine.subscription import BaseSubscription
@@ -28,7 +28,7 @@ from .._wire.decoder import Frame
 from .._wire.encoder import escaped_lines
 from .dialects import Dialect
 from .headers import TEXT_MESSAGE, Pairs, routing
-from .message import Message, ack_state, replace_content, with_amqp_reply_address
+from .message import Message, ack_state, origin_of, replace_content, with_amqp_reply_address
 from .parcels import Send
 from .protocol import StompProtocol
 from .sender import Sender
@@ -434,7 +434,8 @@ def _letters_among(
         if len(own) < count:
             raise BrokerError(f"the queue no longer has all the parts of dead letter {id}")
         restore(message, dialect, [part.data for part in own] if own else None)
-        yield StoredLetter(headers, message, partial(_delete, [message, *own]))
+        delete = partial(_delete, [message, *own])
+        yield StoredLetter(headers, message, partial(_require_held, message), delete)
     if len(found) >= MAX_PREFETCH:
         raise BrokerError(f"STOMP can list only the first {MAX_PREFETCH} messages of a queue")
 
@@ -447,6 +448,13 @@ class _Listing(AsyncIterator[StoredLetter[Message]]):
         for letter in self._letters:
             return letter
         raise StopAsyncIteration
+
+
+async def _require_held(letter: Message) -> None:
+    if not origin_of(letter).is_open:
+        raise Disconnected(
+            "the listing's link has ended, so this dead letter is back in its queue: list it again"
+        )
 
 
 async def _delete(messages: list[Message]) -> None:
