@@ -302,14 +302,15 @@ async def test_what_a_killed_server_forgot_breaks_neither_order_nor_stop(saved_d
         await reaches(consumer, num_pending=left, num_ack_pending=0)
 
 
-async def test_no_old_ack_is_repeated_for_a_position_that_a_new_job_has(tmp_path):
-    async def handle(message):
-        if message.data == b"b0":  # The others of its key wait behind it.
-            await reaches(consumer, num_ack_pending=3, num_pending=0)
-            await js.publish("jobs", b"c0")
-            await trio.sleep_forever()
+@asynccontextmanager
+async def serving_a_stream_that_may_lose_its_tail(worker, tmp_path):
+    async def lose_it():
+        await server.kill()
+        shutil.rmtree(f"{store}/$G/streams/S")
+        shutil.copytree(tmp_path / "S", f"{store}/$G/streams/S")
+        await server.start()
+        await eventually(lambda: client.statistics().reconnects == 2)
 
-    worker = Worker(handle, key=key)
     async with (
         real_nats_server(jetstream=True) as server,
         nats.connect(server.url, reconnect=QUICKLY) as client,
@@ -324,19 +325,55 @@ async def test_no_old_ack_is_repeated_for_a_position_that_a_new_job_has(tmp_path
         await server.start()
         await eventually(lambda: client.statistics().reconnects == 1)
         await nursery.start(worker.serve, consumer)
+        yield js, consumer, lose_it
+        nursery.cancel_scope.cancel()
+
+
+async def test_no_old_ack_is_repeated_for_a_position_that_a_new_job_has(tmp_path):
+    async def handle(message):
+        if message.data == b"b0":  # The others of its key wait behind it.
+            await reaches(consumer, num_ack_pending=3, num_pending=0)
+            await js.publish("jobs", b"c0")
+            await trio.sleep_forever()
+
+    worker = Worker(handle, key=key)
+    async with serving_a_stream_that_may_lose_its_tail(worker, tmp_path) as (js, consumer, lose_it):
         for body in jobs(b"a", 3):
             await js.publish("jobs", body)
+        await eventually(lambda: worker.statistics().done == 3)
         await reaches(consumer, num_ack_pending=0, num_pending=0)
-        await server.kill()
-        shutil.rmtree(f"{store}/$G/streams/S")
-        shutil.copytree(tmp_path / "S", f"{store}/$G/streams/S")
-        await server.start()
-        await eventually(lambda: client.statistics().reconnects == 2)
+        await lose_it()
         for body in jobs(b"b", 3):
             await js.publish("jobs", body)
         await eventually(lambda: worker.statistics().done == 4)
         await reaches(consumer, num_ack_pending=3, num_pending=0)
-        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("key", [key, None])
+async def test_a_running_jobs_ack_does_not_settle_the_new_job_at_its_position(tmp_path, key):
+    async def handle(message):
+        begun.append(message.data)
+        if message.data == b"a0":
+            await eventually(lambda: b"b0" in begun)
+        elif message.data == b"b0":
+            await trio.sleep_forever()
+
+    begun, worker = [], Worker(handle, key=key)
+    async with serving_a_stream_that_may_lose_its_tail(worker, tmp_path) as (js, consumer, lose_it):
+        await js.publish("jobs", b"a0")
+        await eventually(lambda: begun)
+        await lose_it()
+        await js.publish("jobs", b"b0")
+        await eventually(lambda: worker.statistics().done)
+        await js.publish("jobs", b"a1")  # Its ack comes after any for a0.
+        await eventually(lambda: worker.statistics().done == 2)
+        await eventually(lambda: has_acknowledged(consumer))
+        assert (await consumer.info()).num_ack_pending == 1
+
+
+async def has_acknowledged(consumer):
+    info = await consumer.info()
+    return info.num_ack_pending <= 1
 
 
 @on("jetstream-peer")

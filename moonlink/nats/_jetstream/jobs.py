@@ -147,13 +147,11 @@ class ConsumerJobs(Jobs[Delivery]):
             has_failed = True
             recent.note_unanswered()
             await trio.sleep(FRESH)
-            await self.watch.refresh()
+            await watch.refresh()
 
     async def _repeat(self, acks: list[Ack]) -> None:
-        # A stream that has lost its last messages gives their positions to new jobs.
-        taken = {job.position for job in self.held.values()} if acks else ()
-        for position, subject, arrived_at in acks:
-            if position not in taken and self.watch.is_current(arrived_at):
+        for _, subject, arrived_at in acks:
+            if self.watch.is_current(arrived_at):
                 self.acks.send(subject, b"+ACK", arrived_at)
         await self.acks.wait_until_confirmed()
 
@@ -278,9 +276,15 @@ class _Job(Job[Delivery]):
             jobs.watch.note_busy()
         if is_copy or deliveries != "1" or jobs.max_attempts == 1:
             self.is_repeat, self.must_move = bool(seq), not is_copy
-        if jobs.is_keyed and not is_copy and seq:
+        if is_copy:
+            return
+        try:
             self.position = int(seq)
-            self.is_after_gap = jobs.gaps.note_delivery(int(delivery_seq))
+            jobs.watch.note_position(self.position, int(stored_at), self._arrived_at)
+            if jobs.is_keyed:
+                self.is_after_gap = jobs.gaps.note_delivery(int(delivery_seq))
+        except ValueError:  # It is not from the server, but was published to the reader's inbox.
+            pass
 
     @property
     def origin(self) -> str:
