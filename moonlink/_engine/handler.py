@@ -89,31 +89,27 @@ Testing that it is empty costs a sending call less than reading the context vari
 """
 
 
-def _running_job() -> RunningHandler | None:
+def running_job() -> RunningHandler | None:
     handler = running_handler.get()
     # A thread inherits the context, but a ticket of its own trio run cannot be awaited from here.
     return handler if handler is not None and running_jobs.get(handler) == get_ident() else None
 
 
-def is_in_job() -> bool:
-    return _running_job() is not None
-
-
 def note_output(ticket: Output, reporter: object = None, counted: int = 0) -> None:
     """Make the calling handler's job, if there is one, depend on this message of any client."""
-    if running_jobs and (handler := _running_job()) is not None:
+    if running_jobs and (handler := running_job()) is not None:
         handler.note_output(ticket, reporter, counted)
 
 
 def note_raised(ticket: Output) -> None:
     """Leave this output to the handler, which is being told what became of it."""
-    if (handler := _running_job()) is not None:
+    if (handler := running_job()) is not None:
         handler.outputs.pop(ticket, None)
 
 
 def note_flush_raised(reporter: object) -> None:
     """The same for the failed outputs that this client's or publisher's error stands for."""
-    if (handler := _running_job()) is not None:
+    if (handler := running_job()) is not None:
         for ticket, reporting in list(handler.outputs.items()):
             if reporting.reporter is reporter and ticket.error is not None:
                 del handler.outputs[ticket]
@@ -121,7 +117,7 @@ def note_flush_raised(reporter: object) -> None:
 
 def defer_nak(message: object, delay: float | None = None) -> bool:
     """Leave a handler's refusal of its own job to the worker, which counts it as a failed run."""
-    handler = _running_job()
+    handler = running_job()
     if handler is None or not any(each is message for each in handler.messages):
         return False
     handler.naks[message] = delay

@@ -8,7 +8,17 @@ from contextlib import suppress
 import pytest
 import trio
 
-from moonlink import MoonlinkError, PermissionDenied, Reconnect, Reject, State, Worker
+from moonlink import (
+    MoonlinkError,
+    Outcome,
+    PermissionDenied,
+    Reconnect,
+    Reject,
+    State,
+    Timeout,
+    Unconfirmed,
+    Worker,
+)
 from moonlink.stomp._core.job_queues import JobQueues
 from tests.stomp.brokers import rabbitmqctl
 from tests.stomp.helpers import on
@@ -178,6 +188,48 @@ async def test_an_output_to_a_topic_is_waited_for_too(rig):
     async with working(rig, worker) as client:
         await rig.put(b"job")
         await eventually(lambda: worker.statistics().done)
+    assert worker.statistics().retried == 1
+
+
+@on("rabbitmq4")
+async def test_an_output_to_a_topic_that_expires_unsent_fails_its_job(rig):
+    async def handle(message):
+        await client.submit("/topic/out", b"", timeout=0.2)
+        time.sleep(0.3)
+
+    errors = []
+    worker = Worker(handle, retry=[600], on_error=lambda _, e: errors.append(e))
+    async with working(rig, worker) as client:
+        await rig.put(b"job")
+        await eventually(lambda: worker.statistics().done or worker.statistics().retried)
+    assert [(type(each), each.outcome) for each in errors] == [(Timeout, Outcome.NOT_SENT)]
+
+
+@on("rabbitmq-peer")
+@pytest.mark.parametrize("is_written", [False, True])
+async def test_a_topic_submit_that_is_cut_off_fails_its_job_and_excuses_no_other(rig, is_written):
+    async def handle(message):
+        if not worker.statistics().retried:
+            rig.proxy.pause()
+            await may_submit.wait()
+            ticket = await client.submit("/topic/out", bytes(0 if is_written else 10**6))
+            await trio.testing.wait_all_tasks_blocked()
+            assert ticket.local_write_complete == is_written
+            rig.proxy.cut()
+            rig.proxy.resume()
+
+    may_submit, errors = trio.Event(), []
+    worker = Worker(handle, retry=[0], on_error=lambda _, e: errors.append(e))
+    async with working(rig, worker) as client:
+        await rig.put(b"job")
+        await eventually(worker.jobs)
+        await client.send("/topic/other", b"")
+        may_submit.set()
+        await eventually(lambda: worker.statistics().done)
+        with pytest.raises(Unconfirmed) as caught:
+            await client.flush()
+    assert (caught.value.not_sent, caught.value.in_doubt) == (0, 1)
+    assert errors[0].outcome_unknown
     assert worker.statistics().retried == 1
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from ..._common.errors import ClientClosed, MoonlinkError, Outcome, restate
-from ..._engine.handler import note_output
+from ..._engine.handler import RunningHandler, note_output
 from .parcels import Send, SendTicket
 from .sender import Sender
 
@@ -23,18 +23,35 @@ class Outputs:
         self._latest: _SendsWithoutReceipt | None = None
         self._undecided: set[_SendsWithoutReceipt] = set()
 
-    def note_admitted(self, ticket: SendTicket, parcel: Send) -> Callable[[], None]:
-        """Return a function that makes the calling handler's job depend on this message."""
+    def note_sending(self, ticket: SendTicket, parcel: Send) -> Callable[[], None]:
+        """Return a call, for once it is written, that makes the handler's job depend on it."""
         sender = self._sender
         if parcel.awaits_answer:
             return partial(note_output, ticket, sender.reports)
         if not sender.dialect.gives_receipts:
             return lambda: None
+        return partial(note_output, self._sends_ending_with(ticket), sender.reports, 1)
+
+    def note_submitted(self, job: RunningHandler, ticket: SendTicket, parcel: Send) -> None:
+        """Make a job depend on a message that may yet fail by itself, before it is written."""
+
+        def count_if_written(parcel: Send) -> None:
+            if parcel.error is None:
+                job.note_output(sends, reports, 1)
+
+        reports = self._sender.reports
+        if self._sender.dialect.gives_receipts:
+            job.note_output(ticket, reports, 0)
+            if not parcel.awaits_answer:
+                job.note_output(sends := self._sends_ending_with(ticket), reports, 0)
+                parcel.on_settled(count_if_written)
+
+    def _sends_ending_with(self, ticket: SendTicket) -> "_SendsWithoutReceipt":
         if self._latest is None:
-            self._latest = _SendsWithoutReceipt(sender, self._round_trip, ticket)
+            self._latest = _SendsWithoutReceipt(self._sender, self._round_trip, ticket)
             self._undecided.add(self._latest)
         self._latest.last = ticket
-        return partial(note_output, self._latest, sender.reports, 1)
+        return self._latest
 
     def note_anonymous_error(self, error: MoonlinkError) -> None:
         for sends in self._undecided:
