@@ -37,20 +37,15 @@ class ConsumerWatch:
         self._until_busy = WaitList()
         self._refreshing = trio.Lock()
         self._refreshed_at = self._replaced_at = -math.inf
-        self._last_position = self._last_stored_at = 0
         self._checked_link = self._nc.statistics().reconnects
 
     def note_busy(self) -> None:
         self.is_busy = True
         self._until_busy.wake_all()
 
-    def note_position(self, position: int, stored_at: int, arrived_at: float) -> None:
-        """A stream that has lost its last messages gives their positions to new jobs."""
-        if position <= self._last_position:
-            if stored_at <= self._last_stored_at:
-                return
-            self._replaced_at = max(self._replaced_at, math.nextafter(arrived_at, -math.inf))
-        self._last_position, self._last_stored_at = position, stored_at
+    def note_replaced(self, arrived_at: float) -> None:
+        """A message that arrived then has shown that earlier answers could reach other jobs."""
+        self._replaced_at = max(self._replaced_at, math.nextafter(arrived_at, -math.inf))
 
     async def follow(self, held: Sized) -> None:
         """Look often while jobs come, seldom while some are only held, and never while idle."""

@@ -11,6 +11,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import datetime
+from functools import partial
 from typing import TypeAlias, cast
 
 import trio
@@ -70,7 +71,7 @@ class ConsumerJobs(Jobs[Delivery]):
         self.gaps = Gaps(self._has_all_pending)
         self.most_held_by_key = (info.config.max_ack_pending or 0) + options.most_running
         self.held: dict[object, _Job] = {}
-        """By their ids, except for copies."""
+        """By their sequences as text, except for copies."""
         self.cut_short: list[_Job] = []
         self._open_reader = open_reader
         self.max_attempts = self._most_attempts()
@@ -87,7 +88,7 @@ class ConsumerJobs(Jobs[Delivery]):
         self, messages: MessageChannel, reader: Reader, *, are_copies: bool
     ) -> JobChannel[Delivery]:
         deliveries = cast(trio.abc.ReceiveChannel[Delivery], messages)
-        return JobChannel(deliveries, reader, lambda message: _Job(self, are_copies, message))
+        return JobChannel(deliveries, reader, partial(_Job, self, are_copies))
 
     def _most_attempts(self) -> float:
         return (self.redelivers and self._reader.inbox.attempts) or math.inf
@@ -150,8 +151,9 @@ class ConsumerJobs(Jobs[Delivery]):
             await watch.refresh()
 
     async def _repeat(self, acks: list[Ack]) -> None:
-        for _, subject, arrived_at in acks:
-            if self.watch.is_current(arrived_at):
+        for position, subject, arrived_at in acks:
+            # The stream may have lost its last messages, and given that sequence to a new job.
+            if str(position) not in self.held and self.watch.is_current(arrived_at):
                 self.acks.send(subject, b"+ACK", arrived_at)
         await self.acks.wait_until_confirmed()
 
@@ -267,24 +269,22 @@ class _Job(Job[Delivery]):
         self._delivery = message
         self._arrived_at = message.received_at
         self.deliveries = deliveries
+        self._name = self if is_copy else seq
         if not jobs.redelivers:
             return
-        self._name = self if is_copy else id
         if (held := jobs.held.setdefault(self._name, self)) is not self:
-            self.is_duplicate, held.deliveries = True, deliveries
+            if held.id == id:
+                self.is_duplicate, held.deliveries = True, deliveries
+            else:  # A stream that has lost its last messages gives their sequences to new jobs.
+                jobs.held[seq] = self
+                jobs.watch.note_replaced(self._arrived_at)
         if not jobs.watch.is_busy:
             jobs.watch.note_busy()
         if is_copy or deliveries != "1" or jobs.max_attempts == 1:
             self.is_repeat, self.must_move = bool(seq), not is_copy
-        if is_copy:
-            return
-        try:
+        if jobs.is_keyed and not is_copy and seq:
             self.position = int(seq)
-            jobs.watch.note_position(self.position, int(stored_at), self._arrived_at)
-            if jobs.is_keyed:
-                self.is_after_gap = jobs.gaps.note_delivery(int(delivery_seq))
-        except ValueError:  # It is not from the server, but was published to the reader's inbox.
-            pass
+            self.is_after_gap = jobs.gaps.note_delivery(int(delivery_seq))
 
     @property
     def origin(self) -> str:
@@ -379,7 +379,7 @@ class _Job(Job[Delivery]):
         if jobs.keeps_order:
             # Whoever runs the copy keeps the original alive, and acknowledges it in the end.
             await jobs.store.store("wait", self.id, message.raw, [*notes, (_LEFT_PENDING, "true")])
-            del jobs.held[self._name]
+            self._let_go()
         else:
             await jobs.store.store("wait", self.id, message.raw, notes)
             self._settle("ack", b"+ACK")
@@ -462,10 +462,10 @@ class _Job(Job[Delivery]):
 
     def finish_nowait(self) -> bool:
         jobs, message = self._jobs, self.message
-        is_plain = not (self.is_repeat or jobs.is_keyed) and jobs.held.get(self.id) is self
+        is_plain = not (self.is_repeat or jobs.is_keyed) and jobs.held.get(self._name) is self
         if not (is_plain and jobs.watch.is_surely_current(self._arrived_at)):
             return False
-        del jobs.held[self.id]
+        del jobs.held[self._name]
         if message.settlement is None:
             message.settlement = "ack"
             jobs.acks.send(message.ack_subject, b"+ACK", self._arrived_at)
@@ -534,13 +534,16 @@ class _Job(Job[Delivery]):
         jobs, message = self._jobs, self.message
         if not jobs.redelivers:
             return
-        if jobs.held.get(self._name) is self:
-            del jobs.held[self._name]
+        self._let_go()
         if message.settlement is None:
             message.note_settled(how)
             arrived_at = math.inf if self.is_copy else self._arrived_at
             if self.is_copy or jobs.watch.is_current(arrived_at):
                 jobs.acks.send(message.ack_subject, body, arrived_at)
+
+    def _let_go(self) -> None:
+        if self._jobs.held.get(self._name) is self:
+            del self._jobs.held[self._name]
 
     def _answer_original(self, body: bytes) -> None:
         arrived_at, self._is_original_pending = self._arrived_at, False
