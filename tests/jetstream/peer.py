@@ -41,8 +41,7 @@ class PeerAsServer:
         await trio.testing.wait_all_tasks_blocked()
 
     async def subscription_count(self):
-        indexes = self._peer._literals, self._peer._wildcards
-        return sum(len(found) for index in indexes for found in index.values())
+        return sum(map(len, self._peer._by_prefix.values()))
 
 
 class _Relay(Peer):
