@@ -102,6 +102,15 @@ async def test_a_read_whose_link_is_cut_is_repeated(server, kv, is_served, call)
     assert [each.value for each in await kv.history("a")][-2:] == [b"", b"1"]
 
 
+@not_on_peer
+async def test_so_is_a_mirrors_look_at_its_origin(server, js, kv):
+    origin = nats.StreamSource(name="KV_config")
+    await js.create_stream(nats.StreamConfig(name="KV_copy", mirror=origin, max_msgs_per_subject=1))
+    async with cut_at(server, b"STREAM.INFO.KV_config", False) as theirs:
+        await (await theirs.key_value("copy")).modify("a", add_one)
+    assert [each.value for each in await kv.history("a")] == [b"1"]
+
+
 @newest_and_peer
 async def test_a_read_that_is_never_answered_leaves_no_doubt(kv, proxy):
     async with connect_to(proxy) as nc:

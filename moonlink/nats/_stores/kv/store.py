@@ -5,6 +5,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import trio
 
@@ -188,9 +189,8 @@ class KeyValue:
                 refusal = error
             # A replica might show a deleted key's old value, but the refusal is the leader's.
             stated = _STATED_SEQUENCE.search(str(refusal))
-            last = await read_before_write(
-                self._find, key, self._api.timeout, consistent=is_stale or stated is None
-            )
+            read = partial(self._find, key, None, consistent=is_stale or stated is None)
+            last = await read_before_write(read, self._api.timeout)
             revision = 0 if last is None else last.revision
             is_stale = stated is not None and revision < int(stated[1])
             if last is not None and last.operation is KeyOperation.PUT and not is_stale:
@@ -241,7 +241,7 @@ class KeyValue:
         if not callable(function):
             raise TypeError(f"function must be callable, not {type(function).__name__}")
         key = checked_key(key)
-        origin: KeyValue = await self._origin()
+        origin: KeyValue = await read_before_write(self._origin, self._api.timeout)
         before = self._own_writes.at_most(self._write_prefix, key)
         entry = await origin._modification(key, ttl).run(function)
         self._own_writes.note(self._write_prefix, key, entry.revision, before)  # If unanswered.

@@ -7,7 +7,8 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Protocol, TypeAlias
+from functools import partial
+from typing import Protocol, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 import trio
@@ -66,6 +67,8 @@ def own_writes(nc: Client) -> OwnWrites:
 # Changing a value by a function of it: read, compute, and write if nobody else has meanwhile.
 
 
+_T = TypeVar("_T")
+
 Modifier: TypeAlias = Callable[[bytes | None], Payload | Awaitable[Payload]]
 
 _ID_HEADER = "Moonlink-Write-Id"
@@ -82,14 +85,12 @@ class Find(Protocol):
     ) -> KeyValueEntry | None: ...
 
 
-async def read_before_write(
-    find: Find, key: str, timeout: float, *, consistent: bool
-) -> KeyValueEntry | None:
+async def read_before_write(read: Callable[[], Awaitable[_T]], timeout: float) -> _T:
     """Ask again if the answer is lost. That leaves no doubt, as nothing has been stored yet."""
     deadline = trio.current_time() + timeout
     while True:
         try:
-            return await find(key, None, consistent=consistent)
+            return await read()
         except MoonlinkError as error:
             if not error.outcome_unknown:
                 raise
@@ -122,9 +123,9 @@ class Modification:
         self._id = secrets.token_hex(11)
 
     async def run(self, function: Modifier) -> KeyValueEntry:
-        backoff = _FIRST_BACKOFF
+        backoff, read = _FIRST_BACKOFF, partial(self._find, self._key, None, consistent=True)
         while True:
-            last = await read_before_write(self._find, self._key, self._timeout, consistent=True)
+            last = await read_before_write(read, self._timeout)
             result = function(last.value if last and last.operation is KeyOperation.PUT else None)
             value = snapshot(await result if inspect.isawaitable(result) else result)
             if revision := await self._store(value, 0 if last is None else last.revision):
