@@ -350,30 +350,30 @@ async def test_no_old_ack_is_repeated_for_a_position_that_a_new_job_has(tmp_path
 
 
 @pytest.mark.parametrize("key", [key, None])
-async def test_a_running_jobs_ack_does_not_settle_the_new_job_at_its_position(tmp_path, key):
+async def test_only_a_job_whose_position_a_new_one_has_goes_unacknowledged(tmp_path, key):
     async def handle(message):
         begun.append(message.data)
-        if message.data == b"a0":
-            await eventually(lambda: b"b0" in begun)
-        elif message.data == b"b0":
+        if message.data == b"d0":
             await trio.sleep_forever()
+        await eventually(lambda: b"d0" in begun)
+
+    async def is_only_d0_pending():
+        info = await consumer.info()
+        return (info.ack_floor.stream_seq, info.num_ack_pending) == (1, 1)
 
     begun, worker = [], Worker(handle, key=key)
     async with serving_a_stream_that_may_lose_its_tail(worker, tmp_path) as (js, consumer, lose_it):
-        await js.publish("jobs", b"a0")
-        await eventually(lambda: begun)
+        for body in b"a0", b"b0":
+            await js.publish("jobs", body)
+        await eventually(lambda: len(begun) == 2)
         await lose_it()
-        await js.publish("jobs", b"b0")
-        await eventually(lambda: worker.statistics().done)
-        await js.publish("jobs", b"a1")  # Its ack comes after any for a0.
-        await eventually(lambda: worker.statistics().done == 2)
-        await eventually(lambda: has_acknowledged(consumer))
-        assert (await consumer.info()).num_ack_pending == 1
-
-
-async def has_acknowledged(consumer):
-    info = await consumer.info()
-    return info.num_ack_pending <= 1
+        for body in b"c0", b"d0":  # They take those two positions, one after the other.
+            await js.publish("jobs", body)
+            await eventually(lambda body=body: body in begun)
+        await eventually(lambda: worker.statistics().done == 3)
+        await js.publish("jobs", b"b1")  # Its ack comes after any for b0.
+        await eventually(lambda: worker.statistics().done == 4)
+        await eventually(is_only_d0_pending)
 
 
 @on("jetstream-peer")

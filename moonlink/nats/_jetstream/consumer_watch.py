@@ -43,10 +43,6 @@ class ConsumerWatch:
         self.is_busy = True
         self._until_busy.wake_all()
 
-    def note_replaced(self, arrived_at: float) -> None:
-        """A message that arrived then has shown that earlier answers could reach other jobs."""
-        self._replaced_at = max(self._replaced_at, math.nextafter(arrived_at, -math.inf))
-
     async def follow(self, held: Sized) -> None:
         """Look often while jobs come, seldom while some are only held, and never while idle."""
         while True:

@@ -277,7 +277,7 @@ class _Job(Job[Delivery]):
                 self.is_duplicate, held.deliveries = True, deliveries
             else:  # A stream that has lost its last messages gives their sequences to new jobs.
                 jobs.held[seq] = self
-                jobs.watch.note_replaced(self._arrived_at)
+                held.note_displaced()
         if not jobs.watch.is_busy:
             jobs.watch.note_busy()
         if is_copy or deliveries != "1" or jobs.max_attempts == 1:
@@ -297,6 +297,10 @@ class _Job(Job[Delivery]):
     @property
     def is_open(self) -> bool:
         return not self.is_settled
+
+    def note_displaced(self) -> None:
+        """Count it as older than any consumer, so that no answer for it is sent."""
+        self._arrived_at = self._delivery.received_at = -math.inf
 
     def unsettled(self) -> list[str]:
         """Return the ack subjects that are to be kept alive."""
