@@ -101,7 +101,10 @@ class StreamWitness:
         return _WORKERS_STREAM in (await self.insist("STREAM.NAMES"))["streams"]
 
     async def read(self, stream, book):
-        """Call ``book(sequence, subject, body)`` for all that a stream holds, in order."""
+        """Call ``book(sequence, subject, body)`` for all that a stream holds, in order.
+
+        Any replica may deliver, and one that has been down may hold more than the leader counts.
+        """
         left = (await self.insist(f"STREAM.INFO.{stream}"))["state"]["messages"]
         own = f"witness-{secrets.token_hex(4)}"
         name = f"{stream}.{own}"
@@ -116,8 +119,9 @@ class StreamWitness:
             with trio.move_on_after(1) as waiting:
                 for subject, reply, body in await self._receive():
                     if reply:
-                        owed, left, silences = owed - 1, left - 1, 0
-                        book(int(reply.rsplit(b".", 4)[1]), subject, body)
+                        _, sequence, _, _, pending = reply.rsplit(b".", 4)
+                        owed, left, silences = owed - 1, max(left - 1, int(pending)), 0
+                        book(int(sequence), subject, body)
             if waiting.cancelled_caught:  # A pull is lost if it overtakes the news of its consumer.
                 owed, silences = 0, silences + 1
                 if silences == _MOST_SILENCES:
