@@ -8,19 +8,22 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import trio
+
 from ..._common.errors import NoResponders, PermissionDenied
 from ..._common.options import require_seconds
 from ..._engine.reports import untraced
 from .._core.client import Client, internals_of
 from .._core.message import Msg
 from .._core.requests import ReplyTicket
-from .config import checked_name
+from .config import StreamInfo, checked_name
 from .errors import JetStreamError, JetStreamNotEnabled, NotSupported, reported_error, understanding
-from .mapping import Json
+from .mapping import Json, load
 from .prefetch import PullByteBudget
 
 PARTING_WAIT = 0.25
 """How long one step of cleaning up may hold up a cancellation."""
+_PAUSE = 0.1
 
 _VERSIONS = {0: "2.10", 1: "2.11", 2: "2.12", 3: "2.12", 4: "2.14", 5: "2.15"}
 """The first server with each API level."""
@@ -38,6 +41,14 @@ def encode(fields: Json) -> bytes:
     """Encode the fields that are set."""
     present = {name: value for name, value in fields.items() if value is not None}
     return json.dumps(present, separators=(",", ":")).encode() if present else b""
+
+
+def has_leader(info: StreamInfo) -> bool:
+    return info.cluster is None or bool(info.cluster.leader)
+
+
+def no_leader(stream: str) -> JetStreamError:
+    return JetStreamError(f"stream {stream!r} has no leader to say what it holds", code=503)
 
 
 class Api:
@@ -98,6 +109,15 @@ class Api:
         except NoResponders as error:
             raise self._not_enabled() from error
         return _parse(path, reply)
+
+    async def leaders_info(self, stream: str) -> StreamInfo:
+        """Wait out an election, during which a replica answers, however far behind it is."""
+        path, deadline = endpoint("STREAM.INFO", stream), trio.current_time() + self.timeout
+        while not has_leader(info := load(await self.call(path), StreamInfo)):
+            if trio.current_time() >= deadline:
+                raise no_leader(stream)
+            await trio.sleep(_PAUSE)
+        return info
 
     def confirm_ack(self, ack_subject: str, timeout: float) -> Awaitable[object]:
         return self.request(ack_subject, b"+ACK", timeout=timeout)

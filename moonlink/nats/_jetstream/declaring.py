@@ -12,7 +12,7 @@ import trio
 
 from ..._common.errors import Timeout
 from ..._common.options import require_instance
-from .api import Api, endpoint
+from .api import Api, endpoint, has_leader, no_leader
 from .config import (
     ConsumerConfig,
     ConsumerInfo,
@@ -113,6 +113,8 @@ async def declare_stream(
             return await js.create_stream(new)
         found = load(reply, StreamInfo)
         vet(found.config)
+        if not has_leader(found) and differing_fields(given, found.config):
+            raise no_leader(given.name)  # A replica may not know all that a change would delete.
         with understanding("STREAM.INFO"):  # The server's clock is the one that ages messages.
             now = datetime.fromisoformat(reply["ts"]) if "ts" in reply else datetime.now(UTC)
         deleting = await _deleting_fields(js, api, given, found, now)
@@ -197,7 +199,9 @@ async def _with_safe_filter(api: Api, given: ConsumerConfig, found: ConsumerInfo
     # The consumer's own counts lag behind a publish, and leave out what has passed max_deliver.
     if reply := await api.call_if_permitted(endpoint("STREAM.INFO", found.stream_name)):
         stream = load(reply, StreamInfo)
-        if stream.config.retention != "interest" or not stream.state.messages:
+        if stream.config.retention != "interest" or (
+            has_leader(stream) and not stream.state.messages
+        ):
             return given
     _logger.warning(
         "consumer %r keeps %s in its filter, since leaving that out could delete stored messages: "

@@ -368,13 +368,12 @@ class Listing:
         api = self._api
         # With a place of the user's own, a worker may never have been allowed to make its stream.
         with suppress(StreamNotFound, *([] if named is None else [PermissionDenied])):
-            own = load(await api.call(endpoint("STREAM.INFO", STREAM)), StreamInfo)
+            own = await api.leaders_info(STREAM)
             self._store.adopt(own)
             self._places.append(_Place(own, self._store.subject("dead")))
         if named is not None:
             for name in await api.collect("STREAM.NAMES", "streams", subject=named.subject):
-                theirs = load(await api.call(endpoint("STREAM.INFO", name)), StreamInfo)
-                self._places.append(_Place(theirs, named.subject))
+                self._places.append(_Place(await api.leaders_info(name), named.subject))
 
     def __aiter__(self) -> Self:
         return self

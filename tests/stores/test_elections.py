@@ -1,0 +1,98 @@
+"""A stream with no leader is described by any of its replicas, however far behind that is."""
+
+import math
+
+import pytest
+import trio
+
+from moonlink import Reject, Worker, nats
+from moonlink.nats._jetstream.api import Api
+from tests.jetstream.helpers import durable, read, store
+from tests.jetstream.peer import PEER
+from tests.support import eventually
+
+pytestmark = pytest.mark.parametrize("series", [PEER])
+
+
+@pytest.fixture
+def lose_leader(monkeypatch):
+    """For so many seconds, have an empty replica answer for every stream."""
+
+    async def call_replica(api, path, /, **fields):
+        reply = await call(api, path, **fields)
+        if path.startswith("STREAM.INFO.") and trio.current_time() < until:
+            reply["cluster"] = {"name": "c"}
+            reply["state"] |= {"messages": 0, "bytes": 0, "first_seq": 0, "last_seq": 0}
+        return reply
+
+    def begin(seconds):
+        nonlocal until
+        until = trio.current_time() + seconds
+        return until
+
+    call, until = Api.call, -math.inf
+    monkeypatch.setattr(Api, "call", call_replica)
+    return begin
+
+
+async def watched(kv):
+    async with kv.watch() as watcher:
+        return [entry.key async for entry in watcher.initial()]
+
+
+@pytest.mark.parametrize("listing", [nats.KeyValue.keys, watched])
+async def test_a_listing_waits_for_a_leader(kv, lose_leader, listing):
+    await kv.put("a", b"")
+    elected_at = lose_leader(2)
+    assert await listing(kv) == ["a"]
+    assert trio.current_time() >= elected_at
+    lose_leader(math.inf)
+    with pytest.raises(nats.JetStreamError, match="no leader") as caught:
+        await listing(kv)
+    assert caught.value.code == 503
+
+
+async def test_a_reader_does_not_take_its_stream_for_replaced(js, server, lose_leader):
+    await js.create_stream(nats.StreamConfig(name="S", subjects=["s.>"]))
+    await store(js, 2)
+    async with js.ordered("S") as messages:
+        first = await read(messages, 2)
+        lose_leader(60)
+        await server.restart()
+        await store(js, 1)
+        assert first + await read(messages, 1) == [1, 2, 3]
+
+
+async def test_no_dead_letter_is_left_out(js, nursery, lose_leader):
+    async def reject(message):
+        raise Reject("no")
+
+    await js.create_stream(nats.StreamConfig(name="S", subjects=["s.>"]))
+    consumer, worker = await durable(js), Worker(reject, on_error=lambda *_: None)
+    await store(js, 1)
+    await nursery.start(worker.serve, consumer)
+    await eventually(lambda: worker.statistics().dead)
+    await worker.stop()
+    lose_leader(2)
+    async with worker.dead_letters(consumer) as letters:
+        assert [letter.reason async for letter in letters] == ["no"]
+
+
+async def test_declaring_deletes_nothing_that_a_replica_lacks(js, lose_leader):
+    config = nats.StreamConfig(name="S", subjects=["s.>"])
+    await js.create_stream(config)
+    await store(js, 3)
+    elected_at = lose_leader(2)
+    await js.ensure_stream(config)
+    assert trio.current_time() < elected_at
+    await js.ensure_stream(nats.StreamConfig(name="S", max_msgs=1))
+    assert (await js.stream_info("S")).state.messages == 3
+
+
+async def test_nor_does_a_narrower_filter_on_an_interest_stream(js, lose_leader):
+    await js.create_stream(nats.StreamConfig(name="S", subjects=["s.>"], retention="interest"))
+    await durable(js, filter_subject="s.>")
+    await store(js, 3)
+    lose_leader(2)
+    config = nats.ConsumerConfig(durable_name="c", filter_subject="s.other")
+    assert (await (await js.ensure_consumer("S", config)).info()).num_pending == 3
