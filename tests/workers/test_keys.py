@@ -376,6 +376,26 @@ async def test_only_a_job_whose_position_a_new_one_has_goes_unacknowledged(tmp_p
         await eventually(is_only_d0_pending)
 
 
+async def test_so_does_a_lost_job_whose_position_has_yet_to_be_delivered_here(tmp_path):
+    async def handle(message):
+        begun.append(message.data)
+        await (may_end.wait if message.data in (b"a0", b"b0") else trio.sleep_forever)()
+
+    begun, may_end, worker = [], trio.Event(), Worker(handle, concurrency=3)
+    async with serving_a_stream_that_may_lose_its_tail(worker, tmp_path) as (js, consumer, lose_it):
+        for body in b"a0", b"b0":
+            await js.publish("jobs", body)
+        await eventually(lambda: len(begun) == 2)
+        await lose_it()
+        await js.publish("jobs", b"c0")
+        await eventually(lambda: b"c0" in begun)
+        await js.publish("jobs", b"d0")
+        await eventually(lambda: consumer.fetch(1, timeout=0.1))  # As by another worker.
+        may_end.set()
+        await eventually(lambda: worker.statistics().done == 2)
+        assert (await consumer.info()).num_ack_pending == 2
+
+
 @on("jetstream-peer")
 async def test_a_job_whose_ack_was_not_answered_does_not_pass_for_a_lost_one(rig):
     async def dial(*args):

@@ -244,6 +244,11 @@ class ConsumerJobs(Jobs[Delivery]):
         return None
 
 
+def _numbers_in(id: str) -> tuple[int, int]:
+    seq, _, stored_at = id.partition("-")
+    return count_in(seq) or 0, count_in(stored_at) or 0
+
+
 class _Job(Job[Delivery]):
     """A delivery from the source, or of a copy from the workers' stream."""
 
@@ -275,9 +280,10 @@ class _Job(Job[Delivery]):
         if (held := jobs.held.setdefault(self._name, self)) is not self:
             if held.id == id:
                 self.is_duplicate, held.deliveries = True, deliveries
-            else:  # A stream that has lost its last messages gives their sequences to new jobs.
+            else:
+                for job in list(jobs.held.values()):
+                    job.note_sequence_reused(self)
                 jobs.held[seq] = self
-                held.note_displaced()
         if not jobs.watch.is_busy:
             jobs.watch.note_busy()
         if is_copy or deliveries != "1" or jobs.max_attempts == 1:
@@ -298,9 +304,13 @@ class _Job(Job[Delivery]):
     def is_open(self) -> bool:
         return not self.is_settled
 
-    def note_displaced(self) -> None:
-        """Count it as older than any consumer, so that no answer for it is sent."""
-        self._arrived_at = self._delivery.received_at = -math.inf
+    def note_sequence_reused(self, by: "_Job") -> None:
+        """The stream has lost its messages from that sequence on, which may include this one."""
+        (seq, stored_at), (new_seq, new_time) = _numbers_in(self.id), _numbers_in(by.id)
+        if not self.is_copy and (seq == new_seq or (seq > new_seq and stored_at < new_time)):
+            # As if older than any consumer, so that no answer for it is sent.
+            self._arrived_at = self._delivery.received_at = -math.inf
+            self._let_go()
 
     def unsettled(self) -> list[str]:
         """Return the ack subjects that are to be kept alive."""
