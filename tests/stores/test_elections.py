@@ -25,12 +25,16 @@ def lose_leader(monkeypatch):
             reply["state"] |= {"messages": 0, "bytes": 0, "first_seq": 0, "last_seq": 0}
         return reply
 
+    def answer_as_node(api, path, ticket):
+        return answer(api, path, ticket) | {"cluster": {"name": "c", "leader": "n1"}}
+
     def begin(seconds):
         nonlocal until
         until = trio.current_time() + seconds
         return until
 
-    call, until = Api.call, -math.inf
+    call, answer, until = Api.call, Api.answer, -math.inf
+    monkeypatch.setattr(Api, "answer", answer_as_node)
     monkeypatch.setattr(Api, "call", call_replica)
     return begin
 
@@ -52,12 +56,24 @@ async def test_a_listing_waits_for_a_leader(kv, lose_leader, listing):
     assert caught.value.code == 503
 
 
+async def test_a_reader_needs_a_leader_only_for_the_end_of_its_backlog(js, lose_leader):
+    await js.create_stream(nats.StreamConfig(name="S", subjects=["s.>"]))
+    await store(js, 2)
+    elected_at = lose_leader(8)
+    async with js.ordered("S") as messages:
+        assert await read(messages, 2) == [1, 2]
+        with pytest.raises(nats.JetStreamError, match="no leader"):
+            await anext(messages.backlog())
+        assert [msg async for msg in messages.backlog()] == []
+        assert trio.current_time() == pytest.approx(elected_at, abs=0.2)
+
+
 async def test_a_reader_does_not_take_its_stream_for_replaced(js, server, lose_leader):
     await js.create_stream(nats.StreamConfig(name="S", subjects=["s.>"]))
     await store(js, 2)
     async with js.ordered("S") as messages:
         first = await read(messages, 2)
-        lose_leader(60)
+        lose_leader(math.inf)
         await server.restart()
         await store(js, 1)
         assert first + await read(messages, 1) == [1, 2, 3]
