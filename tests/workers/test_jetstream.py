@@ -23,6 +23,7 @@ from moonlink.nats._jetstream import job_store
 from tests.jetstream.helpers import durable, newest, newest_and_peer, reaches, store
 from tests.jetstream.peer import PEER, connect_to
 from tests.stomp.helpers import on
+from tests.stores.test_mishaps import cut_at
 from tests.support import eventually, real_nats_cluster, real_nats_server
 from tests.workers.rigs import (
     JOBS,
@@ -310,26 +311,22 @@ async def test_a_core_dead_letter_that_a_stream_refuses_is_told_of(js, nc):
 
 
 @newest
-async def test_a_nak_in_doubt_is_not_repeated_onto_the_next_delivery(js, nc, proxy):
-    async def handle(message):
-        runs.append(message.metadata.num_delivered)
-        proxy.pause()
-        raise KeyError
-
-    runs, worker = [], Worker(handle, retry=[600], on_error=ignore)
-    await durable(js)
+async def test_a_nak_in_doubt_is_not_repeated_onto_the_next_delivery(js, nc, server):
+    worker = Worker(fail, retry=[600], on_error=ignore)
+    await durable(js, max_ack_pending=1, ack_wait=3600)  # So the job waits in place, by a NAK.
     await store(js, 1)
-    async with connect_to(proxy) as theirs, trio.open_nursery() as nursery:
-        await nursery.start(worker.serve, await nats.JetStream(theirs).consumer("S", "c"))
-        await eventually(lambda: worker.statistics().retried)
-        await trio.testing.wait_all_tasks_blocked()
-        async with nc.subscribe("$JS.EVENT.ADVISORY.CONSUMER.MSG_NAKED.>") as naks:
-            proxy.cut()
-            proxy.resume()
-            await eventually(lambda: theirs.statistics().reconnects)
-            await worker.stop()
-            await js.account_info()
-            assert (runs, naks.pending) == ([1], 0)
+    async with (
+        nc.subscribe("$JS.ACK.>") as answers,
+        cut_at(server, b"-NAK", is_served=False) as theirs,
+        trio.open_nursery() as nursery,
+    ):
+        await nc.flush()
+        await nursery.start(worker.serve, await theirs.consumer("S", "c"))
+        await eventually(lambda: theirs._api.nc.statistics().reconnects)
+        await worker.stop()  # Which waits for whatever it repeats.
+        await theirs._api.nc.flush()
+        await nc.flush()
+        assert (worker.statistics().retried, answers.pending) == (1, 0)
 
 
 @newest_and_peer
