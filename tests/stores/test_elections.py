@@ -5,11 +5,12 @@ import math
 import pytest
 import trio
 
-from moonlink import Reject, Worker, nats
+from moonlink import Worker, nats
 from moonlink.nats._jetstream.api import Api
 from tests.jetstream.helpers import durable, read, store
 from tests.jetstream.peer import PEER
 from tests.support import eventually
+from tests.workers.rigs import ignore, reject
 
 pytestmark = pytest.mark.parametrize("series", [PEER])
 
@@ -80,11 +81,8 @@ async def test_a_reader_does_not_take_its_stream_for_replaced(js, server, lose_l
 
 
 async def test_no_dead_letter_is_left_out(js, nursery, lose_leader):
-    async def reject(message):
-        raise Reject("no")
-
     await js.create_stream(nats.StreamConfig(name="S", subjects=["s.>"]))
-    consumer, worker = await durable(js), Worker(reject, on_error=lambda *_: None)
+    consumer, worker = await durable(js), Worker(reject, on_error=ignore)
     await store(js, 1)
     await nursery.start(worker.serve, consumer)
     await eventually(lambda: worker.statistics().dead)

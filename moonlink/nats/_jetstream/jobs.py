@@ -272,7 +272,6 @@ class _Job(Job[Delivery]):
         Job.__init__(self, message, is_copy, id)
         self._jobs = jobs
         self._delivery = message
-        self._arrived_at = message.received_at
         self.deliveries = deliveries
         self._name = self if is_copy else seq
         if not jobs.redelivers:
@@ -309,7 +308,7 @@ class _Job(Job[Delivery]):
         (seq, stored_at), (new_seq, new_time) = _numbers_in(self.id), _numbers_in(by.id)
         if not self.is_copy and (seq == new_seq or (seq > new_seq and stored_at < new_time)):
             # As if older than any consumer, so that no answer for it is sent.
-            self._arrived_at = self._delivery.received_at = -math.inf
+            self._delivery.received_at = -math.inf
             self._let_go()
 
     def unsettled(self) -> list[str]:
@@ -477,12 +476,12 @@ class _Job(Job[Delivery]):
     def finish_nowait(self) -> bool:
         jobs, message = self._jobs, self.message
         is_plain = not (self.is_repeat or jobs.is_keyed) and jobs.held.get(self._name) is self
-        if not (is_plain and jobs.watch.is_surely_current(self._arrived_at)):
+        if not (is_plain and jobs.watch.is_surely_current(self._delivery.received_at)):
             return False
         del jobs.held[self._name]
         if message.settlement is None:
             message.settlement = "ack"
-            jobs.acks.send(message.ack_subject, b"+ACK", self._arrived_at)
+            jobs.acks.send(message.ack_subject, b"+ACK", self._delivery.received_at)
         return True
 
     async def finish(self) -> bool:
@@ -490,7 +489,7 @@ class _Job(Job[Delivery]):
         if not jobs.redelivers:
             return False
         try:
-            if not jobs.watch.is_surely_current(self._arrived_at):
+            if not jobs.watch.is_surely_current(self._delivery.received_at):
                 await self._check_consumer()
             if jobs.is_keyed and not self.is_copy:
                 with suppress(MoonlinkError):
@@ -551,7 +550,7 @@ class _Job(Job[Delivery]):
         self._let_go()
         if message.settlement is None:
             message.note_settled(how)
-            arrived_at = math.inf if self.is_copy else self._arrived_at
+            arrived_at = math.inf if self.is_copy else self._delivery.received_at
             if self.is_copy or jobs.watch.is_current(arrived_at):
                 jobs.acks.send(message.ack_subject, body, arrived_at)
 
@@ -560,6 +559,6 @@ class _Job(Job[Delivery]):
             del self._jobs.held[self._name]
 
     def _answer_original(self, body: bytes) -> None:
-        arrived_at, self._is_original_pending = self._arrived_at, False
+        arrived_at, self._is_original_pending = self._delivery.received_at, False
         if self._original is not None and self._jobs.watch.is_current(arrived_at):
             self._jobs.acks.send(self._original, body, arrived_at)
