@@ -110,14 +110,16 @@ class Api:
             raise self._not_enabled() from error
         return _parse(path, reply)
 
-    async def leaders_info(self, stream: str) -> StreamInfo:
+    async def leaders_info(self, stream: str, *, subjects_filter: str | None = None) -> StreamInfo:
         """Wait out an election, during which a replica answers, however far behind it is."""
         path, deadline = endpoint("STREAM.INFO", stream), trio.current_time() + self.timeout
-        while not has_leader(info := load(await self.call(path), StreamInfo)):
+        while True:
+            info = load(await self.call(path, subjects_filter=subjects_filter), StreamInfo)
+            if has_leader(info):
+                return info
             if trio.current_time() >= deadline:
                 raise no_leader(stream)
             await trio.sleep(_PAUSE)
-        return info
 
     def confirm_ack(self, ack_subject: str, timeout: float) -> Awaitable[object]:
         return self.request(ack_subject, b"+ACK", timeout=timeout)

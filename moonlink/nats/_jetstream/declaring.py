@@ -39,7 +39,7 @@ from .mapping import differing_fields, load
 _T = TypeVar("_T")
 
 _PAUSES = (0.05, 0.25, 1.0)
-_MOST_SUBJECTS_LISTED = 100_000
+_MOST_SUBJECTS_LISTED = 100_000  # The server lists so many in one reply.
 _MOST_SUBJECTS_LISTED_REMOTELY = 1000  # A leaf node closes its link on a reply over max_payload.
 
 _logger = logging.getLogger("moonlink")
@@ -117,7 +117,7 @@ async def declare_stream(
             raise no_leader(given.name)  # A replica may not know all that a change would delete.
         with understanding("STREAM.INFO"):  # The server's clock is the one that ages messages.
             now = datetime.fromisoformat(reply["ts"]) if "ts" in reply else datetime.now(UTC)
-        deleting = await _deleting_fields(js, api, given, found, now)
+        deleting = await _deleting_fields(api, given, found, now)
         for name in deleting:
             _logger.warning(
                 "stream %r keeps its %s, since the one given could delete stored messages: "
@@ -149,7 +149,7 @@ async def change_stream(js: Management, given: StreamConfig, found: StreamInfo) 
 
 
 async def _deleting_fields(
-    js: Management, api: Api, given: StreamConfig, found: StreamInfo, now: datetime
+    api: Api, given: StreamConfig, found: StreamInfo, now: datetime
 ) -> list[str]:
     """Name the fields of ``given`` that leave no room for all that the stream holds."""
     config, state = found.config, found.state
@@ -164,7 +164,7 @@ async def _deleting_fields(
     stored = {"max_msgs": state.messages, "max_bytes": state.bytes, "max_age": age}
     deleting = [name for name in stored if lowered(name) and getattr(given, name) < stored[name]]
     if lowered("max_msgs_per_subject") and await _may_exceed_per_subject(
-        js, api, found, given.max_msgs_per_subject or 0
+        api, found, given.max_msgs_per_subject or 0
     ):
         deleting.append("max_msgs_per_subject")
     # A stream that discards new messages may be over a limit that was lowered earlier.
@@ -179,7 +179,7 @@ async def _deleting_fields(
     return deleting
 
 
-async def _may_exceed_per_subject(js: Management, api: Api, found: StreamInfo, limit: int) -> bool:
+async def _may_exceed_per_subject(api: Api, found: StreamInfo, limit: int) -> bool:
     """Count each subject's messages only if the totals do not tell, and the list is not long."""
     state = found.state
     if state.messages - (state.num_subjects - 1) <= limit:
@@ -187,7 +187,7 @@ async def _may_exceed_per_subject(js: Management, api: Api, found: StreamInfo, l
     most_listed = _MOST_SUBJECTS_LISTED_REMOTELY if api.is_remote else _MOST_SUBJECTS_LISTED
     if state.messages > state.num_subjects * limit or state.num_subjects > most_listed:
         return True
-    counts = (await js.stream_info(found.config.name, subjects_filter=">")).state.subjects
+    counts = (await api.leaders_info(found.config.name, subjects_filter=">")).state.subjects
     return any(count > limit for count in counts.values())
 
 

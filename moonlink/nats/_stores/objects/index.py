@@ -20,15 +20,14 @@ import trio
 
 from ...._common.content import Headers
 from ...._common.errors import Disconnected, MoonlinkError, Outcome, PermissionDenied
-from ..._jetstream.api import endpoint
-from ..._jetstream.config import ConsumerConfig
+from ..._jetstream.api import endpoint, has_leader
+from ..._jetstream.config import ConsumerConfig, StreamInfo
 from ..._jetstream.context import Streams
 from ..._jetstream.errors import (
     AlreadyExists,
     JetStreamError,
     NotFound,
     WrongLastSequence,
-    understanding,
 )
 from ..._jetstream.management import api_of
 from ..._jetstream.mapping import dump, load
@@ -343,14 +342,12 @@ class Index:
             if isinstance(ticket.error, PermissionDenied):
                 api.note_denied(path)
                 return
-            reply, is_claimed = api.answer(path, ticket), False
-            with understanding(path):
-                if reply["state"]["consumer_count"]:
-                    is_claimed = await self._is_claimed(subject)
-                    # A claim goes once its chunks are purged, so they are counted again.
-                    reply = await api.call(path, subjects_filter=subject)
-                count = (reply["state"].get("subjects") or {}).get(subject, 0)
-            if is_claimed or count < info.chunks:
+            found, is_claimed = load(api.answer(path, ticket), StreamInfo), False
+            if found.state.consumer_count or not has_leader(found):
+                is_claimed = await self._is_claimed(subject)
+                # A claim goes once its chunks are purged, so they are counted again.
+                found = await api.leaders_info(self.stream, subjects_filter=subject)
+            if is_claimed or found.state.subjects.get(subject, 0) < info.chunks:
                 raise JetStreamError(
                     f"object {info.name!r} of {self.bucket!r} is not stored: some of its chunks "
                     "were reclaimed, or expired, before the upload ended",
