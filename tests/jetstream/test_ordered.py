@@ -11,6 +11,7 @@ from tests.jetstream.helpers import (
     span,
     store,
 )
+from tests.jetstream.peer import connect_to
 from tests.support import eventually
 
 
@@ -211,6 +212,39 @@ async def test_the_message_after_removed_ones_has_gap_before(js, subjects):
         while received[-1].metadata.stream_seq < 59:
             received.append(await messages.receive())
     assert sequences(msg for msg in received if msg.gap_before) == [51]
+
+
+@pytest.mark.parametrize(("start", "is_gap"), [(1, True), (6, False)])
+async def test_a_gap_is_told_from_none_while_the_send_budget_is_used_up(js, server, start, is_gap):
+    async def flood():
+        while True:
+            await nc.publish("elsewhere")
+
+    await js.update_stream(nats.StreamConfig(name="S", max_msgs=5))
+    await store(js, 9, "s.b")
+    await js.publish("s.a")
+    budget = moonlink.SendBudget(max_items=1)
+    async with connect_to(server, budget=budget) as nc, trio.open_nursery() as nursery:
+        for _ in range(8):
+            nursery.start_soon(flood)
+        ordered = nats.JetStream(nc).ordered("S", filter_subjects="s.a", opt_start_seq=start)
+        async with ordered as messages:
+            assert (await messages.receive()).gap_before == is_gap
+        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("is_gap", [True, False])
+async def test_a_gap_is_told_from_none_across_an_outage(js, proxy, proxied, is_gap):
+    await js.update_stream(nats.StreamConfig(name="S", max_msgs=10))
+    await js.publish("s.a")
+    async with proxied.ordered("S", filter_subjects="s.a") as messages:
+        await messages.receive()
+        proxy.refuse()
+        proxy.cut()
+        await store(js, 20 if is_gap else 5, "s.b")
+        await js.publish("s.a")
+        proxy.resume()
+        assert (await messages.receive()).gap_before == is_gap
 
 
 @pytest.mark.parametrize("subjects", [(), "s.a"])

@@ -87,8 +87,11 @@ class AnyOrder:
         self.take_over_stranded()
         return source
 
-    def note_asking(self) -> None:
+    async def before_asking(self) -> None:
         pass
+
+    def before_asking_nowait(self) -> bool:
+        return True
 
     def note_status(self, msg: Msg, says_idle: bool) -> None:
         pass

@@ -49,8 +49,11 @@ class Order(Protocol):
     async def start(self, source: Source) -> Source:
         """Prepare the consumer, and return the source to go on with."""
 
-    def note_asking(self) -> None:
-        """Hear that the source is about to be asked for more."""
+    async def before_asking(self) -> None:
+        """Send what must go ahead of a request for more."""
+
+    def before_asking_nowait(self) -> bool:
+        """Do the same, or return false if that would have to wait."""
 
     def accept(self, msg: Delivery, /) -> None:
         """Put a delivery into the inbox, or pass it over."""
@@ -332,8 +335,9 @@ class Reader(Drainable):
             return
         if inbox.request is not None or inbox.subscription is None or inbox.ending not in _HEALTHY:
             return
-        if self._end is None and not (self._turn.locked() or self.is_stopped):
-            self._order.note_asking()
+        if self._end is not None or self._turn.locked() or self.is_stopped:
+            return
+        if self._order.before_asking_nowait():
             self.source.ask_nowait(goal - unread, inbox.max_bytes - inbox.unread_bytes)
             self.pacer.end_turn()  # which lets the pull out
 
@@ -382,12 +386,12 @@ class Reader(Drainable):
         elif inbox.subscription is None:
             await self.source.subscribe()
         elif inbox.ending is Ending.TOO_LARGE:
-            self._order.note_asking()
+            await self._order.before_asking()
             await self.source.ask(1, None)
         else:
             demand = max(self._demand(), 1 if self._pace is None else self._pace.batch_size)
             wanted = max(self._prefetch.ahead(demand), demand)
-            self._order.note_asking()
+            await self._order.before_asking()
             await self.source.ask(min(wanted, inbox.max_messages), inbox.max_bytes)
 
     def _note_failure(self, error: MoonlinkError) -> None:
