@@ -11,7 +11,6 @@ from tests.jetstream.helpers import (
     span,
     store,
 )
-from tests.jetstream.peer import connect_to
 from tests.support import eventually
 
 
@@ -196,86 +195,3 @@ async def test_an_update_between_restarts_is_not_taken_for_a_new_stream(js, nc, 
         await restart()
         await store(js, 1)
         assert await read(messages, 1) == [2]
-
-
-@pytest.mark.parametrize("subjects", [(), "s.a"])
-async def test_the_message_after_removed_ones_has_gap_before(js, subjects):
-    async def publish(pairs):
-        for subject in ["s.a", "s.b"] * pairs:
-            await js.publish(subject)
-
-    await js.update_stream(nats.StreamConfig(name="S", max_msgs=10))
-    await publish(10)  # What was gone before reading began is no gap.
-    async with js.ordered("S", filter_subjects=subjects, max_messages=2) as messages:
-        received = [await messages.receive()]
-        await publish(20)
-        while received[-1].metadata.stream_seq < 59:
-            received.append(await messages.receive())
-    assert sequences(msg for msg in received if msg.gap_before) == [51]
-
-
-@pytest.mark.parametrize(("start", "is_gap"), [(1, True), (6, False)])
-async def test_a_gap_is_told_from_none_while_the_send_budget_is_used_up(js, server, start, is_gap):
-    async def flood():
-        while True:
-            await nc.publish("elsewhere")
-
-    await js.update_stream(nats.StreamConfig(name="S", max_msgs=5))
-    await store(js, 9, "s.b")
-    await js.publish("s.a")
-    budget = moonlink.SendBudget(max_items=1)
-    async with connect_to(server, budget=budget) as nc, trio.open_nursery() as nursery:
-        for _ in range(8):
-            nursery.start_soon(flood)
-        ordered = nats.JetStream(nc).ordered("S", filter_subjects="s.a", opt_start_seq=start)
-        async with ordered as messages:
-            assert (await messages.receive()).gap_before == is_gap
-        nursery.cancel_scope.cancel()
-
-
-@pytest.mark.parametrize("is_gap", [True, False])
-async def test_a_gap_is_told_from_none_across_an_outage(js, proxy, proxied, is_gap):
-    await js.update_stream(nats.StreamConfig(name="S", max_msgs=10))
-    await js.publish("s.a")
-    async with proxied.ordered("S", filter_subjects="s.a") as messages:
-        await messages.receive()
-        proxy.refuse()
-        proxy.cut()
-        await store(js, 20 if is_gap else 5, "s.b")
-        await js.publish("s.a")
-        proxy.resume()
-        assert (await messages.receive()).gap_before == is_gap
-
-
-@pytest.mark.parametrize("subjects", [(), "s.a"])
-@pytest.mark.parametrize(("start", "is_gap"), [(1, True), (5, True), (6, False)])
-async def test_a_start_that_has_been_removed_is_a_gap(js, subjects, start, is_gap):
-    await js.update_stream(nats.StreamConfig(name="S", max_msgs=5))
-    await store(js, 10)
-    async with js.ordered("S", filter_subjects=subjects, opt_start_seq=start) as messages:
-        assert [msg.gap_before async for msg in messages.backlog()] == [is_gap] + [False] * 4
-
-
-async def test_what_a_filter_leaves_out_is_no_gap_even_once_it_is_removed(js):
-    async def follow():
-        async for msg in messages:
-            received.append(msg)
-            if len(received) == 2:
-                break
-
-    async def is_pulling():
-        return (await js.list_consumers("S"))[0].num_waiting
-
-    await js.update_stream(nats.StreamConfig(name="S", max_msgs=3))
-    received = []
-    async with js.ordered("S", filter_subjects="s.a") as messages, trio.open_nursery() as nursery:
-        nursery.start_soon(follow)
-        await js.publish("s.a")
-        await eventually(lambda: received)
-        await eventually(is_pulling)
-        await store(js, 10, "s.b")
-        await js.publish("s.a")
-    assert [(msg.metadata.stream_seq, msg.gap_before) for msg in received] == [
-        (1, False),
-        (12, False),
-    ]

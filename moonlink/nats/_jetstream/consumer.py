@@ -87,11 +87,8 @@ class AnyOrder:
         self.take_over_stranded()
         return source
 
-    async def before_asking(self) -> None:
+    def note_asked(self) -> None:
         pass
-
-    def before_asking_nowait(self) -> bool:
-        return True
 
     def note_status(self, msg: Msg, says_idle: bool) -> None:
         pass

@@ -68,6 +68,8 @@ class Request:
     max_bytes: int | None = None
     owed: float = math.inf
     """Messages that may still come."""
+    expires_at: float = -math.inf
+    """The earliest time at which the server lets it expire."""
     ending: Ending = Ending.SERVED
 
 

@@ -49,11 +49,8 @@ class Order(Protocol):
     async def start(self, source: Source) -> Source:
         """Prepare the consumer, and return the source to go on with."""
 
-    async def before_asking(self) -> None:
-        """Send what must go ahead of a request for more."""
-
-    def before_asking_nowait(self) -> bool:
-        """Do the same, or return false if that would have to wait."""
+    def note_asked(self) -> None:
+        """Hear that the source has just been asked for more."""
 
     def accept(self, msg: Delivery, /) -> None:
         """Put a delivery into the inbox, or pass it over."""
@@ -335,10 +332,9 @@ class Reader(Drainable):
             return
         if inbox.request is not None or inbox.subscription is None or inbox.ending not in _HEALTHY:
             return
-        if self._end is not None or self._turn.locked() or self.is_stopped:
-            return
-        if self._order.before_asking_nowait():
+        if self._end is None and not (self._turn.locked() or self.is_stopped):
             self.source.ask_nowait(goal - unread, inbox.max_bytes - inbox.unread_bytes)
+            self._order.note_asked()
             self.pacer.end_turn()  # which lets the pull out
 
     async def _wait(self, batch_size: int) -> None:
@@ -386,13 +382,13 @@ class Reader(Drainable):
         elif inbox.subscription is None:
             await self.source.subscribe()
         elif inbox.ending is Ending.TOO_LARGE:
-            await self._order.before_asking()
             await self.source.ask(1, None)
+            self._order.note_asked()
         else:
             demand = max(self._demand(), 1 if self._pace is None else self._pace.batch_size)
             wanted = max(self._prefetch.ahead(demand), demand)
-            await self._order.before_asking()
             await self.source.ask(min(wanted, inbox.max_messages), inbox.max_bytes)
+            self._order.note_asked()
 
     def _note_failure(self, error: MoonlinkError) -> None:
         if isinstance(error, ClientClosed):

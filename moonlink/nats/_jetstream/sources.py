@@ -177,6 +177,7 @@ class Puller:
             batch=limits.batch,
             max_bytes=limits.max_bytes,
             owed=limits.batch,
+            expires_at=self._inbox.now() + (seconds if wait else 0),
         )
         subject = f"{self._api.prefix}.CONSUMER.MSG.NEXT.{info.stream_name}.{info.name}"
         return subject, encode(fields), pull
