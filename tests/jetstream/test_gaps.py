@@ -175,6 +175,17 @@ async def test_a_message_pushed_before_the_first_receive_is_checked(series, star
             assert (await messages.receive()).gap_before == is_gap
 
 
+@not_on_peer
+async def test_what_is_removed_once_a_pushed_message_has_come_is_no_gap(series):
+    async with unable_to_pull(series) as js, js.ordered("S", filter_subjects="s.a") as messages:
+        await js.stream_info("S")  # This queues behind the same request from the reader.
+        await js.publish("s.b")
+        await js.publish("s.a")
+        await eventually(lambda: messages.pending)
+        await store(js, 6, "s.b")
+        assert not (await messages.receive()).gap_before
+
+
 @on_peer
 async def test_a_gap_is_seen_when_the_next_pull_had_to_wait_for_room(js, server):
     await js.update_stream(nats.StreamConfig(name="S", max_msgs=5))

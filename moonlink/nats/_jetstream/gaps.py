@@ -61,8 +61,13 @@ class GapFinder:
         )
         if not has_just_expired:  # Or else it takes the place of one that found nothing more.
             self.note_pause()
-        if self._check is not None:
-            self._ask_nowait(self._check)
+        self.send_checks()
+
+    def send_checks(self) -> None:
+        """Send those that there is room for. The others go when their message is wanted."""
+        for check in (*self.undecided.values(), self._check):
+            if check is not None:
+                self._ask_nowait(check)
 
     def note_message(self, msg: Delivery, sequence: int) -> None:
         if not self._is_filtered:
