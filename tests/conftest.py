@@ -25,6 +25,7 @@ real_nats_cluster(size, jetstream=, config=, series=)   testing.nats_cluster, li
 await monitor(server, "/varz")  a monitoring page
 await eventually(condition)     polls, for a state of a real server that has no event
 port_of(url)
+streams.ForwardingStream        a base for a stream that disturbs a client's link
 
 NATS_SERVER is set for the whole run, so ``testing.nats_server()`` and child processes find the same
 program; but only the fixture and the helpers above skip where there is none.

@@ -11,6 +11,7 @@ from moonlink import nats
 from tests.jetstream.helpers import not_on_peer, sequences, store
 from tests.jetstream.peer import PEER, connect_to
 from tests.support import eventually, real_nats_server
+from tests.support.streams import ForwardingStream
 
 on_peer = pytest.mark.parametrize("series", [PEER])
 
@@ -19,16 +20,17 @@ _MAY_NOT_PULL = """authorization { users = [
 ] }"""
 
 
-class Valve(trio.abc.Stream):
+class Valve(ForwardingStream):
     """A link whose writes can be held up, and whose requests for a stream's info can go astray."""
 
     def __init__(self, dial):
+        super().__init__(None)  # Until it is dialled.
         self._dial = dial
         self.writing = trio.Lock()
         self.infos_to_lose = 0
 
     async def dial(self, host, port):
-        self._stream = await self._dial(host, port)
+        self.stream = await self._dial(host, port)
         return self
 
     async def send_all(self, data):
@@ -36,16 +38,7 @@ class Valve(trio.abc.Stream):
             self.infos_to_lose -= 1
             data = data.replace(b"$JS.API.STREAM.INFO", b"astray")
         async with self.writing:
-            await self._stream.send_all(data)
-
-    async def wait_send_all_might_not_block(self):
-        await self._stream.wait_send_all_might_not_block()
-
-    async def receive_some(self, max_bytes=None):
-        return await self._stream.receive_some(max_bytes)
-
-    async def aclose(self):
-        await self._stream.aclose()
+            await self.stream.send_all(data)
 
 
 def connect_with_little_room(link):

@@ -24,6 +24,7 @@ from moonlink import (
     nats,
 )
 from tests.support import eventually, real_nats_server
+from tests.support.streams import ForwardingStream
 
 EAGER = Reconnect(min_delay=0.005, max_delay=0.05)
 LOGIN = {"user": "u", "password": "p"}
@@ -43,22 +44,13 @@ async def connected(config="", **options):
         yield nc, server
 
 
-class Altered(trio.abc.Stream):
+class Altered(ForwardingStream):
     def __init__(self, stream, old, new):
-        self._stream = stream
+        super().__init__(stream)
         self._change = old, new
 
     async def send_all(self, data):
-        await self._stream.send_all(bytes(data).replace(*self._change))
-
-    async def wait_send_all_might_not_block(self):
-        await self._stream.wait_send_all_might_not_block()
-
-    async def receive_some(self, max_bytes=None):
-        return await self._stream.receive_some(max_bytes)
-
-    async def aclose(self):
-        await self._stream.aclose()
+        await self.stream.send_all(bytes(data).replace(*self._change))
 
 
 def altering(old, new):

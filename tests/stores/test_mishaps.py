@@ -9,15 +9,17 @@ from moonlink import Disconnected, Outcome, nats
 from tests.jetstream.helpers import newest
 from tests.stores.helpers import initial, noise, stored_chunks
 from tests.support import eventually
+from tests.support.streams import ForwardingStream
 
 pytestmark = newest
 
 
-class Cutter(trio.abc.Stream):
+class Cutter(ForwardingStream):
     """A link that breaks at the write which holds `Plan.marker`: before it, or before its reply."""
 
     def __init__(self, stream, plan):
-        self.stream, self.plan, self.is_doomed = stream, plan, False
+        super().__init__(stream)
+        self.plan, self.is_doomed = plan, False
 
     async def send_all(self, data):
         if self.plan.strikes(bytes(data)):
@@ -33,12 +35,6 @@ class Cutter(trio.abc.Stream):
         while self.is_doomed and data and b"MSG " not in data:
             data = await self.stream.receive_some(max_bytes)
         return b"" if self.is_doomed else data
-
-    async def wait_send_all_might_not_block(self):
-        await self.stream.wait_send_all_might_not_block()
-
-    async def aclose(self):
-        await self.stream.aclose()
 
 
 class Plan:

@@ -29,7 +29,11 @@ class _Check:
 
     searched: int
     stream_info: ReplyTicket | None = None  # Once there has been room to ask.
-    has_failed: bool = False
+    has_failed: bool = False  # It could not be asked.
+
+    @property
+    def done(self) -> bool:
+        return self.has_failed or (self.stream_info is not None and self.stream_info.done)
 
 
 class GapFinder:
@@ -86,7 +90,7 @@ class GapFinder:
         """Set its ``gap_before``, or return false if the answer has yet to come."""
         if (check := self.undecided.get(msg)) is not None:
             self._ask_nowait(check)
-            if not (check.has_failed or (check.stream_info is not None and check.stream_info.done)):
+            if not check.done:
                 return False
             msg.gap_before = self._shows_gap(self.undecided.pop(msg)) is not False
         return True
